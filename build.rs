@@ -1,0 +1,40 @@
+//! Compiles the C++ shim and the RPC back end against the llama.cpp source that the sys crate vendors.
+
+use std::path::{Path, PathBuf};
+use std::{env, fs};
+
+const SHIM: &str = "src/llama/shim";
+
+fn main() {
+    let source = llama_source();
+    let mut build = cc::Build::new();
+    build.cpp(true).std("c++17").define("NDEBUG", None);
+    for folder in ["common", "include", "src", "ggml/include", "ggml/src", "vendor"] {
+        // As system headers, so that warnings are about our code only.
+        build.flag("-isystem").flag(source.join(folder));
+    }
+
+    // The sys crate has no feature for the RPC back end, and a CMake variable for it would not
+    // survive `cargo install --git`.
+    let rpc =
+        ["ggml-rpc.cpp", "transport.cpp"].map(|file| source.join("ggml/src/ggml-rpc").join(file));
+    build.clone().warnings(false).files(rpc).compile("longwick_rpc");
+
+    for file in ["chat.cpp", "imagined_gpu.cpp", "memory.cpp", "threads.cpp"] {
+        build.file(Path::new(SHIM).join(file));
+    }
+    build.compile("longwick_shim");
+    println!("cargo:rerun-if-changed={SHIM}");
+}
+
+/// The sys crate publishes only its build folder, whose CMake cache names the source.
+fn llama_source() -> PathBuf {
+    let root = env::var("DEP_LLAMA_ROOT").expect("llama-cpp-sys-2 sets DEP_LLAMA_ROOT");
+    let cache = fs::read_to_string(Path::new(&root).join("build/CMakeCache.txt"))
+        .expect("llama-cpp-sys-2 leaves a CMake cache");
+    cache
+        .lines()
+        .find_map(|line| line.strip_prefix("CMAKE_HOME_DIRECTORY:INTERNAL="))
+        .expect("the CMake cache names its source folder")
+        .into()
+}

@@ -1,0 +1,154 @@
+//! The context sweep: prefill speed, decode speed and KV bytes at growing depths.
+
+mod frontiers;
+mod report;
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Instant;
+
+use anyhow::{Result, ensure};
+use indicatif::ProgressBar;
+use tracing::info;
+
+pub use self::frontiers::Frontiers;
+pub use self::report::Sweep;
+use super::text;
+use crate::chat::Encoded;
+use crate::engine::{Engine, Job};
+use crate::kv::{Budget, Plan};
+use crate::protocol::{Event, Prompt, Request, Sampling, Settings, Token, millis, per_second};
+use crate::{files, progress};
+
+const WARM_UP_TOKENS: usize = 64;
+
+pub struct Options {
+    pub frontiers: Frontiers,
+    pub gen_tokens: usize,
+    pub repeat: usize,
+    pub prompt_file: Option<PathBuf>,
+}
+
+/// One visit to one frontier.
+struct Sample {
+    prefill_tokens: usize,
+    prefill_ms: f64,
+    /// Each decode step.
+    steps_ms: Vec<f64>,
+    kv_bytes: u64,
+}
+
+pub fn run(mut settings: Settings, options: &Options) -> Result<Sweep> {
+    let own_text = options.prompt_file.as_deref().map(files::read_text).transpose()?;
+    let frontiers = choose_frontiers(&settings, options)?;
+    let last = frontiers[frontiers.len() - 1];
+    // The token that the last step samples needs a place too, though it is never computed.
+    let room = last.max(WARM_UP_TOKENS) + options.gen_tokens + 1;
+    settings = Settings {
+        ctx_size: Some(room),
+        kv_reserve: room,
+        cache: None,
+        logs_requests: false,
+        ..settings
+    };
+    let mut engine = Engine::load(&settings)?;
+
+    let tokens =
+        engine.model().vocab().encode(&own_text.unwrap_or_else(|| text::prose(last, 0)), true);
+    ensure!(
+        tokens.len() >= last,
+        "the prompt file has {} tokens, but the last frontier needs {last}",
+        tokens.len()
+    );
+    let warm_up = &tokens[..WARM_UP_TOKENS.min(last)];
+    visit(&mut engine, warm_up, options.gen_tokens.min(4), &ProgressBar::hidden())?;
+
+    let bar =
+        progress::count("sweep", options.repeat * (last + frontiers.len() * options.gen_tokens));
+    let mut samples: Vec<Vec<Sample>> = frontiers.iter().map(|_| Vec::new()).collect();
+    for _ in 0..options.repeat {
+        engine.rewind(0);
+        for (&frontier, samples) in frontiers.iter().zip(&mut samples) {
+            let sample = visit(&mut engine, &tokens[..frontier], options.gen_tokens, &bar)?;
+            let (prefill, decode) = (sample.prefill_rate(), sample.decode_rate(0));
+            bar.suspend(|| {
+                info!("{frontier} of {last} tokens: prefill {prefill:.0}/s, decode {decode:.1}/s")
+            });
+            samples.push(sample);
+        }
+    }
+    Ok(Sweep { settings, frontiers, samples })
+}
+
+fn choose_frontiers(settings: &Settings, options: &Options) -> Result<Vec<usize>> {
+    let plan = Plan::new(settings, Budget::here(settings)?)?;
+    plan.check()?;
+    // Where memory sets the context, the generated tokens must fit inside it too.
+    let is_tight =
+        plan.most.cells <= plan.context_tokens + options.gen_tokens && settings.ctx_size.is_none();
+    options.frontiers.within(plan.context_tokens.saturating_sub(if is_tight {
+        options.gen_tokens + 1
+    } else {
+        0
+    }))
+}
+
+/// Prefills what is new of `prompt`, decodes, and goes back to the end of the prompt.
+fn visit(
+    engine: &mut Engine,
+    prompt: &[Token],
+    gen_tokens: usize,
+    bar: &ProgressBar,
+) -> Result<Sample> {
+    let request = Request {
+        // The prefill gives the first token, so this makes `gen_tokens` decode steps.
+        max_tokens: Some(gen_tokens + 1),
+        sampling: Sampling { temperature: Some(0.0), ..Sampling::default() },
+        ignore_eos: true,
+        ..Request::new(Prompt::Tokens(Vec::new()))
+    };
+    let encoded =
+        Encoded { tokens: prompt.to_vec(), history_end: Some(prompt.len()), ..Encoded::default() };
+    engine.submit(Job {
+        id: 0,
+        choice: 0,
+        prompt: Arc::new(encoded),
+        request: Arc::new(request),
+        received: Instant::now(),
+    });
+
+    let (mut steps_ms, mut is_decoding) = (Vec::new(), false);
+    loop {
+        let (started, computed) = (Instant::now(), engine.computed_tokens);
+        let events = engine.step();
+        steps_ms.extend(is_decoding.then(|| millis(started.elapsed())));
+        bar.inc(engine.computed_tokens - computed);
+        for (_, event) in events {
+            match event {
+                Event::Failed(error) => return Err(error.into()),
+                Event::Finished { usage, .. } => {
+                    let (prefill_tokens, prefill_ms) =
+                        (usage.figures.prefill_tokens, usage.figures.prefill_ms);
+                    return Ok(Sample {
+                        prefill_tokens,
+                        prefill_ms,
+                        steps_ms,
+                        kv_bytes: engine.rewind(prompt.len()),
+                    });
+                }
+                _ => is_decoding = true,
+            }
+        }
+    }
+}
+
+impl Sample {
+    fn prefill_rate(&self) -> f64 {
+        per_second(self.prefill_tokens, self.prefill_ms)
+    }
+
+    fn decode_rate(&self, skipped_steps: usize) -> f64 {
+        let steps = &self.steps_ms[skipped_steps..];
+        per_second(steps.len(), steps.iter().sum())
+    }
+}

@@ -1,0 +1,50 @@
+//! A hash of everything that changes the values in a model's KV. Every chain starts from it.
+
+use std::fs::{self, File};
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context as _, Result};
+use tracing::info;
+
+use super::key::Key;
+use super::store::Store;
+use crate::protocol::{Compute, FlashAttention};
+
+pub fn fingerprint(store: &Store, weights: &[PathBuf], compute: &Compute) -> Result<Key> {
+    let mut hashes = Vec::new();
+    for path in weights {
+        let hash =
+            content_hash(store, path).with_context(|| format!("cannot read {}", path.display()))?;
+        hashes.extend(hash.0);
+    }
+    // Stored caches depend on this exact text. Add to it only what is absent by default.
+    let settings = serde_json::json!([
+        compute.kv_type,
+        if compute.flash_attention == FlashAttention::Off { "v-transposed" } else { "v-rows" },
+        compute.rope_scaling,
+        compute.rope_scale,
+    ]);
+    Ok(Key::of(&[&hashes, settings.to_string().as_bytes()]))
+}
+
+/// Reads a file once, and remembers its hash for as long as it is the same inode, unchanged.
+/// The change time is part of that, since no program can set it back.
+fn content_hash(store: &Store, path: &Path) -> Result<Key> {
+    let file = fs::metadata(path)?;
+    let stamps = [file.ctime(), file.ctime_nsec(), file.mtime(), file.mtime_nsec()];
+    let identity = Key::of(&[format!("{} {} {stamps:?}", file.ino(), file.len()).as_bytes()]);
+    if let Ok(Some(hash)) = store.index(false).and_then(|index| index.weights_hash(identity)) {
+        return Ok(hash);
+    }
+    if file.len() > 1 << 30 {
+        info!("hashing {} for the prompt cache, this once", path.display());
+    }
+    let hash =
+        Key::of(&[blake3::Hasher::new().update_reader(File::open(path)?)?.finalize().as_bytes()]);
+    // If the store cannot be written, the only cost is hashing again next time.
+    if let Ok(index) = store.index(true) {
+        _ = index.remember_weights(identity, hash).and_then(|()| index.commit());
+    }
+    Ok(hash)
+}

@@ -1,0 +1,259 @@
+//! The SQLite index of the store's files.
+//!
+//! Blocks form a tree through `parent`; checkpoints are leaves of it. Every entry's parent exists.
+//! The index only proposes: what it finds is checked against the file before it is used.
+
+use std::path::Path;
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+
+use rusqlite::types::{Assign, FromSql, FromSqlResult, ValueRef};
+use rusqlite::{Connection, OpenFlags, OptionalExtension, Params, Result, Row, ToSql, params};
+use serde::Serialize;
+
+use super::file::Header;
+use super::key::{Key, token_bytes};
+use crate::protocol::Token;
+
+/// Small pages keep a turn's index writes far below its KV.
+const SCHEMA: &str = "
+    PRAGMA page_size = 2048;
+    PRAGMA auto_vacuum = FULL;
+    BEGIN;
+    CREATE TABLE entries (
+        key BLOB NOT NULL UNIQUE, parent BLOB, start INT, end INT, bytes INT, shared INT, hits INT,
+        kind INT, last_used INT, worth INT, model TEXT, anchor BLOB, tokens BLOB);
+    CREATE INDEX by_tokens ON entries (anchor, tokens) WHERE kind = 0;
+    CREATE INDEX by_parent ON entries (parent, kind, end);
+    CREATE INDEX by_worth ON entries (worth);
+    CREATE TABLE total (bytes INT);
+    INSERT INTO total VALUES (0);
+    CREATE TRIGGER added AFTER INSERT ON entries BEGIN UPDATE total SET bytes = bytes + new.bytes; END;
+    CREATE TRIGGER removed AFTER DELETE ON entries BEGIN UPDATE total SET bytes = bytes - old.bytes; END;
+    CREATE TABLE weights (identity BLOB PRIMARY KEY, hash BLOB) WITHOUT ROWID;
+    COMMIT;";
+
+macro_rules! select {
+    ($rest:literal) => {
+        concat!("SELECT key, parent, start, end, bytes, shared, hits FROM entries ", $rest)
+    };
+}
+
+const BY_KEY: &str = select!("WHERE key = ?1");
+const CHECKPOINTS: &str = select!("WHERE parent = ?1 AND kind = 1 AND end <= ?2 ORDER BY end");
+const BEFORE: &str = "SELECT key, tokens FROM entries
+    WHERE kind = 0 AND anchor = ?1 AND tokens < ?2 ORDER BY tokens DESC LIMIT 1";
+const AFTER: &str = "SELECT key, tokens FROM entries
+    WHERE kind = 0 AND anchor = ?1 AND tokens >= ?2 ORDER BY tokens LIMIT 1";
+
+/// Each doubling of an entry's reuse count protects it as much as being used this much later.
+const REUSE_BONUS: Duration = Duration::from_secs(3600);
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub struct Record {
+    pub key: Key,
+    pub parent: Option<Key>,
+    pub start: usize,
+    pub end: usize,
+    /// How many rows the file holds, whatever part of them `end` has been cut to.
+    pub stored_tokens: usize,
+    pub bytes: u64,
+    pub shared: bool,
+    pub hits: u32,
+}
+
+/// What the store holds for one model.
+#[derive(Debug, Serialize)]
+pub struct Summary {
+    pub model: String,
+    pub tokens: i64,
+    pub blocks: i64,
+    pub checkpoints: i64,
+    pub bytes: i64,
+    pub idle_seconds: i64,
+}
+
+pub struct Index(Connection);
+
+impl Index {
+    /// Opens an existing file and starts a transaction, which lasts until `commit` or the drop.
+    /// A connection is never kept, since another process may replace the file.
+    pub fn open(path: &Path, writes: bool) -> Result<Self> {
+        let connection = Connection::open_with_flags(path, OpenFlags::SQLITE_OPEN_READ_WRITE)?;
+        connection.busy_timeout(Duration::from_secs(5))?;
+        // No fsync: what a power cut damages is rebuilt from the files.
+        connection.execute_batch(if writes {
+            "PRAGMA synchronous = OFF; BEGIN IMMEDIATE"
+        } else {
+            "BEGIN"
+        })?;
+        Ok(Self(connection))
+    }
+
+    pub fn create(path: &Path) -> Result<()> {
+        Connection::open(path)?.execute_batch(SCHEMA)
+    }
+
+    pub fn commit(self) -> Result<()> {
+        self.0.execute_batch("COMMIT")
+    }
+
+    /// What is wrong with the index, if anything.
+    pub fn fault(&self) -> Result<Option<String>> {
+        let verdict: String =
+            self.0.query_row("PRAGMA integrity_check(1)", [], |row| row.get(0))?;
+        let sums =
+            "SELECT (SELECT bytes FROM total) IS (SELECT ifnull(sum(bytes), 0) FROM entries),
+            (SELECT count(hash) FROM weights), (SELECT count(*) FROM sqlite_schema)";
+        let adds_up: bool = self.0.query_row(sums, [], |row| row.get(0))?;
+        Ok(match verdict.as_str() {
+            "ok" if adds_up => None,
+            "ok" => Some("its sizes do not add up".into()),
+            _ => Some("it fails SQLite's integrity check".into()),
+        })
+    }
+
+    pub fn get(&self, key: Key) -> Result<Option<Record>> {
+        Ok(self.records(BY_KEY, [key])?.pop())
+    }
+
+    /// Parents come before their children.
+    pub fn all(&self) -> Result<Vec<Record>> {
+        self.records(select!("ORDER BY start, kind"), [])
+    }
+
+    pub fn children(&self, parent: Key) -> Result<Vec<Record>> {
+        self.records(select!("WHERE parent = ?1"), [parent])
+    }
+
+    pub fn checkpoints(&self, block: Key, up_to: usize) -> Result<Vec<Record>> {
+        self.records(CHECKPOINTS, params![block, up_to as i64])
+    }
+
+    /// The blocks at `anchor` that sort next to `tokens`. One of them shares the longest prefix
+    /// with it, so a lookup costs the same however many conversations branch there.
+    pub fn neighbours(&self, anchor: Key, tokens: &[Token]) -> Result<Vec<(Key, Vec<Token>)>> {
+        let mut found = Vec::new();
+        for query in [BEFORE, AFTER] {
+            let read = |row: &Row| {
+                let bytes: Vec<u8> = row.get(1)?;
+                let tokens = bytes.as_chunks().0.iter().map(|&token| Token::from_be_bytes(token));
+                Ok((row.get(0)?, tokens.collect()))
+            };
+            let mut statement = self.0.prepare_cached(query)?;
+            found.extend(
+                statement.query_row(params![anchor, token_bytes(tokens)], read).optional()?,
+            );
+        }
+        Ok(found)
+    }
+
+    /// The leaf least worth keeping.
+    pub fn next_victim(&self, spare: Option<Key>) -> Result<Option<Record>> {
+        let query = select!(
+            "AS leaf WHERE key IS NOT ?1 AND NOT EXISTS (SELECT 1 FROM entries WHERE parent = leaf.key)
+             ORDER BY worth LIMIT 1"
+        );
+        Ok(self.records(query, [spare])?.pop())
+    }
+
+    pub fn total_bytes(&self) -> Result<u64> {
+        self.0.query_row("SELECT bytes FROM total", [], |row| row.get(0)).map(i64::unsigned_abs)
+    }
+
+    pub fn insert(&self, header: &Header, bytes: u64, used: SystemTime) -> Result<()> {
+        let sql =
+            "INSERT INTO entries VALUES (?1, ?2, ?3, ?4, ?5, ?6, 0, ?7, ?8, ?8, ?9, ?10, ?11)";
+        let values = params![
+            header.key(),
+            header.parent,
+            header.start as i64,
+            header.end as i64,
+            bytes as i64,
+            header.shared,
+            header.kind as u8,
+            micros(used),
+            header.model,
+            header.anchor,
+            token_bytes(&header.tokens),
+        ];
+        self.0.prepare_cached(sql)?.execute(values).map(drop)
+    }
+
+    pub fn remove(&self, key: Key) -> Result<()> {
+        self.0.prepare_cached("DELETE FROM entries WHERE key = ?1")?.execute([key]).map(drop)
+    }
+
+    pub fn count_reuse(&self, record: &Record) -> Result<()> {
+        let (now, hits) = (SystemTime::now(), record.hits.saturating_add(1));
+        let worth = now + REUSE_BONUS.mul_f64(f64::from(hits).log2());
+        let sql = "UPDATE entries SET hits = ?2, last_used = ?3, worth = ?4 WHERE key = ?1";
+        let values = params![record.key, hits, micros(now), micros(worth)];
+        self.0.prepare_cached(sql)?.execute(values).map(drop)
+    }
+
+    pub fn summaries(&self) -> Result<Vec<Summary>> {
+        let sql = "SELECT model, sum(end - start), sum(kind = 0), sum(kind = 1), sum(bytes),
+            (?1 - max(last_used)) / 1000000 FROM entries GROUP BY model ORDER BY 5 DESC";
+        let read = |row: &Row| {
+            Ok(Summary {
+                model: row.get(0)?,
+                tokens: row.get(1)?,
+                blocks: row.get(2)?,
+                checkpoints: row.get(3)?,
+                bytes: row.get(4)?,
+                idle_seconds: row.get(5)?,
+            })
+        };
+        self.0.prepare(sql)?.query_map([micros(SystemTime::now())], read)?.collect()
+    }
+
+    pub fn weights_hash(&self, identity: Key) -> Result<Option<Key>> {
+        let sql = "SELECT hash FROM weights WHERE identity = ?1";
+        self.0.query_row(sql, [identity], |row| row.get(0)).optional()
+    }
+
+    pub fn remember_weights(&self, identity: Key, hash: Key) -> Result<()> {
+        self.0.execute("INSERT OR REPLACE INTO weights VALUES (?1, ?2)", [identity, hash]).map(drop)
+    }
+
+    /// The virtual-machine steps that lookups have taken on this connection.
+    #[cfg(test)]
+    pub fn lookup_steps(&self) -> i32 {
+        let steps =
+            |sql| self.0.prepare_cached(sql).unwrap().get_status(rusqlite::StatementStatus::VmStep);
+        [BY_KEY, CHECKPOINTS, BEFORE, AFTER].map(steps).iter().sum()
+    }
+
+    fn records(&self, query: &str, values: impl Params) -> Result<Vec<Record>> {
+        let read = |row: &Row| {
+            let (start, end) = (row.get::<_, u32>(2)? as usize, row.get::<_, u32>(3)? as usize);
+            Ok(Record {
+                key: row.get(0)?,
+                parent: row.get(1)?,
+                start,
+                end,
+                stored_tokens: end.saturating_sub(start),
+                bytes: row.get::<_, i64>(4)?.unsigned_abs(),
+                shared: row.get(5)?,
+                hits: row.get(6)?,
+            })
+        };
+        self.0.prepare_cached(query)?.query_map(values, read)?.collect()
+    }
+}
+
+fn micros(time: SystemTime) -> i64 {
+    time.duration_since(UNIX_EPOCH).unwrap_or_default().as_micros() as i64
+}
+
+impl ToSql for Key {
+    fn to_sql(&self, target: Assign) -> Result<()> {
+        self.0.to_sql(target)
+    }
+}
+
+impl FromSql for Key {
+    fn column_result(value: ValueRef<'_>) -> FromSqlResult<Self> {
+        FromSql::column_result(value).map(Self)
+    }
+}

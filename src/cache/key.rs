@@ -1,0 +1,75 @@
+//! Names for what the store holds, derived from the model and the tokens.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use crate::protocol::Token;
+
+/// No block crosses a multiple of this many tokens.
+pub const GRID: usize = 256;
+
+/// The first half of a BLAKE3 hash.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(into = "String", try_from = "String")]
+pub struct Key(pub [u8; 16]);
+
+impl Key {
+    /// Hashes the parts with their lengths, so that moving a boundary changes the key.
+    pub fn of(parts: &[&[u8]]) -> Self {
+        let mut hasher = blake3::Hasher::new();
+        for part in parts {
+            hasher.update(&(part.len() as u64).to_le_bytes()).update(part);
+        }
+        let mut key = [0; 16];
+        hasher.finalize_xof().fill(&mut key);
+        Self(key)
+    }
+}
+
+impl fmt::Display for Key {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&hex::encode(self.0))
+    }
+}
+
+impl From<Key> for String {
+    fn from(key: Key) -> Self {
+        key.to_string()
+    }
+}
+
+impl TryFrom<String> for Key {
+    type Error = hex::FromHexError;
+
+    fn try_from(text: String) -> Result<Self, Self::Error> {
+        hex::FromHex::from_hex(text).map(Self)
+    }
+}
+
+/// Big-endian, so that the bytes sort as the tokens do.
+pub fn token_bytes(tokens: &[Token]) -> Vec<u8> {
+    tokens.iter().flat_map(|token| token.to_be_bytes()).collect()
+}
+
+/// Tokens with their hash chain. Anchor `n` names the model and the first `n * GRID` tokens.
+pub struct Chain<'a> {
+    pub tokens: &'a [Token],
+    anchors: Vec<Key>,
+}
+
+impl<'a> Chain<'a> {
+    pub fn new(fingerprint: Key, tokens: &'a [Token]) -> Self {
+        let mut anchors = vec![fingerprint];
+        for cell in tokens.chunks_exact(GRID) {
+            anchors.push(Key::of(&[&anchors[anchors.len() - 1].0, &token_bytes(cell)]));
+        }
+        Self { tokens, anchors }
+    }
+
+    /// The last anchor before position `end`, and the tokens from there to `end`.
+    pub fn address(&self, end: usize) -> (Key, &'a [Token]) {
+        let cell = end.saturating_sub(1) / GRID;
+        (self.anchors[cell], &self.tokens[cell * GRID..end])
+    }
+}

@@ -1,0 +1,181 @@
+//! A folder of entries under one size cap, shared by every model and process.
+//!
+//! Whoever changes it holds its lock file; readers take no lock. A file appears by rename, after
+//! room has been made for it and before its record, and goes after its record. So a crash can leave
+//! a file without a record, which `repair` adopts, but never a record of half a file.
+
+use std::fs::{self, DirBuilder, File};
+use std::io;
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+use std::time::SystemTime;
+
+use anyhow::{Result, ensure};
+
+use super::file::{self, Header, Kind, Mapped, VERSION};
+use super::index::{Index, Record, Summary};
+use super::key::{Chain, Key};
+use super::lookup::{self, Found, Trail};
+use super::thinning;
+use crate::files::remove_if_present;
+
+/// Room under the cap for the index's growth and its journal during one write.
+const INDEX_HEADROOM: u64 = 64 * 1024;
+const DISK_BLOCK: u64 = 4096;
+
+#[derive(Clone)]
+pub struct Store {
+    pub(super) folder: PathBuf,
+    pub cap: u64,
+}
+
+impl Store {
+    /// Touches nothing yet. Each format version has its own folder inside `cache_dir`.
+    pub fn new(cache_dir: &Path, cap: u64) -> Self {
+        Self { folder: cache_dir.join(format!("v{VERSION}")), cap }
+    }
+
+    pub fn exists(&self) -> bool {
+        self.folder.exists()
+    }
+
+    pub fn find(&self, chain: &Chain) -> Result<Found> {
+        lookup::find(&self.index(false)?, chain)
+    }
+
+    /// Maps an entry, if it really is the given part of `chain`.
+    pub fn open(&self, part: &Record, chain: &Chain) -> Result<Mapped> {
+        let mapped = Mapped::open(&self.path(part.key))?;
+        let (header, (anchor, tokens)) = (&mapped.header, chain.address(part.end));
+        let fits = header.anchor == anchor
+            && header.tokens.starts_with(tokens)
+            && header.start == part.start;
+        ensure!(fits && header.key() == part.key, "it holds other tokens than the index says");
+        Ok(mapped)
+    }
+
+    /// Returns whether the entry is now stored: it needs its parent, and room beside its ancestors.
+    pub fn put(&self, header: &Header, payload: &[u8]) -> Result<bool> {
+        let _lock = self.lock()?;
+        let index = self.index(false)?;
+        if index.get(header.key())?.is_some() {
+            return Ok(true);
+        }
+        if header.parent.map(|parent| index.get(parent)).transpose()? == Some(None) {
+            return Ok(false);
+        }
+        drop(index);
+        let encoded = file::encode_header(header);
+        let bytes = on_disk(file::size(&encoded, payload));
+        if !self.make_room(bytes, header.parent)? {
+            return Ok(false);
+        }
+        let incoming = self.incoming_path();
+        private_file(&incoming)
+            .and_then(|file| file::write(file, &encoded, payload))
+            .and_then(|()| fs::rename(&incoming, self.path(header.key())))
+            .inspect_err(|_| _ = fs::remove_file(&incoming))?;
+        self.record(header, bytes).inspect_err(|_| _ = fs::remove_file(self.path(header.key())))?;
+        Ok(true)
+    }
+
+    pub fn count_reuse(&self, keys: &[Key]) -> Result<()> {
+        let _lock = self.lock()?;
+        let index = self.index(true)?;
+        for &key in keys {
+            index.get(key)?.map_or(Ok(()), |record| index.count_reuse(&record))?;
+        }
+        Ok(index.commit()?)
+    }
+
+    /// Removes an entry, and all that continue it.
+    pub fn discard(&self, key: Key) -> Result<()> {
+        let _lock = self.lock()?;
+        let index = self.index(true)?;
+        let mut doomed = vec![key];
+        let mut next = 0;
+        while let Some(&key) = doomed.get(next) {
+            index.remove(key)?;
+            doomed.extend(index.children(key)?.iter().map(|child| child.key));
+            next += 1;
+        }
+        self.commit_removal(index, &doomed)
+    }
+
+    pub fn summaries(&self) -> Result<Vec<Summary>> {
+        Ok(self.index(false)?.summaries()?)
+    }
+
+    pub fn used_bytes(&self) -> Result<u64> {
+        Ok(self.index(false)?.total_bytes()?)
+    }
+
+    fn record(&self, header: &Header, bytes: u64) -> Result<()> {
+        let index = self.index(true)?;
+        index.insert(header, bytes, SystemTime::now())?;
+        let mut surplus = Vec::new();
+        if let (Kind::Checkpoint, Some(parent)) = (header.kind, header.parent) {
+            let trail = Trail::leading_to(&index, parent, header.end)?;
+            surplus.extend(thinning::surplus(trail.checkpoints).iter().map(|record| record.key));
+        }
+        surplus.iter().try_for_each(|&key| index.remove(key))?;
+        self.commit_removal(index, &surplus)
+    }
+
+    /// Evicts leaves other than `spare` until `bytes` more fit. If they cannot, evicts nothing.
+    pub(super) fn make_room(&self, bytes: u64, spare: Option<Key>) -> Result<bool> {
+        let overhead =
+            INDEX_HEADROOM + fs::metadata(self.index_path()).map_or(0, |index| index.len());
+        let Some(room) = self.cap.saturating_sub(overhead).checked_sub(bytes) else {
+            return Ok(false);
+        };
+        let index = self.index(true)?;
+        let mut victims = Vec::new();
+        while index.total_bytes()? > room {
+            let Some(victim) = index.next_victim(spare)? else { return Ok(false) };
+            index.remove(victim.key)?;
+            victims.push(victim.key);
+        }
+        self.commit_removal(index, &victims)?;
+        Ok(true)
+    }
+
+    pub(super) fn commit_removal(&self, index: Index, keys: &[Key]) -> Result<()> {
+        index.commit()?;
+        Ok(keys.iter().try_for_each(|&key| remove_if_present(&self.path(key)))?)
+    }
+
+    /// Held until the result is dropped, or the process dies.
+    pub(super) fn lock(&self) -> io::Result<File> {
+        DirBuilder::new().recursive(true).mode(0o700).create(&self.folder)?;
+        let lock = private_file(&self.folder.join("lock"))?;
+        lock.lock()?;
+        Ok(lock)
+    }
+
+    pub(super) fn index(&self, writes: bool) -> rusqlite::Result<Index> {
+        Index::open(&self.index_path(), writes)
+    }
+
+    pub(super) fn index_path(&self) -> PathBuf {
+        self.folder.join("index.sqlite")
+    }
+
+    /// One name will do, since only the holder of the lock writes.
+    pub(super) fn incoming_path(&self) -> PathBuf {
+        self.folder.join("incoming")
+    }
+
+    pub(super) fn path(&self, key: Key) -> PathBuf {
+        self.folder.join(format!("{key}.kv"))
+    }
+}
+
+pub(super) fn on_disk(bytes: u64) -> u64 {
+    bytes.next_multiple_of(DISK_BLOCK)
+}
+
+/// The files hold users' prompts, so only their owner may read them.
+pub(super) fn private_file(path: &Path) -> io::Result<File> {
+    File::options().write(true).create(true).truncate(true).mode(0o600).open(path)
+}

@@ -1,0 +1,150 @@
+//! Work on the whole store: mending it after damage or a crash, checking it, and emptying it.
+
+use std::collections::{HashMap, HashSet};
+use std::fs;
+use std::io;
+use std::time::SystemTime;
+
+use anyhow::{Result, ensure};
+use tracing::warn;
+
+use super::file::{Header, Mapped};
+use super::index::Index;
+use super::key::Key;
+use super::store::{Store, on_disk, private_file};
+use crate::files::remove_if_present;
+
+#[derive(Debug, Default)]
+pub struct Verdict {
+    pub checked: usize,
+    /// Damaged entries, and an index that had to be rebuilt.
+    pub faults: usize,
+}
+
+impl Store {
+    /// Makes the index agree with the files, and the folder fit its cap. Returns how many faults
+    /// it mended. It reads only the headers that the index lacks.
+    pub fn repair(&self) -> Result<usize> {
+        let _lock = self.lock()?;
+        remove_if_present(&self.incoming_path())?;
+        let mut files = self.files()?;
+        let mut faults = usize::from(self.replace_index_if_damaged(!files.is_empty())?);
+        let index = self.index(true)?;
+
+        for record in index.all()? {
+            match files.get(&record.key) {
+                Some(file) if on_disk(file.len()) == record.bytes => _ = files.remove(&record.key),
+                file => {
+                    let fault = if file.is_some() { "its size changed" } else { "it is missing" };
+                    self.report(record.key, &fault);
+                    faults += 1;
+                    files.remove(&record.key);
+                    index.remove(record.key)?;
+                    remove_if_present(&self.path(record.key))?;
+                }
+            }
+        }
+        for (key, file) in files {
+            match self.read_header(key) {
+                Ok(header) => {
+                    let used = file.modified().unwrap_or_else(|_| SystemTime::now());
+                    index.insert(&header, on_disk(file.len()), used)?;
+                }
+                Err(fault) => {
+                    self.report(key, &fault);
+                    faults += 1;
+                    remove_if_present(&self.path(key))?;
+                }
+            }
+        }
+        let orphans = remove_orphans(&index)?;
+        self.commit_removal(index, &orphans)?;
+        self.make_room(0, None)?;
+        Ok(faults)
+    }
+
+    /// Reads every entry against its checksum, and removes those that fail.
+    pub fn verify(&self) -> Result<Verdict> {
+        let mut verdict = Verdict { checked: 0, faults: self.repair()? };
+        for key in self.files()?.into_keys().filter(|&key| self.path(key).exists()) {
+            verdict.checked += 1;
+            let checked =
+                Mapped::open(&self.path(key)).and_then(|entry| entry.verified_payload().map(drop));
+            if let Err(fault) = checked {
+                self.report(key, &fault);
+                verdict.faults += 1;
+                self.discard(key)?;
+            }
+        }
+        Ok(verdict)
+    }
+
+    /// Removes every entry and the index, which holds tokens too. Returns the bytes freed.
+    pub fn clear(&self) -> Result<u64> {
+        let _lock = self.lock()?;
+        let files = self.files()?;
+        self.new_index()?;
+        remove_if_present(&self.incoming_path())?;
+        files.keys().try_for_each(|&key| remove_if_present(&self.path(key)))?;
+        Ok(files.values().map(|file| on_disk(file.len())).sum())
+    }
+
+    pub(super) fn report(&self, key: Key, fault: &dyn std::fmt::Display) {
+        warn!("dropping the corrupt cache entry {}: {fault:#}", self.path(key).display());
+    }
+
+    fn replace_index_if_damaged(&self, has_entries: bool) -> Result<bool> {
+        let is_new = !has_entries && !self.index_path().exists();
+        let fault = self.index(false).and_then(|index| index.all().and(index.fault()));
+        let Some(fault) = fault.unwrap_or_else(|error| Some(error.to_string())) else {
+            return Ok(false);
+        };
+        if !is_new {
+            warn!("rebuilding the corrupt cache index {}: {fault}", self.index_path().display());
+        }
+        self.new_index()?;
+        Ok(!is_new)
+    }
+
+    fn new_index(&self) -> Result<()> {
+        let fresh = self.incoming_path();
+        private_file(&fresh)?;
+        Index::create(&fresh)?;
+        remove_if_present(&self.index_path().with_extension("sqlite-journal"))?;
+        Ok(fs::rename(fresh, self.index_path())?)
+    }
+
+    fn read_header(&self, key: Key) -> Result<Header> {
+        let header = Mapped::open(&self.path(key))?.header;
+        ensure!(header.key() == key && header.is_consistent(), "its header is damaged");
+        Ok(header)
+    }
+
+    /// The entries in the folder. Files with other names are not ours, and are left alone.
+    fn files(&self) -> io::Result<HashMap<Key, fs::Metadata>> {
+        let mut files = HashMap::new();
+        for file in fs::read_dir(&self.folder)? {
+            let file = file?;
+            let name = file.file_name();
+            let stem = name.to_str().and_then(|name| name.strip_suffix(".kv"));
+            let key = stem.and_then(|stem| Key::try_from(stem.to_owned()).ok());
+            files.extend(key.zip(file.metadata().ok()));
+        }
+        Ok(files)
+    }
+}
+
+/// Removes the records that no chain of blocks leads to.
+fn remove_orphans(index: &Index) -> Result<Vec<Key>> {
+    let mut reachable = HashSet::new();
+    let mut orphans = Vec::new();
+    for record in index.all()? {
+        if record.parent.map_or(record.start == 0, |parent| reachable.contains(&parent)) {
+            reachable.insert(record.key);
+        } else {
+            index.remove(record.key)?;
+            orphans.push(record.key);
+        }
+    }
+    Ok(orphans)
+}

@@ -1,0 +1,223 @@
+//! Flags that several subcommands share, and how they become `Settings`.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use bytesize::ByteSize;
+use clap::Args;
+use clap::builder::RangedU64ValueParser;
+
+use crate::cache::Store;
+use crate::models::{Library, Resolved};
+use crate::paths::Paths;
+use crate::protocol::{CacheSettings, Compute, FlashAttention, KvType, RopeScaling, Settings};
+use crate::report::Format;
+use crate::{device, files};
+
+pub const MODEL_HELP: &str =
+    "A catalogue name, a .gguf file, owner/repo[:quant], or a safetensors folder";
+
+/// llama.cpp has 256 sequence ids, and the cache needs one.
+const MOST_PARALLEL: u64 = 255;
+pub const MOST_TOKENS: u64 = 1 << 24;
+const DEFAULT_CACHE_BYTES: u64 = 20_000_000_000;
+
+#[derive(Args)]
+pub struct Output {
+    #[arg(long, value_enum, ignore_case = true, default_value_t = Format::Table)]
+    pub format: Format,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Memory")]
+pub struct EngineFlags {
+    /// Longest context of one request [default: the most that the model and the memory allow]
+    #[arg(long, short = 'c', alias = "max-model-len", value_name = "TOKENS", value_parser = count(2, MOST_TOKENS))]
+    ctx_size: Option<usize>,
+    /// Most requests decoded together [default: 8, where memory allows]
+    #[arg(long, alias = "max-num-seqs", value_name = "N", value_parser = count(1, MOST_PARALLEL))]
+    parallel: Option<usize>,
+    /// Precision of the KV cache
+    #[arg(long, value_enum, ignore_case = true, default_value_t = KvType::F16)]
+    kv_type: KvType,
+    /// KV for all requests together, such as 4GiB [default: what the memory allows]
+    #[arg(long, value_name = "SIZE", value_parser = size)]
+    kv_budget: Option<u64>,
+    /// KV that is allocated at the start and never given back
+    #[arg(long, value_name = "TOKENS", default_value_t = 512, value_parser = count(1, MOST_TOKENS))]
+    kv_reserve: usize,
+    /// Idle time after which the rest is given back
+    #[arg(long, value_name = "SECONDS", default_value = "60", value_parser = seconds)]
+    kv_shrink_after: Duration,
+    /// Share of each GPU that may be filled, other programs' use included
+    #[arg(long, value_name = "SHARE", default_value_t = 0.9, value_parser = share)]
+    gpu_memory_utilization: f64,
+
+    /// Layers on the GPU: a count, `all` or `auto` [default: as many as fit]
+    #[arg(long, alias = "n-gpu-layers", value_name = "N", allow_negative_numbers = true, value_parser = layers, help_heading = "Placement")]
+    gpu_layers: Option<Layers>,
+    /// Keep the experts of the first N layers in RAM [default: as few as needed]
+    #[arg(long, value_name = "N", help_heading = "Placement")]
+    n_cpu_moe: Option<u32>,
+    /// Each GPU's share of the layers, such as 3,1 [default: by free memory]
+    #[arg(long, value_name = "SHARES", value_delimiter = ',', help_heading = "Placement")]
+    tensor_split: Vec<f32>,
+    /// Also use the devices of these machines, which run `longwick node`
+    #[arg(long, value_name = "HOST:PORT", value_delimiter = ',', help_heading = "Placement")]
+    rpc: Vec<String>,
+
+    /// CPU threads [default: one for each physical core]
+    #[arg(long, short = 't', value_name = "N", value_parser = count(1, 512), help_heading = "Computing")]
+    threads: Option<usize>,
+    /// Most tokens in one step [default: --ubatch-size]
+    #[arg(long, alias = "max-num-batched-tokens", value_name = "TOKENS", value_parser = count(1, 1 << 16), help_heading = "Computing")]
+    batch_size: Option<usize>,
+    /// Most tokens that the device takes at once
+    #[arg(long, value_name = "TOKENS", default_value_t = 512, value_parser = count(1, 1 << 16), help_heading = "Computing")]
+    ubatch_size: usize,
+    #[arg(long, value_enum, ignore_case = true, num_args = 0..=1, default_missing_value = "on", default_value_t = FlashAttention::Auto, help_heading = "Computing")]
+    flash_attn: FlashAttention,
+    /// How to stretch the context past its trained length [default: as the model says]
+    #[arg(long, value_enum, ignore_case = true, help_heading = "Computing")]
+    rope_scaling: Option<RopeScaling>,
+    /// By how much to stretch it
+    #[arg(long, value_name = "FACTOR", help_heading = "Computing")]
+    rope_scale: Option<f32>,
+    /// A Jinja template that replaces the model's
+    #[arg(long, value_name = "FILE", help_heading = "Computing")]
+    chat_template: Option<PathBuf>,
+
+    #[command(flatten)]
+    pub cache: CacheFolder,
+    /// Cap on the cache's size; 0 turns it off [default: 20GB, or a quarter of the free disk if less]
+    #[arg(long, value_name = "SIZE", value_parser = size, help_heading = "Prompt cache")]
+    cache_size: Option<u64>,
+}
+
+#[derive(Args)]
+pub struct CacheFolder {
+    /// Where prompts are kept [default: cache/ in LONGWICK_HOME, or the platform's cache folder]
+    #[arg(long, global = true, value_name = "FOLDER", help_heading = "Prompt cache")]
+    cache_dir: Option<PathBuf>,
+}
+
+#[derive(Clone, Copy)]
+struct Layers(Option<u32>);
+
+impl CacheFolder {
+    pub fn path(&self, paths: &Paths) -> PathBuf {
+        self.cache_dir.clone().unwrap_or_else(|| paths.cache.clone())
+    }
+}
+
+impl EngineFlags {
+    /// Checks the flags, then fetches the model if need be. Returns its name and its settings.
+    pub fn resolve(&self, model: &str, paths: &Paths) -> Result<(String, Settings)> {
+        let compute = self.compute()?;
+        let shares = &self.tensor_split;
+        let are_shares = shares.iter().all(|share| (0.0..f32::MAX).contains(share))
+            && shares.iter().any(|&share| share > 0.0);
+        ensure!(
+            shares.is_empty() || are_shares,
+            "--tensor-split needs shares of zero or more, and not all zero"
+        );
+        let chat_template = self.chat_template.as_deref().map(files::read_text).transpose()?;
+        ensure!(
+            chat_template.as_ref().is_none_or(|source| !source.trim().is_empty()),
+            "the file given to --chat-template is empty"
+        );
+
+        let Resolved { name, weights, sampling } = Library::open(paths)?.resolve(model)?;
+        let settings = Settings {
+            weights,
+            ctx_size: self.ctx_size,
+            parallel: self.parallel,
+            compute,
+            gpu_layers: self.gpu_layers.and_then(|layers| layers.0),
+            cpu_moe_layers: self.n_cpu_moe,
+            tensor_split: shares.clone(),
+            nodes: self.rpc.clone(),
+            gpu_memory_utilization: self.gpu_memory_utilization,
+            kv_budget_bytes: self.kv_budget,
+            kv_reserve: self.kv_reserve,
+            shrink_after: self.kv_shrink_after,
+            cache: self.cache_settings(paths),
+            logs_requests: true,
+            chat_template,
+            sampling,
+        };
+        Ok((name, settings))
+    }
+
+    fn compute(&self) -> Result<Compute> {
+        ensure!(
+            self.kv_type == KvType::F16 || self.flash_attn != FlashAttention::Off,
+            "--kv-type {} needs flash attention; drop `--flash-attn off`, or use --kv-type f16",
+            self.kv_type.name()
+        );
+        ensure!(
+            self.rope_scale.is_none_or(|scale| (1.0..=1024.0).contains(&scale)),
+            "--rope-scale must be from 1 to 1024"
+        );
+        let parallel = self.parallel.unwrap_or(1);
+        let batch_size = self.batch_size.unwrap_or(self.ubatch_size.max(parallel));
+        ensure!(
+            batch_size >= parallel,
+            "--batch-size must be at least --parallel, since each request adds a token to a step"
+        );
+        Ok(Compute {
+            threads: self.threads.unwrap_or_else(device::default_threads),
+            batch_size,
+            ubatch_size: self.ubatch_size.min(batch_size),
+            flash_attention: self.flash_attn,
+            kv_type: self.kv_type,
+            rope_scaling: self.rope_scaling,
+            rope_scale: self.rope_scale,
+        })
+    }
+
+    fn cache_settings(&self, paths: &Paths) -> Option<CacheSettings> {
+        let folder = self.cache.path(paths);
+        let bytes = self.cache_size.unwrap_or_else(|| {
+            // What the cache already holds counts as free, or the cap would shrink as it fills.
+            let held = Store::new(&folder, 0).used_bytes().unwrap_or(0);
+            device::free_disk_bytes(&folder).map_or(DEFAULT_CACHE_BYTES, |free| {
+                DEFAULT_CACHE_BYTES.min((free + held) / 4).max(1)
+            })
+        });
+        (bytes > 0).then_some(CacheSettings { folder, bytes })
+    }
+}
+
+pub fn count(least: u64, most: u64) -> RangedU64ValueParser<usize> {
+    RangedU64ValueParser::new().range(least..=most)
+}
+
+pub fn size(text: &str) -> Result<u64, String> {
+    let size = text.trim().parse::<ByteSize>();
+    size.map(|size| size.0).map_err(|_| "give bytes, or a size such as 12MB or 4GiB".into())
+}
+
+pub fn seconds(text: &str) -> Result<Duration, String> {
+    let seconds = text.parse().ok().filter(|seconds| (0.001..=1e8).contains(seconds));
+    seconds.map(Duration::from_secs_f64).ok_or_else(|| "give a number of seconds above zero".into())
+}
+
+fn share(text: &str) -> Result<f64, String> {
+    text.parse()
+        .ok()
+        .filter(|&share| share > 0.0 && share <= 1.0)
+        .ok_or_else(|| "give a number above 0 and up to 1".into())
+}
+
+fn layers(text: &str) -> Result<Layers, String> {
+    match text {
+        "auto" | "-1" => Ok(Layers(None)),
+        "all" => Ok(Layers(Some(u32::MAX))),
+        count => count
+            .parse()
+            .map(|count| Layers(Some(count)))
+            .map_err(|_| "give a count, `all` or `auto`".into()),
+    }
+}

@@ -1,0 +1,74 @@
+//! `pull`, `list` and `rm`.
+
+use anyhow::{Result, bail};
+use bytesize::ByteSize;
+use tracing::info;
+
+use super::flags::{MODEL_HELP, Output};
+use crate::models::Library;
+use crate::paths::Paths;
+use crate::report::{self, Cell, Table};
+
+#[derive(clap::Args)]
+pub struct Names {
+    #[arg(required = true, value_name = "MODEL", help = MODEL_HELP)]
+    models: Vec<String>,
+}
+
+/// Prints each model's file, for scripts.
+pub fn pull(names: &Names, paths: &Paths) -> Result<()> {
+    let library = Library::open(paths)?;
+    names.models.iter().try_for_each(|name| {
+        report::print(&format!("{}\n", library.resolve(name)?.weights[0].display()))
+    })
+}
+
+pub fn list(output: &Output, paths: &Paths) -> Result<()> {
+    let library = Library::open(paths)?;
+    let installed: Vec<_> =
+        library.shelf.all()?.into_iter().map(|model| (library.name_of(&model), model)).collect();
+    let row = |name: &str, status: &str, bytes, source: &str| {
+        let entry = library.catalogue.get(name.split(':').next().unwrap_or(name));
+        let gpu = entry.and_then(|entry| entry.gpu_gb).map_or(Cell::Empty, Cell::Count);
+        vec![
+            Cell::text(name),
+            Cell::text(status),
+            bytes,
+            gpu,
+            Cell::text(source),
+            Cell::text(entry.map_or("", |entry| &entry.about)),
+        ]
+    };
+    let mut rows = Vec::new();
+    for (name, model) in &installed {
+        let status = if model.is_whole() { "installed" } else { "missing" };
+        rows.push(row(name, status, Cell::Bytes(model.bytes()), &model.source));
+    }
+    let others = library
+        .catalogue
+        .entries
+        .iter()
+        .filter(|entry| installed.iter().all(|(name, _)| *name != entry.name));
+    rows.extend(others.map(|entry| row(&entry.name, "available", Cell::Empty, &entry.repo)));
+    Table { columns: vec!["name", "status", "bytes", "gpu_gb", "source", "about"], rows }
+        .print(output.format)
+}
+
+pub fn remove(names: &Names, paths: &Paths) -> Result<()> {
+    let library = Library::open(paths)?;
+    for name in &names.models {
+        match &library.installed_as(name)?[..] {
+            [] => bail!("{name} is not installed; see `longwick list`"),
+            [model] => info!(
+                "removed {}, which freed {}",
+                library.name_of(model),
+                ByteSize(library.shelf.remove(model)?)
+            ),
+            several => {
+                let names: Vec<_> = several.iter().map(|model| library.name_of(model)).collect();
+                bail!("{name} is installed in several quants; name one of {}", names.join(", "));
+            }
+        }
+    }
+    Ok(())
+}

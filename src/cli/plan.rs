@@ -1,0 +1,145 @@
+//! `plan`: what fits, and where each part goes.
+
+use anyhow::Result;
+use bytesize::ByteSize;
+use serde_json::{Value, json};
+
+use super::flags::{EngineFlags, MODEL_HELP, Output, size};
+use crate::kv::{Budget, Plan};
+use crate::paths::Paths;
+use crate::protocol::{DeviceUsage, KvType};
+use crate::report::{self, Cell, Format, Table};
+
+const KV_TYPES: [KvType; 3] = [KvType::F16, KvType::Q8_0, KvType::Q4_0];
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[arg(help = MODEL_HELP)]
+    model: String,
+    /// Plan for cards that are not here, such as 12GB or 8GB,8GB
+    #[arg(long, value_name = "SIZES", value_delimiter = ',', value_parser = size, conflicts_with = "rpc")]
+    vram: Vec<u64>,
+    #[command(flatten)]
+    output: Output,
+    #[command(flatten)]
+    engine: EngineFlags,
+}
+
+/// Prints the plan even when the model does not fit, and then fails with what to change.
+pub fn run(args: &Args, paths: &Paths) -> Result<()> {
+    let (name, settings) = args.engine.resolve(&args.model, paths)?;
+    let budget = if args.vram.is_empty() {
+        Budget::here(&settings)?
+    } else {
+        Budget::imagined(&args.vram, &settings)?
+    };
+    let plan = Plan::new(&settings, budget)?;
+    let (kv_type, format) = (settings.compute.kv_type, args.output.format);
+    let usage = plan.usage(kv_type, plan.context_tokens)?;
+    match format {
+        Format::Json => report::print_json(&json_report(&name, &plan, kv_type, &usage)?)?,
+        Format::Csv => contexts(&plan).print(format)?,
+        Format::Table | Format::Md => {
+            report::print(&format!(
+                "KV of one sequence of {name}, at {} a token in {}:\n\n",
+                ByteSize(plan.kv_bytes_per_token()?),
+                kv_type.name()
+            ))?;
+            contexts(&plan).print(format)?;
+            report::print(&format!(
+                "\nWhere each part goes, with {} tokens of {} KV:\n\n",
+                plan.context_tokens,
+                kv_type.name()
+            ))?;
+            devices(&plan, &usage).print(format)?;
+            report::print(&summary(&plan))?;
+        }
+    }
+    plan.check()
+}
+
+fn contexts(plan: &Plan) -> Table {
+    let longest = plan.trained_context().max(plan.context_tokens);
+    let mut lengths: Vec<_> =
+        (11..).map(|power| 1 << power).take_while(|&length| length < longest).collect();
+    lengths.extend([longest, plan.context_tokens]);
+    lengths.sort_unstable();
+    lengths.dedup();
+    let row = |length: usize| {
+        // A model whose heads are too narrow for a type's blocks has no figure for it.
+        let bytes = |kv_type| {
+            plan.usage(kv_type, length)
+                .map_or(Cell::Empty, |usage| Cell::Bytes(total(&usage, |device| device.kv_bytes)))
+        };
+        std::iter::once(Cell::count(length)).chain(KV_TYPES.map(bytes)).collect()
+    };
+    Table {
+        columns: vec!["ctx_tokens", "f16_bytes", "q8_0_bytes", "q4_0_bytes"],
+        rows: lengths.into_iter().map(row).collect(),
+    }
+}
+
+fn devices(plan: &Plan, usage: &[DeviceUsage]) -> Table {
+    let row = |device: &DeviceUsage| {
+        let bytes = [
+            device.weights_bytes,
+            device.compute_bytes,
+            device.kv_bytes,
+            device.total_bytes(),
+            plan.budget.bytes(&device.name),
+        ];
+        std::iter::once(Cell::text(&device.name)).chain(bytes.map(Cell::Bytes)).collect()
+    };
+    let columns =
+        vec!["name", "weights_bytes", "compute_bytes", "kv_bytes", "total_bytes", "budget_bytes"];
+    Table { columns, rows: usage.iter().map(row).collect() }
+}
+
+fn summary(plan: &Plan) -> String {
+    let longest =
+        KV_TYPES.map(|kv_type| format!("{} in {}", plan.max_context(kv_type), kv_type.name()));
+    let mut text = format!(
+        "\nLongest context that fits: {} (trained for {}).\n",
+        longest.join(", "),
+        plan.trained_context()
+    );
+    if plan.check().is_ok() {
+        text += &format!(
+            "Up to {} requests run at once, and share {} tokens of KV.\n",
+            plan.most.sequences, plan.most.cells
+        );
+    }
+    if !plan.budget.gpus.is_empty() {
+        text +=
+            &format!("Layers on the GPU: {} of {}.\n", plan.placement().gpu_layers, plan.layers());
+    }
+    text + &plan.cpu_warning().map_or_else(String::new, |warning| format!("Note: {warning}.\n"))
+}
+
+fn json_report(name: &str, plan: &Plan, kv_type: KvType, usage: &[DeviceUsage]) -> Result<Value> {
+    Ok(json!({
+        "model": name,
+        "fits": plan.check().is_ok(),
+        "problem": plan.check().err().map(|problem| problem.to_string()),
+        "warning": plan.cpu_warning(),
+        "ctx_size": plan.context_tokens,
+        "parallel": plan.most.sequences,
+        "kv_type": kv_type,
+        "weights_bytes": total(usage, |device| device.weights_bytes),
+        "compute_bytes": total(usage, |device| device.compute_bytes),
+        "kv_bytes": total(usage, |device| device.kv_bytes),
+        "fixed_state_bytes": total(usage, |device| device.fixed_state_bytes),
+        "kv_bytes_per_token": plan.kv_bytes_per_token()?,
+        "max_ctx_tokens": plan.max_context(kv_type),
+        "trained_ctx_tokens": plan.trained_context(),
+        "layers": plan.layers(),
+        "gpu_layers": plan.placement().gpu_layers,
+        "n_cpu_moe": plan.placement().cpu_moe_layers,
+        "devices": devices(plan, usage).json(),
+        "contexts": contexts(plan).json(),
+    }))
+}
+
+fn total(usage: &[DeviceUsage], part: fn(&DeviceUsage) -> u64) -> u64 {
+    usage.iter().map(part).sum()
+}

@@ -1,0 +1,114 @@
+//! This machine: its cores, its RAM, and the cards that its NVIDIA driver knows.
+
+use std::path::Path;
+
+use nvml_wrapper::Nvml;
+use sysinfo::{CpuRefreshKind, Disks, MemoryRefreshKind, RefreshKind, System};
+
+use crate::llama;
+use crate::protocol::HOST;
+
+/// llama-cpp-2 builds Metal on Apple silicon without being asked.
+pub const HAS_METAL: bool =
+    cfg!(any(feature = "metal", all(target_os = "macos", target_arch = "aarch64")));
+
+#[derive(Debug, Clone, Copy)]
+pub struct Ram {
+    pub total_bytes: u64,
+    /// The page cache counts as free.
+    pub free_bytes: u64,
+}
+
+/// Within the container's limit, if there is one.
+pub fn ram() -> Ram {
+    let system = System::new_with_specifics(
+        RefreshKind::nothing().with_memory(MemoryRefreshKind::everything()),
+    );
+    let (total_bytes, free_bytes) = (system.total_memory(), system.available_memory());
+    match system.cgroup_limits() {
+        // A group's own "free" counts its page cache as used, and mapped weights fill that.
+        Some(group) if group.total_memory < total_bytes => Ram {
+            total_bytes: group.total_memory,
+            free_bytes: free_bytes.min(group.total_memory.saturating_sub(group.rss)),
+        },
+        _ => Ram { total_bytes, free_bytes },
+    }
+}
+
+/// What is free now on a device that the ledger names.
+pub fn free_bytes(name: &str) -> Option<u64> {
+    if name == HOST { Some(ram().free_bytes) } else { llama::free_bytes(name) }
+}
+
+pub fn free_disk_bytes(path: &Path) -> Option<u64> {
+    let path = std::path::absolute(path)
+        .ok()?
+        .ancestors()
+        .find_map(|folder| folder.canonicalize().ok())?;
+    let disks = Disks::new_with_refreshed_list();
+    let holding = disks.iter().filter(|disk| path.starts_with(disk.mount_point()));
+    holding
+        .max_by_key(|disk| disk.mount_point().as_os_str().len())
+        .map(|disk| disk.available_space())
+}
+
+/// One thread for each physical core that this process may use. ggml's threads wait for each other
+/// by spinning, so more than that is far slower.
+pub fn default_threads() -> usize {
+    let allowed = std::thread::available_parallelism().map_or(1, usize::from);
+    System::physical_core_count().map_or(allowed, |cores| cores.clamp(1, allowed))
+}
+
+pub fn cpu_name() -> String {
+    let system =
+        System::new_with_specifics(RefreshKind::nothing().with_cpu(CpuRefreshKind::nothing()));
+    system.cpus().first().map_or_else(System::cpu_arch, |cpu| cpu.brand().trim().to_owned())
+}
+
+pub fn os_name() -> String {
+    System::long_os_version().unwrap_or_else(|| std::env::consts::OS.into())
+}
+
+#[derive(Debug)]
+pub struct Nvidia {
+    pub driver: String,
+    pub cards: Vec<NvidiaCard>,
+}
+
+#[derive(Debug)]
+pub struct NvidiaCard {
+    pub name: String,
+    pub total_bytes: u64,
+    pub free_bytes: u64,
+}
+
+/// Asks the driver itself, so it sees cards that this build cannot use. Most machines have none.
+pub fn nvidia() -> Option<Nvidia> {
+    let nvml = Nvml::init().ok()?;
+    let card = |index| {
+        let card = nvml.device_by_index(index).ok()?;
+        let memory = card.memory_info().ok()?;
+        Some(NvidiaCard {
+            name: card.name().ok()?,
+            total_bytes: memory.total,
+            free_bytes: memory.free,
+        })
+    };
+    let cards = (0..nvml.device_count().ok()?).filter_map(card).collect();
+    Some(Nvidia { driver: nvml.sys_driver_version().ok()?, cards })
+}
+
+/// Why nothing is offloaded although it could be, if that is so. For when ggml has no GPU.
+pub fn unused_gpu_warning() -> Option<String> {
+    let built_for_gpu = HAS_METAL || cfg!(any(feature = "cuda", feature = "vulkan"));
+    match nvidia().and_then(|nvidia| nvidia.cards.into_iter().next()) {
+        Some(card) if !built_for_gpu => Some(format!(
+            "everything runs on the CPU, because this build cannot use the {}; rebuild with `--features cuda`",
+            card.name
+        )),
+        _ if built_for_gpu => {
+            Some("everything runs on the CPU, because no GPU answered; check its driver".into())
+        }
+        _ => None,
+    }
+}

@@ -1,0 +1,51 @@
+//! File operations, with errors that name the file.
+
+use std::fs::{self, File};
+use std::io;
+use std::path::Path;
+
+use anyhow::{Context as _, Result};
+use memmap2::Mmap;
+use serde::de::DeserializeOwned;
+
+/// Reads UTF-8 text, the same whether it was saved on Windows or not.
+pub fn read_text(path: &Path) -> Result<String> {
+    let text =
+        fs::read_to_string(path).with_context(|| format!("cannot read {}", path.display()))?;
+    Ok(text.trim_start_matches('\u{feff}').replace("\r\n", "\n"))
+}
+
+pub fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
+    serde_json::from_str(&read_text(path)?)
+        .with_context(|| format!("cannot parse {}", path.display()))
+}
+
+pub fn create_parent(path: &Path) -> Result<()> {
+    let parent = path.parent().unwrap_or(path);
+    fs::create_dir_all(parent).with_context(|| format!("cannot create {}", parent.display()))
+}
+
+pub fn remove_if_present(path: &Path) -> io::Result<()> {
+    match fs::remove_file(path) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
+        result => result,
+    }
+}
+
+/// Waits for other processes. The lock lasts until the result is dropped.
+pub fn lock(path: &Path) -> Result<File> {
+    create_parent(path)?;
+    let file = File::create(path).with_context(|| format!("cannot write {}", path.display()))?;
+    if file.try_lock().is_err() {
+        tracing::info!("waiting for another process to release {}", path.display());
+        file.lock()?;
+    }
+    Ok(file)
+}
+
+#[allow(unsafe_code)]
+pub fn map(path: &Path) -> io::Result<Mmap> {
+    // SAFETY: cache entries and downloads are replaced by rename, never changed in place. A user
+    // who truncates a file while it is mapped ends the process, as with any mapped model.
+    unsafe { Mmap::map(&File::open(path)?) }
+}

@@ -1,0 +1,52 @@
+//! The `usage` and `timings` of a completion.
+
+use serde_json::{Value, json};
+
+use crate::protocol::{Usage, per_second};
+
+/// `choices` come prompt by prompt, `replies` for each. A prompt counts once, by its first reply;
+/// `usage.longwick` describes the first choice.
+pub fn report(choices: &[Usage], replies: usize) -> Value {
+    let prompts = || choices.iter().step_by(replies);
+    let prompt_tokens: usize = prompts().map(|usage| usage.prompt_tokens).sum();
+    let cached_tokens: usize = prompts().map(|usage| usage.cached_tokens).sum();
+    let completion_tokens: usize = choices.iter().map(|usage| usage.completion_tokens).sum();
+    let computed = prompt_tokens - cached_tokens;
+
+    // Choices run in the same steps, so their times overlap rather than add up.
+    let longest = |time: fn(&Usage) -> f64| choices.iter().map(time).fold(0.0, f64::max);
+    let prompt_ms = longest(|usage| usage.figures.prefill_ms);
+    let predicted_ms = longest(|usage| usage.figures.decode_ms);
+    let each = |millis: f64, tokens: usize| millis / tokens.max(1) as f64;
+    let figures = &choices[0].figures;
+    json!({
+        "usage": {
+            "prompt_tokens": prompt_tokens,
+            "completion_tokens": completion_tokens,
+            "total_tokens": prompt_tokens + completion_tokens,
+            "prompt_tokens_details": {"cached_tokens": cached_tokens},
+            "cached_tokens": cached_tokens,
+            "prompt_tokens_per_second": per_second(computed, prompt_ms),
+            "completion_tokens_per_second": per_second(completion_tokens, predicted_ms),
+            "draft_tokens": 0,
+            "draft_tokens_accepted": 0,
+            "longwick": figures,
+        },
+        "timings": {
+            "cache_n": cached_tokens,
+            "prompt_n": computed,
+            "prompt_ms": prompt_ms,
+            "prompt_per_token_ms": each(prompt_ms, computed),
+            "prompt_per_second": per_second(computed, prompt_ms),
+            "predicted_n": completion_tokens,
+            "predicted_ms": predicted_ms,
+            "predicted_per_token_ms": each(predicted_ms, completion_tokens),
+            "predicted_per_second": per_second(completion_tokens, predicted_ms),
+            "draft_n": 0,
+            "draft_n_accepted": 0,
+            "cache_restore_ms": figures.cache_restore_ms,
+            "cache_snapshot_ms": figures.cache_snapshot_ms,
+            "cache_disk_enqueue_ms": figures.cache_disk_enqueue_ms,
+        },
+    })
+}

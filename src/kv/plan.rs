@@ -1,0 +1,197 @@
+//! Decides everything about memory before any weight is read: placement, context and slots.
+
+use anyhow::{Context as _, Result, bail};
+use bytesize::ByteSize;
+
+use super::growth::first_shape;
+use super::ledger::{Rates, kv_bytes};
+use super::placement::{Budget, Sketch, place};
+use crate::device;
+use crate::llama::{Placement, Shape};
+use crate::protocol::{Compute, DeviceUsage, HOST, KvType, Settings};
+
+const DEFAULT_PARALLEL: usize = 8;
+/// All sequences together get no more than this, unless one alone needs it.
+const MOST_SHARED_CELLS: usize = 1 << 20;
+
+pub struct Plan {
+    sketch: Sketch,
+    settings: Settings,
+    pub budget: Budget,
+    /// The longest context of one request.
+    pub context_tokens: usize,
+    /// The largest shape that the context may grow to.
+    pub most: Shape,
+    /// Why this cannot run, and what to change.
+    problem: Option<String>,
+}
+
+impl Plan {
+    pub fn new(settings: &Settings, budget: Budget) -> Result<Self> {
+        let sketch = place(settings, &budget)?;
+        let most = Shape { cells: Shape::CELL_STEP, sequences: settings.parallel.unwrap_or(1) };
+        let mut plan = Self {
+            sketch,
+            settings: settings.clone(),
+            budget,
+            context_tokens: 0,
+            most,
+            problem: None,
+        };
+        // Shows a setting that llama.cpp refuses as such, and not as a lack of memory.
+        plan.sketch.usage(&settings.compute, most).context("cannot make a context")?;
+
+        let wanted = settings.ctx_size.unwrap_or_else(|| plan.trained_context());
+        let alone = plan.longest(&settings.compute, wanted, most.sequences);
+        if alone < settings.ctx_size.unwrap_or(1) {
+            plan.context_tokens = settings.ctx_size.unwrap_or(Shape::CELL_STEP);
+            plan.problem = Some(plan.explain_problem(alone)?);
+            return Ok(plan);
+        }
+        // Slots for other requests may cost a quarter of a context that nobody asked for.
+        let enough = if settings.ctx_size.is_some() { wanted } else { alone - alone / 4 };
+        let affordable = |&sequences: &usize| {
+            sequences <= settings.compute.batch_size
+                && plan.fits(&settings.compute, enough, sequences)
+        };
+        let parallel = settings
+            .parallel
+            .or_else(|| [DEFAULT_PARALLEL, 4, 2].into_iter().find(affordable))
+            .unwrap_or(1);
+        let each = wanted.next_multiple_of(Shape::CELL_STEP);
+        let cells = plan.longest(
+            &settings.compute,
+            (each * parallel).min(MOST_SHARED_CELLS.max(each)),
+            parallel,
+        );
+        plan.most = Shape { cells, sequences: parallel };
+        plan.context_tokens = wanted.min(cells);
+        Ok(plan)
+    }
+
+    pub fn check(&self) -> Result<()> {
+        self.problem.as_ref().map_or(Ok(()), |problem| bail!("{problem}"))
+    }
+
+    pub fn placement(&self) -> &Placement {
+        &self.sketch.placement
+    }
+
+    pub fn layers(&self) -> u32 {
+        self.sketch.model.layers()
+    }
+
+    /// Stretched by `--rope-scale`, if that was given.
+    pub fn trained_context(&self) -> usize {
+        (self.sketch.model.trained_context() as f32
+            * self.settings.compute.rope_scale.unwrap_or(1.0)) as usize
+    }
+
+    /// What is allocated while one request of `tokens` runs.
+    pub fn usage(&self, kv_type: KvType, tokens: usize) -> Result<Vec<DeviceUsage>> {
+        self.sketch.usage(&self.compute_with(kv_type), self.single_shape(tokens))
+    }
+
+    pub fn kv_bytes_per_token(&self) -> Result<u64> {
+        let usage = self.usage(self.settings.compute.kv_type, self.context_tokens)?;
+        Ok(Rates::of(&usage, self.single_shape(self.context_tokens)).per_token)
+    }
+
+    pub fn kv_budget_bytes(&self) -> Result<u64> {
+        Ok(kv_bytes(&self.sketch.usage(&self.settings.compute, self.most)?))
+    }
+
+    /// The longest context that fits with this placement, up to what the model was trained for.
+    pub fn max_context(&self, kv_type: KvType) -> usize {
+        let limit = self.trained_context().max(self.context_tokens);
+        self.longest(&self.compute_with(kv_type), limit, self.most.sequences)
+    }
+
+    /// Why part of the work is on the CPU although there is a GPU.
+    pub fn cpu_warning(&self) -> Option<String> {
+        let (placement, layers) = (self.placement(), self.layers());
+        if self.budget.gpus.is_empty() {
+            return device::unused_gpu_warning();
+        }
+        let parts = [
+            (placement.gpu_layers < layers)
+                .then(|| format!("{} of {layers} layers", layers - placement.gpu_layers)),
+            (placement.cpu_moe_layers > 0)
+                .then(|| format!("the experts of {} layers", placement.cpu_moe_layers)),
+        ];
+        let parts: Vec<_> = parts.into_iter().flatten().collect();
+        let why = match self.settings.gpu_layers.or(self.settings.cpu_moe_layers) {
+            Some(_) => "as the flags ask",
+            None => {
+                "for lack of GPU memory; a smaller quant or --ctx-size, or --kv-type q8_0, moves more to the GPU"
+            }
+        };
+        (!parts.is_empty())
+            .then(|| format!("{} run on the CPU, which is slower, {why}", parts.join(" and ")))
+    }
+
+    fn single_shape(&self, tokens: usize) -> Shape {
+        first_shape(&self.sketch.model, tokens, self.most.sequences)
+    }
+
+    fn compute_with(&self, kv_type: KvType) -> Compute {
+        Compute { kv_type, ..self.settings.compute.clone() }
+    }
+
+    fn fits(&self, compute: &Compute, tokens: usize, sequences: usize) -> bool {
+        let shape = Shape { cells: tokens.next_multiple_of(Shape::CELL_STEP), sequences };
+        self.sketch.usage(compute, shape).is_ok_and(|usage| {
+            let within_kv_budget =
+                self.settings.kv_budget_bytes.is_none_or(|most| kv_bytes(&usage) <= most);
+            within_kv_budget && self.budget.overflow(&usage).is_none()
+        })
+    }
+
+    /// The most tokens that fit, up to `limit`.
+    fn longest(&self, compute: &Compute, limit: usize, sequences: usize) -> usize {
+        if self.fits(compute, limit, sequences) {
+            return limit;
+        }
+        let (mut fitting, mut too_many) = (0, limit.div_ceil(Shape::CELL_STEP));
+        while too_many - fitting > 1 {
+            let steps = fitting.midpoint(too_many);
+            match self.fits(compute, steps * Shape::CELL_STEP, sequences) {
+                true => fitting = steps,
+                false => too_many = steps,
+            }
+        }
+        fitting * Shape::CELL_STEP
+    }
+
+    fn explain_problem(&self, longest: usize) -> Result<String> {
+        let (settings, tokens) = (&self.settings, self.context_tokens);
+        let shape = Shape { cells: tokens.next_multiple_of(Shape::CELL_STEP), ..self.most };
+        let usage = self.sketch.usage(&settings.compute, shape)?;
+        let mut changes = Vec::new();
+        let (needs, place, has) = match (self.budget.overflow(&usage), settings.kv_budget_bytes) {
+            (Some(device), _) if device.name == HOST => {
+                (Budget::needs(device), "RAM", self.budget.ram_bytes)
+            }
+            (Some(device), _) => {
+                changes.push("fewer --gpu-layers".to_owned());
+                (device.total_bytes(), device.name.as_str(), self.budget.bytes(&device.name))
+            }
+            (None, Some(most)) => {
+                changes.push("a larger --kv-budget".to_owned());
+                (kv_bytes(&usage), "--kv-budget", most)
+            }
+            (None, None) => bail!("llama.cpp cannot make a context of {tokens} tokens"),
+        };
+        changes.extend((longest > 0).then(|| format!("--ctx-size {longest}")));
+        let q8_fits = settings.compute.kv_type == KvType::F16
+            && self.fits(&self.compute_with(KvType::Q8_0), tokens, shape.sequences);
+        changes.extend(q8_fits.then(|| "--kv-type q8_0".to_owned()));
+        changes.push("a smaller model or quant".to_owned());
+        Ok(format!(
+            "the model does not fit: with {tokens} tokens of context it needs {} of {place}, and may take {}; try {}",
+            ByteSize(needs),
+            ByteSize(has),
+            changes.join(", or ")
+        ))
+    }
+}

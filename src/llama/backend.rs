@@ -1,0 +1,78 @@
+//! Process-wide state of llama.cpp: its start-up, its log and its devices.
+
+use std::cell::RefCell;
+use std::ffi::{CStr, c_char, c_void};
+use std::sync::{LazyLock, OnceLock};
+
+use llama_cpp_2::llama_backend::LlamaBackend;
+use llama_cpp_sys_2 as sys;
+
+/// The release of llama-cpp-2 that Cargo.toml pins.
+pub const BINDINGS_VERSION: &str = "0.1.161";
+
+thread_local! {
+    static FIRST_ERROR: RefCell<Option<String>> = const { RefCell::new(None) };
+}
+
+pub(super) fn backend() -> &'static LlamaBackend {
+    static BACKEND: LazyLock<LlamaBackend> = LazyLock::new(|| {
+        // SAFETY: `log` has the callback's signature and uses no user data.
+        unsafe { sys::llama_log_set(Some(log), std::ptr::null_mut()) };
+        LlamaBackend::init().expect("llama.cpp is started only here")
+    });
+    &BACKEND
+}
+
+unsafe extern "C" fn log(level: sys::ggml_log_level, text: *const c_char, _: *mut c_void) {
+    // SAFETY: llama.cpp passes a C string that outlives the call.
+    let text = unsafe { CStr::from_ptr(text) }.to_string_lossy();
+    let text = text.trim();
+    if level == sys::GGML_LOG_LEVEL_ERROR {
+        // The GPU back ends log their reason just before they abort, so this cannot wait.
+        if ["CUDA", "ggml_vulkan", "ggml_metal"].iter().any(|name| text.contains(name)) {
+            tracing::error!("{text}");
+        }
+        FIRST_ERROR.with_borrow_mut(|first| _ = first.get_or_insert_with(|| text.to_owned()));
+    }
+    if text.len() > 1 {
+        tracing::debug!("llama.cpp: {text}");
+    }
+}
+
+/// Runs a call that explains its failures only in the log; the first error there is the cause.
+pub(super) fn explained<T>(call: impl FnOnce() -> Option<T>) -> anyhow::Result<T> {
+    backend();
+    FIRST_ERROR.set(None);
+    call().ok_or_else(|| {
+        let line = FIRST_ERROR.take().unwrap_or_else(|| "llama.cpp gave no reason".into());
+        let without_function = line.split_once(": ").filter(|(name, _)| !name.contains(' '));
+        anyhow::anyhow!("{}", without_function.map_or(&*line, |(_, reason)| reason))
+    })
+}
+
+/// Has `report` called with the reason when llama.cpp is about to abort the process.
+pub fn on_abort(report: impl Fn(&str) + Send + Sync + 'static) {
+    type Report = Box<dyn Fn(&str) + Send + Sync>;
+    static REPORT: OnceLock<Report> = OnceLock::new();
+    unsafe extern "C" fn aborting(message: *const c_char) {
+        // SAFETY: ggml passes a C string that outlives the call.
+        let message = unsafe { CStr::from_ptr(message) }.to_string_lossy();
+        // The message opens with the path that the source had when it was compiled.
+        let reason = message.split_once(": ").map_or(&*message, |(_, reason)| reason).trim();
+        REPORT.get().inspect(|report| report(reason));
+    }
+    REPORT.get_or_init(|| Box::new(report));
+    // SAFETY: `aborting` has the callback's signature.
+    unsafe { sys::ggml_set_abort_callback(Some(aborting)) };
+}
+
+/// The back ends in this build, each with the instruction sets and options it was compiled with.
+pub fn features() -> &'static str {
+    static FEATURES: LazyLock<String> = LazyLock::new(|| {
+        backend();
+        // SAFETY: the result is a C string that lasts until the next call, and this is the only one.
+        let text = unsafe { CStr::from_ptr(sys::llama_print_system_info()) };
+        text.to_string_lossy().replace(" = 1 |", "").replace(" :", ":").trim().to_owned()
+    });
+    &FEATURES
+}

@@ -1,0 +1,121 @@
+//! ggml's devices: local GPUs, those that other machines lend, and imagined ones for planning.
+
+use std::ffi::CString;
+use std::net::{SocketAddrV4, TcpStream, ToSocketAddrs};
+use std::time::Duration;
+
+use anyhow::{Context as _, Result, bail, ensure};
+use llama_cpp_2::{
+    LlamaBackendDevice, LlamaBackendDeviceType as Type, list_llama_ggml_backend_devices,
+};
+use llama_cpp_sys_2 as sys;
+use serde::Serialize;
+
+use super::backend::backend;
+use super::shim;
+
+/// A device that layers can be offloaded to.
+#[derive(Debug, Clone, Serialize)]
+pub struct Gpu {
+    #[serde(skip)]
+    pub(super) index: usize,
+    pub name: String,
+    pub description: String,
+    pub total_bytes: u64,
+    pub free_bytes: u64,
+}
+
+fn devices() -> Vec<LlamaBackendDevice> {
+    backend();
+    list_llama_ggml_backend_devices()
+}
+
+fn describe(device: LlamaBackendDevice) -> Gpu {
+    Gpu {
+        index: device.index,
+        name: device.name,
+        description: device.description,
+        total_bytes: device.memory_total as u64,
+        free_bytes: device.memory_free as u64,
+    }
+}
+
+/// The devices to use, in layer order: nodes first, so that the output stays on this machine.
+/// An integrated GPU counts only where there is no card, and a card once, under its first back end.
+pub fn gpus() -> Vec<Gpu> {
+    let (remote, local): (Vec<_>, Vec<_>) =
+        devices().into_iter().partition(|device| device.backend == "RPC");
+    let first = |kind| local.iter().find(|device| device.device_type == kind).cloned();
+    let best = first(Type::Gpu).or_else(|| first(Type::IntegratedGpu));
+    let like_best = |device: &LlamaBackendDevice| {
+        best.as_ref().is_some_and(|best| {
+            (&best.backend, best.device_type) == (&device.backend, device.device_type)
+        })
+    };
+    remote.into_iter().chain(local.into_iter().filter(like_best)).map(describe).collect()
+}
+
+pub fn free_bytes(name: &str) -> Option<u64> {
+    devices().into_iter().find(|device| device.name == name).map(|device| device.memory_free as u64)
+}
+
+/// Adds a card that holds nothing and computes nothing, for `Model::sketch` to place layers on.
+pub fn imagine_gpu(name: &str, bytes: u64) -> Result<Gpu> {
+    backend();
+    let name = CString::new(name)?;
+    // SAFETY: the shim copies the name.
+    unsafe { shim::lw_imagine_gpu(name.as_ptr(), bytes as usize) };
+    devices().pop().map(describe).context("ggml did not take the device")
+}
+
+/// Adds the devices of the node at `HOST:PORT`.
+pub fn add_node(address: &str) -> Result<()> {
+    // A node serves one client at a time, so a second look from this process could wait for ever.
+    if devices().iter().any(|device| device.description == address) {
+        return Ok(());
+    }
+    // ggml aborts on a node that is not there, so look first.
+    let reach = || {
+        let found = address.to_socket_addrs()?.find(|found| found.is_ipv4());
+        TcpStream::connect_timeout(
+            &found.context("it has no IPv4 address")?,
+            Duration::from_secs(5),
+        )?;
+        anyhow::Ok(())
+    };
+    reach().with_context(|| {
+        format!("cannot reach the node {address}; is `longwick node` running there?")
+    })?;
+    let endpoint = CString::new(address)?;
+    // SAFETY: ggml copies the endpoint, and the registry entry that it returns lives for good.
+    unsafe {
+        let node = shim::ggml_backend_rpc_add_server(endpoint.as_ptr());
+        ensure!(!node.is_null(), "the node {address} offers no device");
+        sys::ggml_backend_register(node);
+    }
+    Ok(())
+}
+
+/// Lends this machine's GPUs, or else its CPU, to one client at a time. Returns only on failure.
+pub fn serve_node(address: SocketAddrV4, threads: usize) -> Result<()> {
+    let mut indexes: Vec<_> = gpus().iter().map(|gpu| gpu.index).collect();
+    if indexes.is_empty() {
+        indexes.extend(
+            devices().iter().filter(|device| device.device_type == Type::Cpu).map(|cpu| cpu.index),
+        );
+    }
+    let endpoint = CString::new(address.to_string())?;
+    // SAFETY: the indexes came from ggml's own list, and both arrays outlive the call.
+    unsafe {
+        let mut lent: Vec<_> =
+            indexes.into_iter().map(|index| sys::ggml_backend_dev_get(index)).collect();
+        shim::ggml_backend_rpc_start_server(
+            endpoint.as_ptr(),
+            std::ptr::null(),
+            threads,
+            lent.len(),
+            lent.as_mut_ptr(),
+        );
+    }
+    bail!("cannot listen on {address}; is the port in use?")
+}

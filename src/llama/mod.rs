@@ -1,0 +1,26 @@
+//! The only code that names llama.cpp types or calls C.
+//!
+//! Models and vocabularies come from the safe crate. It hides its context's pointer, which the
+//! thread pool and the shim need, so `Context` owns that handle through the sys crate.
+//! llama.cpp aborts on bad arguments; the wrappers here check what they can and panic instead.
+#![allow(unsafe_code)]
+
+mod backend;
+mod context;
+mod devices;
+mod model;
+mod quantize;
+mod shim;
+mod state;
+mod template;
+mod usage;
+mod vocab;
+
+pub use backend::{BINDINGS_VERSION, features, on_abort};
+pub use context::{Batch, Context, Shape};
+pub use devices::{Gpu, add_node, free_bytes, gpus, imagine_gpu, serve_node};
+pub use model::{Model, Placement};
+pub use quantize::quantize;
+pub use state::Layout;
+pub use template::{Rendered, Template};
+pub use vocab::{ControlToken, Vocab};

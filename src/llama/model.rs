@@ -1,0 +1,98 @@
+//! Loaded weights.
+
+use std::ffi::CString;
+use std::path::Path;
+
+use anyhow::{Context as _, Result};
+use llama_cpp_2::model::LlamaModel;
+use llama_cpp_2::model::params::LlamaModelParams;
+use llama_cpp_sys_2 as sys;
+
+use super::backend::{backend, explained};
+use super::{Gpu, Vocab};
+
+/// Which weights go to which device.
+#[derive(Debug, Clone, Default)]
+pub struct Placement {
+    pub gpus: Vec<Gpu>,
+    /// Layers on GPUs, counted from the last. The output is one of them.
+    pub gpu_layers: u32,
+    /// The experts of this many first layers stay in RAM.
+    pub cpu_moe_layers: u32,
+    /// Each GPU's share of the layers.
+    pub shares: Vec<f32>,
+}
+
+pub struct Model(LlamaModel);
+
+impl Model {
+    pub fn load(path: &Path, placement: &Placement) -> Result<Self> {
+        Self::open(path, placement, LlamaModelParams::default())
+    }
+
+    /// Reads no weights and allocates nothing: its contexts only tell what they would take.
+    pub fn sketch(path: &Path, placement: &Placement) -> Result<Self> {
+        Self::open(path, placement, LlamaModelParams::default().with_no_alloc(true))
+    }
+
+    fn open(path: &Path, placement: &Placement, params: LlamaModelParams) -> Result<Self> {
+        backend();
+        let layers: Vec<_> = (0..placement.cpu_moe_layers).map(|layer| layer.to_string()).collect();
+        let experts = format!(r"blk\.({})\.ffn_(up|down|gate|gate_up)_(ch|)exps", layers.join("|"));
+        let experts = CString::new(experts)?;
+        let devices: Vec<_> = placement.gpus.iter().map(|gpu| gpu.index).collect();
+
+        let mut params = params.with_n_gpu_layers(placement.gpu_layers);
+        if !placement.shares.is_empty() {
+            params = params.with_tensor_split(&placement.shares)?;
+        }
+        let mut params = Box::pin(params.with_devices(&devices)?);
+        if !layers.is_empty() {
+            params.as_mut().add_cpu_buft_override(&experts);
+        }
+        explained(|| LlamaModel::load_from_file(backend(), path, &params).ok())
+            .map(Self)
+            .with_context(|| format!("cannot load {}", path.display()))
+    }
+
+    pub(super) fn as_ptr(&self) -> *mut sys::llama_model {
+        const { assert!(size_of::<LlamaModel>() == size_of::<*mut sys::llama_model>()) };
+        // SAFETY: in the pinned release `LlamaModel` is a transparent wrapper of this pointer.
+        unsafe { std::mem::transmute_copy(&self.0) }
+    }
+
+    pub fn vocab(&self) -> Vocab<'_> {
+        Vocab(self.0.vocab())
+    }
+
+    /// A scalar from the GGUF's metadata.
+    pub fn metadata<T: std::str::FromStr>(&self, key: &str) -> Option<T> {
+        self.0.meta_val_str(key).ok()?.parse().ok()
+    }
+
+    pub fn trained_context(&self) -> usize {
+        self.0.n_ctx_train() as usize
+    }
+
+    /// How many layers can be placed, the output included.
+    pub fn layers(&self) -> u32 {
+        // SAFETY: the model is alive.
+        self.0.n_layer() + unsafe { sys::llama_model_n_layer_nextn(self.as_ptr()) } as u32 + 1
+    }
+
+    pub fn has_experts(&self) -> bool {
+        let architecture: String = self.metadata("general.architecture").unwrap_or_default();
+        self.metadata::<u32>(&format!("{architecture}.expert_count")) > Some(1)
+    }
+
+    /// Whether each sequence costs memory even while it is empty.
+    pub fn has_state_per_sequence(&self) -> bool {
+        self.window() > 0 || self.0.is_recurrent() || self.0.is_hybrid()
+    }
+
+    /// The width of the sliding window, or zero.
+    pub fn window(&self) -> usize {
+        // SAFETY: the model is alive.
+        unsafe { sys::llama_model_n_swa(self.as_ptr()) as usize }
+    }
+}

@@ -1,0 +1,82 @@
+//! Declarations of the C++ functions that build.rs compiles.
+
+use std::ffi::{c_char, c_void};
+
+use llama_cpp_sys_2::{
+    ggml_backend_device, ggml_backend_reg, ggml_threadpool, llama_context, llama_model,
+};
+
+type Reply = unsafe extern "C" fn(target: *mut c_void, text: *const u8, size: usize);
+type UsageReport = unsafe extern "C" fn(
+    target: *mut c_void,
+    device: *const c_char,
+    weights: usize,
+    kv: usize,
+    rows: usize,
+    compute: usize,
+);
+
+unsafe extern "C" {
+    pub fn lw_template_new(
+        model: *const llama_model,
+        source: *const c_char,
+        reply: Reply,
+        target: *mut c_void,
+    ) -> *mut c_void;
+    pub fn lw_template_free(templates: *mut c_void);
+    pub fn lw_template_render(
+        templates: *const c_void,
+        request: *const c_char,
+        reply: Reply,
+        target: *mut c_void,
+    ) -> bool;
+
+    pub fn lw_memory_layout(context: *const llama_context) -> i32;
+    pub fn lw_memory_usage(context: *const llama_context, report: UsageReport, target: *mut c_void);
+    pub fn lw_rows_used(context: *const llama_context) -> u32;
+    pub fn lw_rows_share(context: *mut llama_context, from: i32, to: i32, end: i32);
+    pub fn lw_rows_truncate(context: *mut llama_context, sequence: i32, end: i32);
+    pub fn lw_rows_save(
+        context: *mut llama_context,
+        sequence: i32,
+        start: i32,
+        end: i32,
+        out: *mut u8,
+        capacity: usize,
+    ) -> usize;
+    pub fn lw_rows_load(
+        context: *mut llama_context,
+        sequence: i32,
+        start: i32,
+        end: i32,
+        data: *const u8,
+        size: usize,
+    ) -> bool;
+
+    pub fn lw_imagine_gpu(name: *const c_char, bytes: usize);
+
+    pub fn ggml_backend_rpc_add_server(endpoint: *const c_char) -> *mut ggml_backend_reg;
+    pub fn ggml_backend_rpc_start_server(
+        endpoint: *const c_char,
+        cache_dir: *const c_char,
+        threads: usize,
+        device_count: usize,
+        devices: *mut *mut ggml_backend_device,
+    );
+
+    pub fn lw_threads_new(count: i32) -> *mut ggml_threadpool;
+    pub fn lw_threads_free(threads: *mut ggml_threadpool);
+}
+
+/// Runs a shim function that answers through a callback, and returns its result and its answer.
+pub fn with_reply<T>(call: impl FnOnce(Reply, *mut c_void) -> T) -> (T, String) {
+    unsafe extern "C" fn store(target: *mut c_void, text: *const u8, size: usize) {
+        // SAFETY: `target` is the string below, and the shim passes `size` readable bytes.
+        let (target, text) =
+            unsafe { (&mut *target.cast::<String>(), std::slice::from_raw_parts(text, size)) };
+        *target = String::from_utf8_lossy(text).into_owned();
+    }
+    let mut answer = String::new();
+    let result = call(store, (&raw mut answer).cast());
+    (result, answer)
+}

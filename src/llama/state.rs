@@ -1,0 +1,148 @@
+//! Copying a sequence's state into and out of a context.
+//!
+//! State has two parts. *Rows* are full-attention KV: one for each token, so any range can be
+//! saved, shared or dropped. A *checkpoint* is all the rest (a sliding window, recurrent state),
+//! and is valid only at the exact length where it was taken.
+
+use std::ops::Range;
+use std::ptr::null_mut;
+
+use anyhow::{Result, ensure};
+use llama_cpp_sys_2 as sys;
+
+use super::backend::explained;
+use super::{Context, shim};
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Layout {
+    /// Rows only.
+    Plain,
+    /// Rows and a checkpoint: sliding-window and hybrid models.
+    Split,
+    /// A checkpoint of fixed size only.
+    Recurrent,
+    /// Not understood, so the checkpoint is a snapshot of the whole sequence.
+    Opaque,
+}
+
+impl Layout {
+    pub(super) fn from_shim(code: i32) -> Option<Self> {
+        [Self::Plain, Self::Split, Self::Recurrent, Self::Opaque].get(code as usize).copied()
+    }
+
+    pub fn has_rows(self) -> bool {
+        matches!(self, Self::Plain | Self::Split)
+    }
+
+    pub fn needs_checkpoints(self) -> bool {
+        self != Self::Plain
+    }
+}
+
+/// Where the layout has no rows, the row methods move nothing and succeed.
+impl Context {
+    pub fn layout(&self) -> Layout {
+        self.layout
+    }
+
+    /// Cells that hold a row; a shared one counts once.
+    pub fn rows_used(&self) -> usize {
+        // SAFETY: `rows` checked the layout.
+        self.rows().map_or(0, |handle| unsafe { shim::lw_rows_used(handle) as usize })
+    }
+
+    /// Lets the empty sequence `to` use the first `count` rows of `from`, without copying them.
+    pub fn share_rows(&mut self, from: usize, to: usize, count: usize) {
+        if let Some(handle) = self.rows() {
+            // SAFETY: `rows` checked the layout, and `id` the sequences.
+            unsafe { shim::lw_rows_share(handle, self.id(from), self.id(to), count as i32) }
+        }
+    }
+
+    pub fn truncate_rows(&mut self, sequence: usize, count: usize) {
+        if let Some(handle) = self.rows() {
+            // SAFETY: `rows` checked the layout, and `id` the sequence.
+            unsafe { shim::lw_rows_truncate(handle, self.id(sequence), count as i32) }
+        }
+    }
+
+    pub fn save_rows(&mut self, sequence: usize, range: Range<usize>) -> Vec<u8> {
+        let Some(handle) = self.rows().filter(|_| !range.is_empty()) else { return Vec::new() };
+        let (id, start, end) = (self.id(sequence), range.start as i32, range.end as i32);
+        // SAFETY: a null buffer only measures.
+        let mut rows =
+            vec![0; unsafe { shim::lw_rows_save(handle, id, start, end, null_mut(), 0) }];
+        // SAFETY: the shim writes no more than the given capacity.
+        let written =
+            unsafe { shim::lw_rows_save(handle, id, start, end, rows.as_mut_ptr(), rows.len()) };
+        assert_eq!(written, rows.len(), "rows changed size while they were saved");
+        rows
+    }
+
+    /// Appends `range`, a part of the saved `rows`. All of them need a free cell for a moment.
+    pub fn load_rows(&mut self, sequence: usize, range: Range<usize>, rows: &[u8]) -> Result<()> {
+        let Some(handle) = self.rows().filter(|_| !range.is_empty()) else { return Ok(()) };
+        let (id, start, end) = (self.id(sequence), range.start as i32, range.end as i32);
+        // SAFETY: the shim reads no more than the given size.
+        let loaded =
+            unsafe { shim::lw_rows_load(handle, id, start, end, rows.as_ptr(), rows.len()) };
+        ensure!(loaded, "llama.cpp refused the rows of tokens {range:?}");
+        Ok(())
+    }
+
+    pub fn save_checkpoint(&mut self, sequence: usize) -> Vec<u8> {
+        let Some(flags) = self.checkpoint_flags() else { return Vec::new() };
+        let (handle, id) = (self.handle.as_ptr(), self.id(sequence));
+        // SAFETY: the handle is alive, and llama.cpp writes no more than the given size.
+        unsafe {
+            let mut state = vec![0; sys::llama_state_seq_get_size_ext(handle, id, flags)];
+            sys::llama_state_seq_get_data_ext(handle, state.as_mut_ptr(), state.len(), id, flags);
+            state
+        }
+    }
+
+    /// After a failure the sequence must be cleared.
+    pub fn load_checkpoint(&mut self, sequence: usize, state: &[u8]) -> Result<()> {
+        let Some(flags) = self.checkpoint_flags() else { return Ok(()) };
+        let (handle, id) = (self.handle.as_ptr(), self.id(sequence));
+        // SAFETY: the handle is alive, and llama.cpp reads no more than the given size.
+        explained(|| unsafe {
+            let read =
+                sys::llama_state_seq_set_data_ext(handle, state.as_ptr(), state.len(), id, flags);
+            (read > 0).then_some(())
+        })
+    }
+
+    pub fn clear(&mut self, sequence: usize) {
+        let id = self.id(sequence);
+        // SAFETY: the handle is alive; removing a whole sequence cannot fail.
+        unsafe {
+            sys::llama_memory_seq_rm(sys::llama_get_memory(self.handle.as_ptr()), id, -1, -1)
+        };
+    }
+
+    /// The size of the sequence's whole state, serialised.
+    pub fn state_bytes(&self, sequence: usize) -> u64 {
+        // SAFETY: the handle is alive.
+        unsafe { sys::llama_state_seq_get_size(self.handle.as_ptr(), self.id(sequence)) as u64 }
+    }
+
+    fn rows(&self) -> Option<*mut sys::llama_context> {
+        self.layout.has_rows().then_some(self.handle.as_ptr())
+    }
+
+    fn checkpoint_flags(&self) -> Option<sys::llama_state_seq_flags> {
+        const WHOLE: u32 = 0;
+        const PARTIAL_ONLY: u32 = 1;
+        match self.layout {
+            Layout::Plain => None,
+            Layout::Split => Some(PARTIAL_ONLY),
+            Layout::Recurrent | Layout::Opaque => Some(WHOLE),
+        }
+    }
+
+    fn id(&self, sequence: usize) -> i32 {
+        assert!(sequence < self.shape().sequences, "sequence {sequence} is not allocated");
+        sequence as i32
+    }
+}

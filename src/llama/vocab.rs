@@ -1,0 +1,89 @@
+//! Text to tokens and back.
+
+use llama_cpp_2::token::LlamaToken;
+use llama_cpp_2::token_type::LlamaTokenAttr;
+use llama_cpp_2::vocab::LlamaVocab;
+
+use crate::protocol::Token;
+
+pub struct Vocab<'model>(pub(super) LlamaVocab<'model>);
+
+/// A token that plain text never produces, such as `<|im_end|>`.
+pub struct ControlToken {
+    pub token: Token,
+    pub text: String,
+    pub strips_left: bool,
+    pub strips_right: bool,
+}
+
+impl Vocab<'_> {
+    pub fn size(&self) -> usize {
+        self.0.n_tokens() as usize
+    }
+
+    /// Tokenises raw text, in which control tokens may be spelled out.
+    pub fn encode(&self, text: &str, add_special: bool) -> Vec<Token> {
+        ids(self.0.tokenize(text.as_bytes(), add_special, true))
+    }
+
+    /// Tokenises text in which the spelling of a control token is just more text.
+    pub fn encode_plain(&self, text: &str) -> Vec<Token> {
+        ids(self.0.tokenize(text.as_bytes(), false, false))
+    }
+
+    pub fn decode(&self, tokens: &[Token]) -> String {
+        let tokens: Vec<_> = tokens.iter().map(|&token| self.checked(token)).collect();
+        String::from_utf8_lossy(&self.0.detokenize(&tokens, false, true)).into_owned()
+    }
+
+    /// The bytes that a token stands for, with a control token spelled out.
+    pub fn spelling(&self, token: Token) -> Vec<u8> {
+        self.0.token_to_piece(self.checked(token), true, None)
+    }
+
+    /// The bytes that a token adds to a reply: none for a control token.
+    pub fn piece(&self, token: Token) -> Vec<u8> {
+        self.0.token_to_piece(self.checked(token), false, None)
+    }
+
+    /// The token that must open every prompt, if the model has one.
+    pub fn required_start(&self) -> Option<Token> {
+        self.0.should_add_bos().then(|| self.0.bos().0)
+    }
+
+    /// The tokens that end a reply.
+    pub fn end_tokens(&self) -> Vec<Token> {
+        ids(self.0.tokens().filter(|&token| self.0.is_eog(token)))
+    }
+
+    /// The tokens that the model's publisher forbids it to produce.
+    pub fn suppressed_tokens(&self) -> Vec<Token> {
+        ids(self.0.suppress_tokens().iter().copied())
+    }
+
+    pub fn control_tokens(&self) -> Vec<ControlToken> {
+        let describe = |token: LlamaToken| {
+            let attributes = self.0.attr(token);
+            if !attributes.intersects(LlamaTokenAttr::Control | LlamaTokenAttr::Unknown) {
+                return None;
+            }
+            let text = self.0.text(token)?.to_str().ok().filter(|text| !text.is_empty())?;
+            Some(ControlToken {
+                token: token.0,
+                text: text.to_owned(),
+                strips_left: attributes.contains(LlamaTokenAttr::LStrip),
+                strips_right: attributes.contains(LlamaTokenAttr::RStrip),
+            })
+        };
+        self.0.tokens().filter_map(describe).collect()
+    }
+
+    fn checked(&self, token: Token) -> LlamaToken {
+        assert!((0..self.0.n_tokens()).contains(&token), "token {token} was not validated");
+        LlamaToken(token)
+    }
+}
+
+fn ids(tokens: impl IntoIterator<Item = LlamaToken>) -> Vec<Token> {
+    tokens.into_iter().map(|token| token.0).collect()
+}

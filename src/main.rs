@@ -1,0 +1,25 @@
+//! longwick serves GGUF models through llama.cpp. docs/architecture.md is the map.
+
+mod bench;
+mod cache;
+mod chat;
+mod cli;
+mod device;
+mod engine;
+mod files;
+mod http;
+mod kv;
+mod llama;
+mod models;
+mod paths;
+mod pool;
+mod progress;
+mod protocol;
+mod report;
+mod signals;
+#[cfg(test)]
+mod testing;
+
+fn main() -> std::process::ExitCode {
+    cli::main()
+}

@@ -1,0 +1,170 @@
+//! `config.json` and `generation_config.json`.
+
+use std::f32::consts::TAU;
+use std::path::Path;
+
+use anyhow::{Context as _, Result, bail, ensure};
+use serde::Deserialize;
+use serde_json::Value as Json;
+
+use super::{Metadata, Quant};
+use crate::files;
+use crate::models::gguf::Value;
+
+#[derive(Deserialize)]
+struct Sizes {
+    vocab_size: u32,
+    hidden_size: u32,
+    intermediate_size: u32,
+    num_hidden_layers: u32,
+    num_attention_heads: u32,
+    num_key_value_heads: Option<u32>,
+    head_dim: Option<u32>,
+    max_position_embeddings: u32,
+    rms_norm_eps: f32,
+}
+
+/// Llama 3's stretching of the slow RoPE frequencies.
+#[derive(Deserialize)]
+struct Stretch {
+    factor: f32,
+    low_freq_factor: f32,
+    high_freq_factor: f32,
+    original_max_position_embeddings: f32,
+}
+
+pub struct Config {
+    pub vocab: usize,
+    pub width: usize,
+    pub feed_forward: usize,
+    pub layers: usize,
+    pub heads: usize,
+    pub kv_heads: usize,
+    pub head_width: usize,
+    pub ties_output: bool,
+    pub end_tokens: Vec<u32>,
+    context: u32,
+    epsilon: f32,
+    rope_base: f32,
+    stretch: Option<Stretch>,
+    generation: Json,
+}
+
+impl Config {
+    pub fn read(folder: &Path) -> Result<Self> {
+        let json: Json = files::read_json(&folder.join("config.json"))?;
+        ensure!(
+            json["model_type"] == "llama",
+            "its model_type is {}, and only \"llama\" converts",
+            json["model_type"]
+        );
+        let usual = [
+            ("hidden_act", Json::from("silu")),
+            ("attention_bias", false.into()),
+            ("mlp_bias", false.into()),
+            ("rope_interleaved", false.into()),
+            ("partial_rotary_factor", 1.0.into()),
+            ("sliding_window", Json::Null),
+            ("quantization_config", Json::Null),
+            ("auto_map", Json::Null),
+        ];
+        for (key, usual) in usual {
+            ensure!(
+                json[key].is_null() || json[key] == usual,
+                "config.json sets {key} to {}",
+                json[key]
+            );
+        }
+        // transformers 5 moved these into `rope_parameters`.
+        let rope = if json["rope_scaling"].is_null() {
+            &json["rope_parameters"]
+        } else {
+            &json["rope_scaling"]
+        };
+        let stretch = match rope["rope_type"].as_str().or(rope["type"].as_str()) {
+            None | Some("default") if rope["factor"].is_null() => None,
+            Some("llama3") => Some(Stretch::deserialize(rope).context("in its RoPE scaling")?),
+            _ => bail!("it uses the RoPE scaling {rope}"),
+        };
+        let sizes = Sizes::deserialize(&json).context("in config.json")?;
+        let heads = sizes.num_attention_heads;
+        let head_width = sizes.head_dim.or(sizes.hidden_size.checked_div(heads)).unwrap_or(0);
+        ensure!(head_width > 0 && head_width % 2 == 0, "its heads are {head_width} wide");
+
+        let generation = folder.join("generation_config.json");
+        let generation: Json =
+            if generation.exists() { files::read_json(&generation)? } else { Json::Null };
+        let ends = [&generation["eos_token_id"], &json["eos_token_id"]];
+        let ends = ends
+            .into_iter()
+            .flat_map(|ids| ids.as_array().map_or(std::slice::from_ref(ids), Vec::as_slice));
+        Ok(Self {
+            vocab: sizes.vocab_size as usize,
+            width: sizes.hidden_size as usize,
+            feed_forward: sizes.intermediate_size as usize,
+            layers: sizes.num_hidden_layers as usize,
+            heads: heads as usize,
+            kv_heads: sizes.num_key_value_heads.unwrap_or(heads) as usize,
+            head_width: head_width as usize,
+            ties_output: json["tie_word_embeddings"] == true,
+            end_tokens: ends.filter_map(|id| id.as_u64()?.try_into().ok()).collect(),
+            context: sizes.max_position_embeddings,
+            epsilon: sizes.rms_norm_eps,
+            rope_base: rope["rope_theta"]
+                .as_f64()
+                .or(json["rope_theta"].as_f64())
+                .unwrap_or(10_000.0) as f32,
+            stretch,
+            generation,
+        })
+    }
+
+    pub fn metadata(&self) -> Metadata {
+        let count = |count: usize| Value::U32(count as u32);
+        let mut metadata = vec![
+            ("general.architecture", Value::Text("llama".into())),
+            ("general.file_type", Value::U32(Quant::F16 as u32)),
+            ("llama.vocab_size", count(self.vocab)),
+            ("llama.context_length", Value::U32(self.context)),
+            ("llama.block_count", count(self.layers)),
+            ("llama.embedding_length", count(self.width)),
+            ("llama.feed_forward_length", count(self.feed_forward)),
+            ("llama.attention.head_count", count(self.heads)),
+            ("llama.attention.head_count_kv", count(self.kv_heads)),
+            ("llama.attention.key_length", count(self.head_width)),
+            ("llama.attention.value_length", count(self.head_width)),
+            ("llama.attention.layer_norm_rms_epsilon", Value::F32(self.epsilon)),
+            ("llama.rope.dimension_count", count(self.head_width)),
+            ("llama.rope.freq_base", Value::F32(self.rope_base)),
+        ];
+        let samplers = [
+            ("temperature", "general.sampling.temp"),
+            ("top_p", "general.sampling.top_p"),
+            ("min_p", "general.sampling.min_p"),
+            ("repetition_penalty", "general.sampling.penalty_repeat"),
+        ];
+        metadata.extend(samplers.into_iter().filter_map(|(from, key)| {
+            Some((key, Value::F32(self.generation[from].as_f64()? as f32)))
+        }));
+        metadata.extend(
+            self.generation["top_k"]
+                .as_i64()
+                .map(|top_k| ("general.sampling.top_k", Value::I32(top_k as i32))),
+        );
+        metadata.into_iter().map(|(key, value)| (key.to_owned(), value)).collect()
+    }
+
+    /// What llama.cpp divides each RoPE frequency by.
+    pub fn rope_divisors(&self) -> Option<Vec<f32>> {
+        let stretch = self.stretch.as_ref()?;
+        let divisor = |pair: usize| {
+            let wavelength = TAU * self.rope_base.powf(2.0 * pair as f32 / self.head_width as f32);
+            let turns = stretch.original_max_position_embeddings / wavelength;
+            let kept = (turns - stretch.low_freq_factor)
+                / (stretch.high_freq_factor - stretch.low_freq_factor);
+            let kept = kept.clamp(0.0, 1.0);
+            1.0 / ((1.0 - kept) / stretch.factor + kept)
+        };
+        Some((0..self.head_width / 2).map(divisor).collect())
+    }
+}

@@ -1,0 +1,86 @@
+//! Converts a Llama-architecture safetensors model to GGUF. What would come out only nearly right
+//! is refused, since a model that is slightly wrong still writes fluent text.
+
+mod config;
+mod tokenizer;
+mod weights;
+
+use std::fs;
+use std::path::Path;
+
+use anyhow::{Context as _, Result, anyhow};
+use tracing::info;
+
+use self::config::Config;
+use super::gguf::{self, Value};
+use crate::llama;
+
+type Metadata = Vec<(String, Value)>;
+
+/// The values are GGUF's `general.file_type`.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Quant {
+    F16 = 1,
+    Q4_0 = 2,
+    Q8_0 = 7,
+    Q4KM = 15,
+}
+
+impl Quant {
+    pub fn parse(tag: &str) -> Result<Self> {
+        [Self::F16, Self::Q8_0, Self::Q4_0, Self::Q4KM]
+            .into_iter()
+            .find(|quant| quant.name().eq_ignore_ascii_case(tag))
+            .with_context(|| {
+                format!("safetensors convert to f16, q8_0, q4_0 or q4_k_m, not to {tag}")
+            })
+    }
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::F16 => "f16",
+            Self::Q4_0 => "q4_0",
+            Self::Q8_0 => "q8_0",
+            Self::Q4KM => "q4_k_m",
+        }
+    }
+}
+
+/// Checks all that can be checked without the weights.
+pub fn check(folder: &Path) -> Result<()> {
+    describe(folder).map(drop).map_err(refusal)
+}
+
+pub fn convert(folder: &Path, quant: Quant, to: &Path) -> Result<()> {
+    let (config, metadata) = describe(folder).map_err(refusal)?;
+    info!("converting to GGUF ({})", quant.name());
+    let shards = weights::map(folder).map_err(refusal)?;
+    let tensors = weights::tensors(&config, &shards).map_err(refusal)?;
+    let unquantised = if quant == Quant::F16 { to.to_owned() } else { to.with_extension("f16") };
+    let written =
+        gguf::write(&unquantised, &metadata, &tensors).map_err(|error| match error.kind() {
+            std::io::ErrorKind::Other => refusal(error.into()),
+            _ => anyhow!("cannot write {}: {error}", unquantised.display()),
+        });
+    if quant == Quant::F16 {
+        return written;
+    }
+    let quantised = written
+        .and_then(|()| llama::quantize(&unquantised, to, quant as u32).context("cannot quantise"));
+    _ = fs::remove_file(unquantised);
+    quantised
+}
+
+fn describe(folder: &Path) -> Result<(Config, Metadata)> {
+    let config = Config::read(folder)?;
+    let mut metadata = config.metadata();
+    metadata.extend(tokenizer::metadata(folder, &config)?);
+    Ok((config, metadata))
+}
+
+fn refusal(reason: anyhow::Error) -> anyhow::Error {
+    anyhow!(
+        "this model cannot be converted exactly: {reason:#}. Use a GGUF of it instead; search for \
+         its name at https://huggingface.co/models?library=gguf"
+    )
+}

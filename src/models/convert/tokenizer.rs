@@ -1,0 +1,201 @@
+//! `tokenizer.json` and `tokenizer_config.json`. llama.cpp has its pre-tokenisers compiled in, so
+//! only a byte-level BPE that splits text exactly as one of them does can be converted.
+
+use std::collections::HashMap;
+use std::path::Path;
+
+use anyhow::{Context as _, Result, bail, ensure};
+use serde::Deserialize;
+use serde_json::Value as Json;
+
+use super::Metadata;
+use super::config::Config;
+use crate::files;
+use crate::models::gguf::Value;
+
+const LLAMA_3_SPLIT: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
+/// No model comes near this; a config that does would only exhaust memory.
+const LARGEST_VOCAB: usize = 1 << 24;
+
+#[derive(Deserialize)]
+struct Tokenizer {
+    #[serde(default)]
+    added_tokens: Vec<Added>,
+    #[serde(default)]
+    normalizer: Json,
+    #[serde(default)]
+    pre_tokenizer: Json,
+    #[serde(default)]
+    post_processor: Json,
+    model: Bpe,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Added {
+    id: usize,
+    content: String,
+    special: bool,
+    single_word: bool,
+    lstrip: bool,
+    rstrip: bool,
+}
+
+#[derive(Deserialize)]
+struct Bpe {
+    vocab: HashMap<String, usize>,
+    merges: Vec<Merge>,
+    #[serde(default)]
+    ignore_merges: bool,
+}
+
+#[derive(Deserialize)]
+#[serde(untagged)]
+enum Merge {
+    Joined(String),
+    Pair([String; 2]),
+}
+
+/// GGUF's token types.
+#[derive(Clone, Copy)]
+enum Kind {
+    Normal = 1,
+    Control = 3,
+    UserDefined = 4,
+    Unused = 5,
+}
+
+pub fn metadata(folder: &Path, config: &Config) -> Result<Metadata> {
+    let tokenizer: Tokenizer =
+        files::read_json(&folder.join("tokenizer.json")).context("its tokenizer is not a BPE")?;
+    let settings: Json = files::read_json(&folder.join("tokenizer_config.json"))?;
+    let splitter = tokenizer.splitter()?;
+    let tokens = tokenizer.tokens(config.vocab)?;
+    let id_of = |text: Option<&str>| {
+        tokens.iter().position(|(token, _)| Some(&**token) == text).map(|id| id as u32)
+    };
+    let named = |key: &str| id_of(settings[key].as_str().or(settings[key]["content"].as_str()));
+
+    let opening = tokenizer.opening_token()?;
+    let mut ends: Vec<u32> = Vec::new();
+    for id in named("eos_token").into_iter().chain(config.end_tokens.iter().copied()) {
+        ends.extend((!ends.contains(&id)).then_some(id));
+    }
+    ensure!(
+        (1..=3).contains(&ends.len()),
+        "it has {} end tokens, and GGUF holds one to three",
+        ends.len()
+    );
+
+    let merges = tokenizer.model.merges.iter().map(|merge| match merge {
+        Merge::Joined(text) => Value::Text(text.clone()),
+        Merge::Pair(pair) => Value::Text(pair.join(" ")),
+    });
+    let mut metadata = vec![
+        ("ggml.model", Value::Text("gpt2".into())),
+        ("ggml.pre", Value::Text(splitter.into())),
+        (
+            "ggml.tokens",
+            Value::List(tokens.iter().map(|(text, _)| Value::Text(text.clone())).collect()),
+        ),
+        (
+            "ggml.token_type",
+            Value::List(tokens.iter().map(|&(_, kind)| Value::I32(kind as i32)).collect()),
+        ),
+        ("ggml.merges", Value::List(merges.collect())),
+        ("ggml.add_bos_token", Value::Bool(opening.is_some())),
+    ];
+    metadata.extend(
+        id_of(opening).or(named("bos_token")).map(|id| ("ggml.bos_token_id", Value::U32(id))),
+    );
+    metadata.extend(
+        ["ggml.eos_token_id", "ggml.eot_token_id", "ggml.eom_token_id"]
+            .into_iter()
+            .zip(ends.into_iter().map(Value::U32)),
+    );
+    metadata.extend(
+        chat_template(folder, &settings)?.map(|source| ("chat_template", Value::Text(source))),
+    );
+    Ok(metadata.into_iter().map(|(key, value)| (format!("tokenizer.{key}"), value)).collect())
+}
+
+impl Tokenizer {
+    /// llama.cpp's name for the way that this tokenizer splits text.
+    fn splitter(&self) -> Result<&'static str> {
+        ensure!(self.normalizer.is_null(), "its tokenizer normalises text, as SentencePiece does");
+        let bytes = |step: &Json, splits: bool| {
+            step["type"] == "ByteLevel"
+                && step["add_prefix_space"] == false
+                && step["use_regex"].as_bool().unwrap_or(true) == splits
+        };
+        let digits = |step: &Json| step["type"] == "Digits" && step["individual_digits"] == true;
+        let llama_3 = |step: &Json| {
+            step["pattern"]["Regex"] == LLAMA_3_SPLIT
+                && step["behavior"] == "Isolated"
+                && step["invert"] != true
+        };
+        Ok(match (steps(&self.pre_tokenizer, "pretokenizers"), self.model.ignore_merges) {
+            ([only], false) if bytes(only, true) => "gpt-2",
+            ([first, second], false) if digits(first) && bytes(second, true) => "smollm",
+            ([first, second], true) if llama_3(first) && bytes(second, false) => "llama-bpe",
+            _ => bail!("its tokenizer does not split text as GPT-2, SmolLM or Llama 3 does"),
+        })
+    }
+
+    /// The token that it puts before every text, if any.
+    fn opening_token(&self) -> Result<Option<&str>> {
+        let template = steps(&self.post_processor, "processors")
+            .iter()
+            .find_map(|step| step["single"].as_array());
+        match template.map(Vec::as_slice) {
+            None | Some([_]) => Ok(None),
+            Some([first, text]) if text["Sequence"].is_object() => {
+                Ok(first["SpecialToken"]["id"].as_str())
+            }
+            Some(_) => bail!("its tokenizer adds tokens other than one at the start"),
+        }
+    }
+
+    /// One for each row of the embedding, which may have spare rows.
+    fn tokens(&self, size: usize) -> Result<Vec<(String, Kind)>> {
+        ensure!(size <= LARGEST_VOCAB, "its vocab_size is {size}");
+        if let Some(odd) =
+            self.added_tokens.iter().find(|added| added.single_word || added.lstrip || added.rstrip)
+        {
+            bail!("its token {} depends on the spaces around it", odd.content);
+        }
+        let normal = self.model.vocab.iter().map(|(text, &id)| (id, text, Kind::Normal));
+        let added = self.added_tokens.iter().map(|added| {
+            (
+                added.id,
+                &added.content,
+                if added.special { Kind::Control } else { Kind::UserDefined },
+            )
+        });
+        let mut tokens: Vec<_> = (0..size).map(|id| (format!("[PAD{id}]"), Kind::Unused)).collect();
+        for (id, text, kind) in normal.chain(added) {
+            *tokens
+                .get_mut(id)
+                .with_context(|| format!("its token {id} lies past its vocab_size"))? =
+                (text.clone(), kind);
+        }
+        Ok(tokens)
+    }
+}
+
+/// A stage of the tokenizer is one step, or a sequence of them under `key`.
+fn steps<'a>(stage: &'a Json, key: &str) -> &'a [Json] {
+    stage[key].as_array().map_or(std::slice::from_ref(stage), Vec::as_slice)
+}
+
+fn chat_template(folder: &Path, settings: &Json) -> Result<Option<String>> {
+    let file = folder.join("chat_template.jinja");
+    if file.exists() {
+        return files::read_text(&file).map(Some);
+    }
+    let given = &settings["chat_template"];
+    let default = given
+        .as_array()
+        .and_then(|named| named.iter().find(|template| template["name"] == "default"));
+    Ok(default.map_or(given, |default| &default["template"]).as_str().map(String::from))
+}

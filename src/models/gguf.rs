@@ -1,0 +1,136 @@
+//! Writes GGUF files, version 3, a row at a time.
+
+use std::fs::File;
+use std::io::{self, BufWriter, Seek, Write};
+use std::path::Path;
+
+use half::f16;
+use half::vec::HalfFloatVecExt;
+
+const ALIGNMENT: u64 = 32;
+
+pub enum Value {
+    U32(u32),
+    I32(i32),
+    F32(f32),
+    Bool(bool),
+    Text(String),
+    /// All of one kind.
+    List(Vec<Value>),
+}
+
+pub struct Tensor<'a> {
+    pub name: String,
+    /// Outermost first, as in safetensors.
+    pub shape: Vec<usize>,
+    pub row: Box<dyn Fn(usize) -> Vec<f32> + 'a>,
+}
+
+impl Tensor<'_> {
+    fn width(&self) -> usize {
+        self.shape.last().copied().unwrap_or(1)
+    }
+
+    fn values(&self) -> usize {
+        self.shape.iter().product()
+    }
+
+    /// llama.cpp needs norms, routers and convolution kernels in full precision.
+    fn is_half(&self) -> bool {
+        self.shape.len() > 1 && self.width() >= 32 && !self.name.contains("gate_inp")
+    }
+
+    fn bytes(&self) -> u64 {
+        self.values() as u64 * if self.is_half() { 2 } else { 4 }
+    }
+
+    fn write_data(&self, out: &mut impl Write) -> io::Result<()> {
+        for index in 0..self.values() / self.width() {
+            let row = (self.row)(index);
+            let bytes: Vec<u8> = if self.is_half() {
+                let halves = Vec::<f16>::from_f32_slice(&row);
+                if !halves.iter().all(|half| half.is_finite()) {
+                    return Err(io::Error::other(format!(
+                        "{} has values that f16 cannot hold",
+                        self.name
+                    )));
+                }
+                halves.iter().flat_map(|half| half.to_le_bytes()).collect()
+            } else {
+                row.iter().flat_map(|value| value.to_le_bytes()).collect()
+            };
+            out.write_all(&bytes)?;
+        }
+        Ok(())
+    }
+}
+
+pub fn write(path: &Path, metadata: &[(String, Value)], tensors: &[Tensor]) -> io::Result<()> {
+    let mut header = [&b"GGUF"[..], &3u32.to_le_bytes()].concat();
+    header.extend(
+        [tensors.len(), metadata.len()].iter().flat_map(|&count| (count as u64).to_le_bytes()),
+    );
+    for (key, value) in metadata {
+        put_text(&mut header, key);
+        header.extend(value.kind().to_le_bytes());
+        value.put(&mut header);
+    }
+    let mut offset = 0u64;
+    for tensor in tensors {
+        put_text(&mut header, &tensor.name);
+        header.extend((tensor.shape.len() as u32).to_le_bytes());
+        header.extend(tensor.shape.iter().rev().flat_map(|&size| (size as u64).to_le_bytes()));
+        header.extend(u32::from(tensor.is_half()).to_le_bytes());
+        header.extend(offset.to_le_bytes());
+        offset += tensor.bytes().next_multiple_of(ALIGNMENT);
+    }
+
+    let mut out = BufWriter::with_capacity(1 << 20, File::create(path)?);
+    out.write_all(&header)?;
+    pad(&mut out)?;
+    for tensor in tensors {
+        tensor.write_data(&mut out)?;
+        pad(&mut out)?;
+    }
+    out.flush()
+}
+
+impl Value {
+    fn kind(&self) -> u32 {
+        match self {
+            Self::U32(_) => 4,
+            Self::I32(_) => 5,
+            Self::F32(_) => 6,
+            Self::Bool(_) => 7,
+            Self::Text(_) => 8,
+            Self::List(_) => 9,
+        }
+    }
+
+    fn put(&self, out: &mut Vec<u8>) {
+        match self {
+            Self::U32(value) => out.extend(value.to_le_bytes()),
+            Self::I32(value) => out.extend(value.to_le_bytes()),
+            Self::F32(value) => out.extend(value.to_le_bytes()),
+            Self::Bool(value) => out.push(u8::from(*value)),
+            Self::Text(text) => put_text(out, text),
+            Self::List(items) => {
+                out.extend(
+                    items.first().unwrap_or(&Self::Text(String::new())).kind().to_le_bytes(),
+                );
+                out.extend((items.len() as u64).to_le_bytes());
+                items.iter().for_each(|item| item.put(out));
+            }
+        }
+    }
+}
+
+fn put_text(out: &mut Vec<u8>, text: &str) {
+    out.extend((text.len() as u64).to_le_bytes());
+    out.extend(text.as_bytes());
+}
+
+fn pad(out: &mut BufWriter<File>) -> io::Result<()> {
+    let position = out.stream_position()?;
+    out.write_all(&vec![0; (position.next_multiple_of(ALIGNMENT) - position) as usize])
+}

@@ -1,0 +1,18 @@
+//! Progress bars on standard error. They draw only on a terminal.
+
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+
+pub fn bytes(label: &str, total: u64) -> ProgressBar {
+    bar(label, total, "{msg} {wide_bar} {bytes}/{total_bytes} {bytes_per_sec} {eta}")
+}
+
+pub fn count(label: &str, total: usize) -> ProgressBar {
+    bar(label, total as u64, "{msg} {wide_bar} {pos}/{len} {eta}")
+}
+
+fn bar(label: &str, total: u64, template: &str) -> ProgressBar {
+    ProgressBar::new(total)
+        .with_style(ProgressStyle::with_template(template).expect("the templates above are valid"))
+        .with_message(label.to_owned())
+        .with_finish(ProgressFinish::AndClear)
+}

@@ -1,0 +1,59 @@
+//! One model's account of memory, as `/kv` shows it.
+
+use serde::{Deserialize, Serialize};
+
+/// The name of the device that stands for the CPU and its RAM.
+pub const HOST: &str = "CPU";
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Ledger {
+    pub kv_bytes_per_token: u64,
+    /// The window or recurrent state that each sequence slot costs.
+    pub fixed_bytes_per_sequence: u64,
+    pub kv_used_bytes: u64,
+    pub kv_allocated_bytes: u64,
+    pub kv_budget_bytes: u64,
+    pub kv_allocated_tokens: usize,
+    pub kv_budget_tokens: usize,
+    pub allocated_slots: usize,
+    /// Checkpoints and parked sequences, held in RAM outside the context.
+    pub host_state_bytes: u64,
+    pub waiting_sequences: usize,
+    pub sequences: Vec<SequenceUsage>,
+    pub devices: Vec<DeviceUsage>,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct DeviceUsage {
+    pub name: String,
+    pub weights_bytes: u64,
+    pub compute_bytes: u64,
+    pub kv_bytes: u64,
+    /// The part of `kv_bytes` that grows with slots, not tokens.
+    pub fixed_state_bytes: u64,
+    /// What the device has left, where that was asked.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub free_bytes: Option<u64>,
+}
+
+impl DeviceUsage {
+    pub fn total_bytes(&self) -> u64 {
+        self.weights_bytes + self.compute_bytes + self.kv_bytes
+    }
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct SequenceUsage {
+    pub state: SequenceState,
+    pub tokens: usize,
+    /// Rows that sequences share count in each of them.
+    pub kv_bytes: u64,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum SequenceState {
+    Running,
+    Idle,
+    Parked,
+}

@@ -1,0 +1,24 @@
+//! The vocabulary that the layers share. It imports none of them.
+
+mod error;
+mod event;
+mod ledger;
+mod request;
+mod settings;
+mod usage;
+
+pub use error::{Error, ErrorKind};
+pub use event::{Delta, Event, FinishReason, Logprob, ModelInfo, Report, TokenLogprobs};
+pub use ledger::{DeviceUsage, HOST, Ledger, SequenceState, SequenceUsage};
+pub use request::{Chat, Command, Message, Prompt, Request, Role, Sampling, ToolCall};
+pub use settings::{CacheSettings, Compute, FlashAttention, KvType, RopeScaling, Settings};
+pub use usage::{Divergence, Figures, MissReason, Usage, millis, per_second};
+
+pub type Token = i32;
+
+/// Pairs a command with the events that answer it.
+pub type RequestId = u64;
+
+pub fn common_prefix(a: &[Token], b: &[Token]) -> usize {
+    a.iter().zip(b).take_while(|(a, b)| a == b).count()
+}

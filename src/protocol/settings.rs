@@ -1,0 +1,89 @@
+//! How to run a model. `None` leaves the choice to the worker, which can see the model and devices.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::ValueEnum;
+use serde::{Deserialize, Serialize};
+
+use super::Sampling;
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Settings {
+    /// A GGUF file, or the parts of a split one in order.
+    pub weights: Vec<PathBuf>,
+    pub ctx_size: Option<usize>,
+    pub parallel: Option<usize>,
+    pub compute: Compute,
+    pub gpu_layers: Option<u32>,
+    pub cpu_moe_layers: Option<u32>,
+    pub tensor_split: Vec<f32>,
+    /// `HOST:PORT` of each node that lends its devices.
+    pub nodes: Vec<String>,
+    pub gpu_memory_utilization: f64,
+    pub kv_budget_bytes: Option<u64>,
+    /// Tokens of KV that are allocated at the start and kept.
+    pub kv_reserve: usize,
+    pub shrink_after: Duration,
+    /// `None` keeps prompts in memory only.
+    pub cache: Option<CacheSettings>,
+    pub logs_requests: bool,
+    /// Jinja source that replaces the model's template.
+    pub chat_template: Option<String>,
+    /// The catalogue's defaults.
+    pub sampling: Sampling,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct CacheSettings {
+    pub folder: PathBuf,
+    pub bytes: u64,
+}
+
+/// What every context of a model is made with.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Compute {
+    pub threads: usize,
+    pub batch_size: usize,
+    pub ubatch_size: usize,
+    pub flash_attention: FlashAttention,
+    pub kv_type: KvType,
+    pub rope_scaling: Option<RopeScaling>,
+    pub rope_scale: Option<f32>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, ValueEnum)]
+#[serde(rename_all = "lowercase")]
+pub enum FlashAttention {
+    Auto,
+    On,
+    Off,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, ValueEnum)]
+#[serde(rename_all = "lowercase")]
+pub enum KvType {
+    F16,
+    #[value(name = "q8_0")]
+    Q8_0,
+    #[value(name = "q4_0")]
+    Q4_0,
+}
+
+impl KvType {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::F16 => "f16",
+            Self::Q8_0 => "q8_0",
+            Self::Q4_0 => "q4_0",
+        }
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, ValueEnum)]
+#[serde(rename_all = "lowercase")]
+pub enum RopeScaling {
+    None,
+    Linear,
+    Yarn,
+}

@@ -1,0 +1,87 @@
+//! What one reply cost. docs/api.md explains each figure.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use super::Role;
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct Usage {
+    /// Cached tokens included.
+    pub prompt_tokens: usize,
+    pub cached_tokens: usize,
+    pub completion_tokens: usize,
+    pub figures: Figures,
+}
+
+/// Sent to clients as `usage.longwick`, under these names.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct Figures {
+    pub cache_hit: bool,
+    pub cache_disk_hit: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cache_miss_reason: Option<MissReason>,
+    pub cache_common_prefix_tokens: usize,
+    pub cache_checkpoint_tokens: usize,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cache_diverged_at: Option<Divergence>,
+    pub cache_restore_bytes: u64,
+    pub cache_restore_ms: f64,
+    pub cache_snapshot_bytes: u64,
+    pub cache_snapshot_ms: f64,
+    pub cache_disk_queued_bytes: u64,
+    pub cache_disk_enqueue_ms: f64,
+    pub cache_shared_bytes: u64,
+    pub cache_shared_prefix_snapshots: usize,
+    pub cache_shared_prefix_bytes: u64,
+    pub cache_shared_prefix_ms: f64,
+
+    pub prefill_tokens: usize,
+    pub prefill_chunks: usize,
+    pub active_decode_prefill_chunks: usize,
+    pub max_prefill_chunk_tokens: usize,
+
+    pub queue_depth_at_submit: usize,
+    pub client_queue_depth_at_submit: usize,
+    pub resident_requests_at_admission: usize,
+    pub requested_logical_concurrency: usize,
+    pub physical_execution_width: usize,
+    pub execution_plan: String,
+
+    pub queue_ms: f64,
+    pub prefill_ms: f64,
+    pub decode_ms: f64,
+    pub ttft_ms: f64,
+    pub mean_inter_token_ms: f64,
+    pub max_inter_token_ms: f64,
+
+    pub kv_bytes: u64,
+    pub times_parked: usize,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum MissReason {
+    Disabled,
+    NoCheckpoint,
+    PrefixChanged,
+    NoCompatibleBoundary,
+    Corrupt,
+}
+
+/// The message in which a prompt left what was known.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Divergence {
+    pub index: usize,
+    pub role: Role,
+}
+
+pub fn millis(duration: Duration) -> f64 {
+    duration.as_secs_f64() * 1e3
+}
+
+/// A rate that is zero, not infinite, when no time was spent: JSON has no infinity.
+pub fn per_second(count: usize, millis: f64) -> f64 {
+    if millis > 0.0 { count as f64 * 1e3 / millis } else { 0.0 }
+}
