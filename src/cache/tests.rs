@@ -49,7 +49,7 @@ fn restore(store: &Store, tokens: &[Token]) -> usize {
     let chain = Chain::new(MODEL, tokens);
     let trail = store.find(&chain).unwrap().trail;
     let read = |part| store.open(part, &chain).unwrap().verified_payload().unwrap().to_vec();
-    let mut restored = Vec::new();
+    let mut restored: Vec<u8> = Vec::new();
     for block in &trail.blocks {
         restored.extend(&read(block)[..(block.end - block.start) * ROW_BYTES]);
     }

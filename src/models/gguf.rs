@@ -10,6 +10,8 @@ use half::vec::HalfFloatVecExt;
 const ALIGNMENT: u64 = 32;
 
 pub enum Value {
+    #[allow(dead_code, reason = "only the tests write split files")]
+    U16(u16),
     U32(u32),
     I32(i32),
     F32(f32),
@@ -65,7 +67,8 @@ impl Tensor<'_> {
     }
 }
 
-pub fn write(path: &Path, metadata: &[(String, Value)], tensors: &[Tensor]) -> io::Result<()> {
+/// All that comes before the tensors' data, and the size of that data.
+pub fn header(metadata: &[(String, Value)], tensors: &[Tensor]) -> (Vec<u8>, u64) {
     let mut header = [&b"GGUF"[..], &3u32.to_le_bytes()].concat();
     header.extend(
         [tensors.len(), metadata.len()].iter().flat_map(|&count| (count as u64).to_le_bytes()),
@@ -85,9 +88,13 @@ pub fn write(path: &Path, metadata: &[(String, Value)], tensors: &[Tensor]) -> i
         offset += tensor.bytes().next_multiple_of(ALIGNMENT);
     }
 
+    header.resize(header.len().next_multiple_of(ALIGNMENT as usize), 0);
+    (header, offset)
+}
+
+pub fn write(path: &Path, metadata: &[(String, Value)], tensors: &[Tensor]) -> io::Result<()> {
     let mut out = BufWriter::with_capacity(1 << 20, File::create(path)?);
-    out.write_all(&header)?;
-    pad(&mut out)?;
+    out.write_all(&header(metadata, tensors).0)?;
     for tensor in tensors {
         tensor.write_data(&mut out)?;
         pad(&mut out)?;
@@ -98,6 +105,7 @@ pub fn write(path: &Path, metadata: &[(String, Value)], tensors: &[Tensor]) -> i
 impl Value {
     fn kind(&self) -> u32 {
         match self {
+            Self::U16(_) => 2,
             Self::U32(_) => 4,
             Self::I32(_) => 5,
             Self::F32(_) => 6,
@@ -109,6 +117,7 @@ impl Value {
 
     fn put(&self, out: &mut Vec<u8>) {
         match self {
+            Self::U16(value) => out.extend(value.to_le_bytes()),
             Self::U32(value) => out.extend(value.to_le_bytes()),
             Self::I32(value) => out.extend(value.to_le_bytes()),
             Self::F32(value) => out.extend(value.to_le_bytes()),

@@ -1,0 +1,47 @@
+//! Who may use the server.
+
+use crate::support::*;
+
+#[test]
+fn on_loopback_a_foreign_host_or_origin_is_forbidden_unless_allowed() {
+    let home = Home::with(&Tiny::thin());
+    let server = home.serve("--allow-origin https://chat.example --allow-host box.example");
+    let cases = [
+        ("host", "other.example", 403),
+        ("host", "localhost.other.example", 403),
+        ("host", "localhost:8080", 200),
+        ("host", "BOX.example:80", 200),
+        ("origin", "https://other.example", 403),
+        ("origin", "null", 403),
+        ("origin", "http://localhost:3000", 200),
+        ("origin", "https://chat.example", 200),
+    ];
+    for (name, value, status) in cases {
+        assert_eq!(server.get_with("/v1/models", &[(name, value)]).status(), status, "{value}");
+    }
+}
+
+#[test]
+fn the_key_guards_all_but_health() {
+    let home = Home::with(&Tiny::thin());
+    let server = home.serve("--api-key sesame");
+    assert_eq!(server.get("/health")["status"], "ok");
+    for path in ["/v1/models", "/kv", "/metrics"] {
+        let status = |headers| server.get_with(path, headers).status();
+        assert_eq!(status(&[]), 401);
+        assert_eq!(status(&[("authorization", "Bearer sesam")]), 401);
+        assert_eq!(status(&[("authorization", "Bearer sesame")]), 200);
+        assert_eq!(status(&[("x-api-key", "sesame")]), 200);
+    }
+    assert_eq!(server.refusal(CHAT, &ask("a"), 401)["code"], "invalid_api_key");
+}
+
+#[test]
+fn listening_beyond_loopback_without_a_key_warns() {
+    let home = Home::with(&Tiny::thin());
+    let warns = |flags| home.serve(flags).log().contains("without --api-key");
+    assert_eq!(
+        ["", "--host 0.0.0.0", "--host 0.0.0.0 --api-key k"].map(warns),
+        [false, true, false]
+    );
+}

@@ -1,0 +1,152 @@
+//! The ledger, elastic KV, and admission under a budget.
+
+use crate::support::*;
+
+fn total(devices: &Value) -> u64 {
+    let parts = |device: &Value| {
+        ["weights_bytes", "compute_bytes", "kv_bytes"].map(|part| number(&device[part]))
+    };
+    items(devices).iter().flat_map(parts).sum()
+}
+
+#[test]
+fn the_plan_is_what_is_then_allocated() {
+    let families =
+        Family::MEMORIES.into_iter().chain([Family::Experts]).map(|family| (family, "f16"));
+    for (family, kv_type) in families.chain([(Family::Plain, "q8_0"), (Family::Window, "q4_0")]) {
+        let home = Home::of(family);
+        let flags = format!("--ctx-size 8192 --kv-reserve 8192 --kv-type {kv_type}");
+        let plan = home.json(&format!("plan tiny.gguf {flags}"));
+        let server = home.serve(&flags);
+        server.post(CHAT, &chat(&["", &letters(0, 600)], 2));
+        let ledger = server.ledger();
+        assert_within(0.01, number(&plan["kv_bytes"]), number(&ledger["kv_allocated_bytes"]));
+        assert_within(0.05, total(&plan["devices"]), total(&ledger["devices"]));
+        assert_eq!(plan["kv_bytes_per_token"], ledger["kv_bytes_per_token"], "{family:?}");
+    }
+}
+
+#[test]
+fn bytes_a_token_count_only_the_layers_that_keep_every_token() {
+    // A layer has two heads of 32 halves, for K and for V.
+    let layers =
+        |family| number(&Home::of(family).json("plan tiny.gguf")["kv_bytes_per_token"]) / 256;
+    assert_eq!(Family::MEMORIES.map(layers), [6, 1, 2, 2, 0]);
+}
+
+#[test]
+fn a_reply_that_crosses_growths_matches_one_from_a_fixed_context() {
+    for family in Family::MEMORIES {
+        let home = Home::of(family);
+        let request = chat(&["", &letters(0, 200)], 900);
+        let fixed = cold(&home.serve("--kv-reserve 2048"), &request);
+        let server = home.serve("--kv-reserve 256");
+        let grown = server.post(CHAT, &request);
+        assert_same_reply(&grown, &fixed);
+        assert_eq!(figures(&grown)["prefill_tokens"], prompt_tokens(&grown));
+        let ledger = server.ledger();
+        let (used, allocated) =
+            (number(&ledger["kv_used_bytes"]), number(&ledger["kv_allocated_bytes"]));
+        assert!(used <= allocated && allocated <= 2 * used, "{family:?}: {ledger}");
+    }
+}
+
+#[test]
+fn idle_memory_is_given_back_and_nothing_is_recomputed() {
+    let home = Home::of(Family::Window);
+    let server = home.serve("--kv-shrink-after 0.5");
+    let shape =
+        || ["kv_allocated_tokens", "allocated_slots"].map(|key| number(&server.ledger()[key]));
+    assert_eq!(shape(), [512, 1]);
+    let (company, request) = (endless(&server, 1), chat(&["", &letters(0, 2000)], 2));
+    server.post(CHAT, &request);
+    assert!(shape()[0] > 2000 && shape()[1] == 2);
+    drop(company);
+    wait_until("it shrinks", || shape() == [512, 1]);
+    assert!(cached(&server.post(CHAT, &request)) > 2000);
+}
+
+#[test]
+fn four_requests_finish_whole_under_a_budget_that_holds_fewer() {
+    for (family, cache) in [
+        (Family::Plain, "0"),
+        (Family::Plain, "1GB"),
+        (Family::Hybrid, "0"),
+        (Family::Hybrid, "1GB"),
+    ] {
+        let home = Home::of(family);
+        let budget = &home.json("plan tiny.gguf --ctx-size 2048")["kv_bytes"];
+        let slots_allowance = if family == Family::Plain { 0 } else { 100_000 };
+        let flags = format!(
+            "--kv-budget {} --parallel 4 --cache-size {cache}",
+            number(budget) + slots_allowance
+        );
+        let server = home.serve(&flags);
+        assert_eq!(server.ledger()["kv_budget_tokens"], 2048);
+        let request = |seed| chat(&[&letters(seed, 771), ""], 400);
+        let replies = at_once(0..4, |seed| server.post(CHAT, &request(seed)));
+        for (reply, seed) in replies.iter().zip(0..) {
+            assert_eq!(
+                [prompt_tokens(reply), number(&reply["usage"]["completion_tokens"])],
+                [800, 400]
+            );
+            assert!(number(&figures(reply)["prefill_tokens"]) <= 800, "parking recomputed tokens");
+            assert_same_reply(reply, &cold(&server, &request(seed)));
+        }
+    }
+}
+
+#[test]
+fn a_parked_sequence_resumes_without_recomputing() {
+    for (family, cache) in
+        [(Family::Plain, "0"), (Family::Plain, "1GB"), (Family::Delta, "0"), (Family::Delta, "1GB")]
+    {
+        let home = Home::of(family);
+        let flags = format!("--ctx-size 1024 --parallel 2 --cache-size {cache}");
+        let whole = number(&home.serve(&flags).ledger()["kv_budget_bytes"]);
+        let per_token =
+            number(&home.json(&format!("plan tiny.gguf {flags}"))["kv_bytes_per_token"]);
+        let server = home.serve(&format!("{flags} --kv-budget {}", whole - 1024 * per_token));
+        // One request, so that both replies start in the same step.
+        let request = with(chat(&["", "hello"], 800), json!({"n": 2}));
+        let reply = server.post(CHAT, &request);
+        assert_has(&server.log(), "is parked");
+        let second = json!({"choices": [reply["choices"][1]]});
+        assert_same_reply(&second, &reply);
+        assert!(server.stop().matches("computed 34 at").count() >= 1);
+    }
+}
+
+#[test]
+fn metrics_count_tokens_and_bytes() {
+    let home = Home::of(Family::Plain);
+    let server = home.serve(r#"--alias a"b"#);
+    let request = with(greedy(5), json!({"prompt": letters(0, 100)}));
+    for _ in 0..2 {
+        server.post(COMPLETIONS, &request);
+    }
+    let metrics = server.text("/metrics");
+    for line in [
+        r#"longwick_prompt_tokens_total{model="a\"b",source="cache"} 99"#,
+        r#"longwick_generated_tokens_total{model="a\"b"} 10"#,
+        r#"longwick_time_to_first_token_seconds_count{model="a\"b"} 2"#,
+        &format!(r#"longwick_kv_used_bytes{{model="a\"b"}} {}"#, 104 * 1536),
+    ] {
+        assert_has(&metrics, line);
+    }
+}
+
+#[test]
+fn settings_that_cannot_work_are_one_line_errors_that_say_what_to_change() {
+    let home = Home::of(Family::Plain);
+    for (flags, advice) in [
+        ("--kv-type q8_0 --flash-attn off", "--kv-type f16"),
+        ("--ctx-size 8192 --kv-budget 7MB", "--ctx-size 4352, or --kv-type q8_0"),
+        ("--kv-budget 1KB", "a larger --kv-budget"),
+    ] {
+        let error = home.fail(&format!("serve tiny.gguf --port 0 {flags}"));
+        assert_has(&error, advice);
+        assert_eq!(error.lines().count(), 1);
+    }
+    assert_has(&home.run("doctor"), "back ends      CPU, RPC");
+}

@@ -1,0 +1,101 @@
+//! Placement on cards that are not here, and on real devices lent by nodes on loopback.
+
+use std::net::{TcpListener, TcpStream};
+use std::process::{Child, Stdio};
+
+use crate::support::*;
+
+/// The shape of a real model, in a sparse file.
+fn hollow(family: Family, layers: usize, feed_forward: usize) -> Home {
+    let shape = Tiny { width: 4096, heads: 32, kv_heads: 8, is_hollow: true, ..Tiny::of(family) };
+    Home::with(&Tiny { layers, feed_forward, ..shape })
+}
+
+/// The plan for some cards, none of which it overfills.
+fn plan(home: &Home, vram: &str) -> Value {
+    let plan = home.json(&format!("plan tiny.gguf --vram {vram}"));
+    for device in items(&plan["devices"]) {
+        assert!(number(&device["total_bytes"]) <= number(&device["budget_bytes"]), "{plan}");
+    }
+    assert!(number(&plan["ctx_size"]) >= 6144 && plan["kv_type"] == "f16", "{plan}");
+    plan
+}
+
+#[test]
+fn layers_leave_a_card_only_when_they_must_and_the_plan_says_so() {
+    // 10.5 GB of weights.
+    let home = hollow(Family::Plain, 24, 14_336);
+    let [small, medium, large, two] =
+        ["8GB", "12GB", "24GB", "16GB,16GB"].map(|vram| plan(&home, vram));
+    let layers = [&small, &medium, &large, &two].map(|plan| number(&plan["gpu_layers"]));
+    assert!(layers[0] >= 14 && layers[0] < layers[1] && layers[1] < 25, "{layers:?}");
+    assert_eq!(layers[2..], [25, 25]);
+    assert_has(small["warning"].as_str().unwrap(), "run on the CPU");
+    assert!(large["warning"].is_null() && large["ctx_size"] == 65_536);
+    let weights = |card: usize| number(&two["devices"][card]["weights_bytes"]);
+    assert_within(0.2, weights(1), weights(2));
+}
+
+#[test]
+fn experts_leave_a_card_before_any_layer_does() {
+    // 11.7 GB of weights, 10.9 of them experts.
+    let home = hollow(Family::Experts, 9, 6144);
+    let plans = ["8GB", "12GB", "24GB", "16GB,16GB"].map(|vram| plan(&home, vram));
+    assert_eq!(plans.each_ref().map(|plan| number(&plan["gpu_layers"])), [10; 4]);
+    let in_ram = plans.map(|plan| number(&plan["n_cpu_moe"]));
+    assert!(in_ram[0] > in_ram[1] && in_ram[1] > 0 && in_ram[2..] == [0, 0], "{in_ram:?}");
+
+    let error = home.fail("plan tiny.gguf --vram 8GB --gpu-layers all --n-cpu-moe 0");
+    assert_has(&error, "does not fit");
+    assert_eq!(error.lines().count(), 1);
+}
+
+struct Node(Child, String);
+
+impl Node {
+    fn start(home: &Home) -> Self {
+        let address = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap();
+        let mut command = home.command(&format!("node --threads 1 --port {}", address.port()));
+        let child = command.stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap();
+        let node = Self(child, address.to_string());
+        wait_until("the node listens", || TcpStream::connect(address).is_ok());
+        node
+    }
+}
+
+impl Drop for Node {
+    fn drop(&mut self) {
+        _ = self.0.kill().and_then(|()| self.0.wait());
+    }
+}
+
+#[test]
+fn a_model_split_over_two_nodes_serves_grows_and_restores() {
+    for family in [Family::Experts, Family::Hybrid] {
+        let home = Home::of(family);
+        let request = chat(&["", &letters(0, 220)], 60);
+        let expected = cold(&home.serve(""), &request);
+        let (first, second) = (Node::start(&home), Node::start(&home));
+        let flags = format!("--rpc {},{} --kv-reserve 256 --ctx-size 4096", first.1, second.1);
+
+        let server = home.serve(&flags);
+        assert_same_reply(&server.post(CHAT, &request), &expected);
+        let ledger = server.ledger();
+        let has_kv = |device: &&Value| device["name"] != "CPU" && number(&device["kv_bytes"]) > 0;
+        assert_eq!(items(&ledger["devices"]).iter().filter(has_kv).count(), 2);
+        assert!(number(&ledger["kv_allocated_tokens"]) > 256);
+        server.stop();
+
+        let server = home.serve(&flags);
+        let restored = server.post(CHAT, &request);
+        assert_same_reply(&restored, &expected);
+        assert!(cached(&restored) > 220);
+
+        let lost = second.1.clone();
+        drop(second);
+        let error = server.refusal(CHAT, &chat(&["", "more"], 4), 500);
+        assert_has(error["message"].as_str().unwrap(), "lost a node");
+        let error = server.refusal(CHAT, &request, 503);
+        assert_has(error["message"].as_str().unwrap(), &format!("cannot reach the node {lost}"));
+    }
+}

@@ -1,0 +1,92 @@
+//! A real model, SmolLM2-135M-Instruct, against what transformers computes for it.
+//! The first run downloads 270 MB into the Hugging Face cache.
+
+use std::process::Command;
+use std::sync::LazyLock;
+
+use crate::support::*;
+
+pub static REFERENCE: LazyLock<Value> =
+    LazyLock::new(|| serde_json::from_str(include_str!("../data/smollm2-135m.json")).unwrap());
+
+/// The converted file's path. The first test to ask converts it, and the others wait.
+pub fn converted(quant: &str) -> String {
+    let home = concat!(env!("CARGO_TARGET_TMPDIR"), "/smollm2");
+    let mut pull = Command::new(env!("CARGO_BIN_EXE_longwick"));
+    let pulled = pull
+        .args(["pull", &format!("smollm2-135m:{quant}")])
+        .env("LONGWICK_HOME", home)
+        .output()
+        .unwrap();
+    assert!(pulled.status.success(), "{}", String::from_utf8_lossy(&pulled.stderr));
+    String::from_utf8(pulled.stdout).unwrap().trim().to_owned()
+}
+
+/// A home in which `tiny.gguf` is the real model.
+pub fn home(quant: &str) -> Home {
+    let home = Home::new();
+    std::os::unix::fs::symlink(converted(quant), home.path("tiny.gguf")).unwrap();
+    home
+}
+
+#[test]
+fn in_f16_it_gives_the_reference_tokens_and_greedy_replies() {
+    let home = home("f16");
+    let server = home.serve("");
+    let scored = &REFERENCE["scored"];
+    for case in items(scored) {
+        assert_eq!(
+            server.post("/tokenize", &json!({"prompt": case["text"]}))["tokens"],
+            case["token_ids"]
+        );
+    }
+    for case in items(&REFERENCE["greedy"]) {
+        let expected = items(&case["token_ids"]);
+        let request = json!({"messages": case["messages"], "temperature": 0,
+            "max_tokens": expected.len(), "return_token_ids": true});
+        let choice = &server.post(CHAT, &request)["choices"][0];
+        assert_eq!(choice["prompt_token_ids"], case["prompt_token_ids"]);
+        let parting = items(&choice["token_ids"]).iter().zip(expected).position(|(a, b)| a != b);
+        match parting {
+            None => assert_eq!(choice["message"]["content"], case["text"]),
+            Some(at) => assert!(case["top2_margins"][at].as_f64() < Some(0.1), "{choice}"),
+        }
+    }
+}
+
+#[test]
+fn every_quant_still_knows_the_capital_of_france() {
+    for quant in ["q8_0", "q4_0", "q4_k_m"] {
+        let request = with(
+            ask("What is the capital of France?"),
+            json!({"temperature": 0, "max_tokens": 12}),
+        );
+        assert_has(content(&home(quant).serve("").post(CHAT, &request)), "Paris");
+    }
+}
+
+#[test]
+fn its_kv_takes_23040_bytes_a_token() {
+    let home = home("q8_0");
+    let planned = |kv_type| {
+        number(&home.json(&format!("plan tiny.gguf -c 8192 --kv-type {kv_type}"))["kv_bytes"])
+    };
+    assert_eq!(["f16", "q8_0"].map(planned), [180 << 20, (95.625 * f64::from(1 << 20)) as u64]);
+    let sweep = home.json("serve tiny.gguf --threads 1 --bench-ctx 64,192 --gen-tokens 2");
+    assert_within(0.01, sweep["kv_fit"]["bytes_per_token"].as_f64().unwrap() as u64, 23_040);
+}
+
+#[test]
+#[cfg(target_os = "linux")]
+fn a_short_chat_takes_under_110_mib_of_private_memory() {
+    let home = home("q8_0");
+    let server = home.serve("--ctx-size 8192");
+    server.post(CHAT, &with(ask("Tell me about lighthouses."), json!({"max_tokens": 40})));
+    let private_kib = |pid: u32| -> u64 {
+        let status = std::fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
+        let line = status.lines().find(|line| line.starts_with("RssAnon:")).unwrap();
+        line.split_whitespace().nth(1).unwrap().parse().unwrap()
+    };
+    let total: u64 = server.worker_pids().into_iter().chain([server.pid()]).map(private_kib).sum();
+    assert!(total < 110 << 10, "{total} KiB");
+}

@@ -1,0 +1,71 @@
+//! Tiny models, a home for each test, servers, and a mock of the hub.
+
+#[path = "../../../src/models/gguf.rs"]
+mod gguf;
+mod home;
+pub mod hub;
+mod models;
+mod replies;
+mod server;
+pub mod vocab;
+
+use std::time::{Duration, Instant};
+
+pub use serde_json::{Value, json};
+
+pub use self::home::Home;
+pub use self::models::{Family, Tiny};
+pub use self::replies::*;
+pub use self::server::{Server, Stream};
+
+/// Only a hang takes this long.
+const PATIENCE: Duration = Duration::from_secs(120);
+
+#[track_caller]
+pub fn wait_until(what: &str, mut is_so: impl FnMut() -> bool) {
+    let started = Instant::now();
+    while !is_so() {
+        assert!(started.elapsed() < PATIENCE, "gave up waiting until {what}");
+        std::thread::sleep(Duration::from_millis(5));
+    }
+}
+
+/// Runs `act` on every item at the same time.
+pub fn at_once<T: Send, R: Send>(
+    items: impl IntoIterator<Item = T>,
+    act: impl Fn(T) -> R + Sync,
+) -> Vec<R> {
+    std::thread::scope(|scope| {
+        let act = &act;
+        let threads: Vec<_> =
+            items.into_iter().map(|item| scope.spawn(move || act(item))).collect();
+        threads.into_iter().map(|thread| thread.join().unwrap()).collect()
+    })
+}
+
+#[track_caller]
+pub fn assert_has(text: &str, part: &str) {
+    assert!(text.contains(part), "`{part}` is not in:\n{text}");
+}
+
+#[track_caller]
+pub fn assert_within(share: f64, actual: u64, expected: u64) {
+    let off_by = actual.abs_diff(expected) as f64;
+    assert!(off_by <= share * expected as f64, "{actual} is not within {share} of {expected}");
+}
+
+#[track_caller]
+pub fn number(value: &Value) -> u64 {
+    value.as_u64().unwrap_or_else(|| panic!("{value} is not a count"))
+}
+
+#[track_caller]
+pub fn items(value: &Value) -> &[Value] {
+    value.as_array().unwrap_or_else(|| panic!("{value} is not a list"))
+}
+
+/// `base` with the fields of `more`.
+pub fn with(mut base: Value, more: Value) -> Value {
+    base.as_object_mut().unwrap().extend(more.as_object().unwrap().clone());
+    base
+}

@@ -1,0 +1,314 @@
+//! Tiny models of each memory family, with seeded random weights or with a script to recite.
+//!
+//! The stored cache in tests/data belongs to these exact files, so existing ones must not change.
+
+use std::path::Path;
+
+use super::gguf::{self, Tensor, Value};
+use super::vocab;
+
+const HEAD: usize = 32;
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Family {
+    Plain,
+    /// Five layers in six see only the last 128 tokens.
+    Window,
+    /// Convolutions, with attention in every third layer.
+    Hybrid,
+    /// Gated delta nets, with attention in every third layer, and an MTP head.
+    Delta,
+    Recurrent,
+    Experts,
+}
+
+impl Family {
+    pub const MEMORIES: [Self; 5] =
+        [Self::Plain, Self::Window, Self::Hybrid, Self::Delta, Self::Recurrent];
+
+    fn architecture(self) -> &'static str {
+        match self {
+            Self::Plain | Self::Experts => "llama",
+            Self::Window => "gemma3",
+            Self::Hybrid => "lfm2",
+            Self::Delta => "qwen35",
+            Self::Recurrent => "mamba",
+        }
+    }
+}
+
+#[derive(Clone)]
+pub struct Tiny {
+    pub family: Family,
+    pub seed: u64,
+    pub layers: usize,
+    pub width: usize,
+    pub feed_forward: usize,
+    pub heads: usize,
+    pub kv_heads: usize,
+    pub context: usize,
+    /// If not empty, the model says these pieces and stops, whatever it is asked.
+    pub script: Vec<Vec<u8>>,
+    /// Leaves the weights as a hole in the file, for a large model that is only planned.
+    pub is_hollow: bool,
+}
+
+struct Part {
+    name: String,
+    shape: Vec<usize>,
+    /// `None` is random.
+    constant: Option<f32>,
+}
+
+impl Tiny {
+    pub fn of(family: Family) -> Self {
+        Self {
+            family,
+            seed: 7,
+            layers: 6,
+            width: 128,
+            feed_forward: 256,
+            heads: 4,
+            kv_heads: 2,
+            context: 65_536,
+            script: Vec::new(),
+            is_hollow: false,
+        }
+    }
+
+    /// As cheap as a model can be, for tests that need length.
+    pub fn thin() -> Self {
+        let plain = Self::of(Family::Plain);
+        Self { layers: 1, width: 32, feed_forward: 32, heads: 1, kv_heads: 1, ..plain }
+    }
+
+    /// Each token leads to the next, so the text is cut into the shortest pieces that all differ.
+    pub fn reciting(text: &str) -> Self {
+        let (mut script, mut piece) = (Vec::<Vec<u8>>::new(), Vec::new());
+        for byte in text.bytes() {
+            piece.push(byte);
+            if piece.len() > 1 && !script.contains(&piece) {
+                script.push(std::mem::take(&mut piece));
+            }
+        }
+        script.last_mut().unwrap().extend(piece);
+        Self { width: (script.len() + 1).next_multiple_of(HEAD), script, ..Self::thin() }
+    }
+
+    pub fn write(&self, path: &Path) {
+        let parts = self.parts();
+        let tensors: Vec<_> = parts.iter().map(|part| self.tensor(part)).collect();
+        if self.is_hollow {
+            let (header, data_bytes) = gguf::header(&self.metadata(), &tensors);
+            std::fs::write(path, &header).unwrap();
+            let file = std::fs::File::options().write(true).open(path).unwrap();
+            return file.set_len(header.len() as u64 + data_bytes).unwrap();
+        }
+        gguf::write(path, &self.metadata(), &tensors).unwrap();
+    }
+
+    /// Writes `NAME-00001-of-00002.gguf` and its second half.
+    pub fn write_split(&self, folder: &Path, name: &str) {
+        let parts = self.parts();
+        for (index, half) in parts.chunks(parts.len().div_ceil(2)).enumerate() {
+            let mut metadata = if index == 0 { self.metadata() } else { Vec::new() };
+            metadata.extend([
+                ("split.no".into(), Value::U16(index as u16)),
+                ("split.count".into(), Value::U16(2)),
+                ("split.tensors.count".into(), Value::I32(parts.len() as i32)),
+            ]);
+            let tensors: Vec<_> = half.iter().map(|part| self.tensor(part)).collect();
+            let path = folder.join(format!("{name}-{:05}-of-00002.gguf", index + 1));
+            gguf::write(&path, &metadata, &tensors).unwrap();
+        }
+    }
+
+    fn head(&self) -> usize {
+        if self.is_hollow { self.width / self.heads } else { HEAD }
+    }
+
+    fn attends(&self, layer: usize) -> bool {
+        match self.family {
+            Family::Hybrid | Family::Delta => layer % 3 == 2 || layer == self.layers,
+            family => family != Family::Recurrent,
+        }
+    }
+
+    fn blocks(&self) -> usize {
+        self.layers + usize::from(self.family == Family::Delta)
+    }
+
+    fn metadata(&self) -> Vec<(String, Value)> {
+        let count = |count: usize| Value::U32(count as u32);
+        let kv_heads = |layer| count(if self.attends(layer) { self.kv_heads } else { 0 });
+        let mut fields = vec![
+            ("block_count", count(self.blocks())),
+            ("context_length", count(self.context)),
+            ("embedding_length", count(self.width)),
+            ("feed_forward_length", count(self.feed_forward)),
+            ("attention.head_count", count(self.heads)),
+            ("attention.key_length", count(self.head())),
+            ("attention.value_length", count(self.head())),
+            ("attention.layer_norm_rms_epsilon", Value::F32(1e-5)),
+            ("rope.freq_base", Value::F32(1e4)),
+            match self.family {
+                Family::Hybrid => (
+                    "attention.head_count_kv",
+                    Value::List((0..self.layers).map(kv_heads).collect()),
+                ),
+                _ => ("attention.head_count_kv", count(self.kv_heads)),
+            },
+        ];
+        let state = |inner, size, rank| {
+            let keys =
+                ["ssm.conv_kernel", "ssm.inner_size", "ssm.state_size", "ssm.time_step_rank"];
+            keys.into_iter().zip([4, inner, size, rank].map(count))
+        };
+        match self.family {
+            Family::Plain => {}
+            Family::Window => fields.push(("attention.sliding_window", count(128))),
+            Family::Hybrid => fields.push(("shortconv.l_cache", count(3))),
+            Family::Delta => fields.extend(state(2 * HEAD, HEAD, 2).chain([
+                ("ssm.group_count", count(2)),
+                ("full_attention_interval", count(3)),
+                ("nextn_predict_layers", count(1)),
+                ("rope.dimension_sections", Value::List([6, 5, 5, 0].map(Value::I32).into())),
+            ])),
+            Family::Recurrent => fields.extend(state(2 * self.width, 16, 8)),
+            Family::Experts => {
+                fields.extend([("expert_count", count(8)), ("expert_used_count", count(2))]);
+            }
+        }
+        let architecture = self.family.architecture();
+        let fields =
+            fields.into_iter().map(|(key, value)| (format!("{architecture}.{key}"), value));
+        let general = ("general.architecture".into(), Value::Text(architecture.into()));
+        [general].into_iter().chain(fields).chain(vocab::metadata(&self.script)).collect()
+    }
+
+    fn parts(&self) -> Vec<Part> {
+        let (tokens, width) = (vocab::SIZE + self.script.len(), self.width);
+        let last_norm =
+            if self.family == Family::Hybrid { "token_embd_norm" } else { "output_norm" };
+        let mut parts =
+            vec![matrix("token_embd", &[tokens, width]), matrix("output", &[tokens, width])];
+        parts.push(norm(last_norm, width));
+        for layer in 0..self.blocks() {
+            let named = |part: Part| Part { name: format!("blk.{layer}.{}", part.name), ..part };
+            parts.extend(self.mixer(layer).into_iter().chain(self.rest(layer)).map(named));
+        }
+        parts
+    }
+
+    /// What carries information between tokens.
+    fn mixer(&self, layer: usize) -> Vec<Part> {
+        let (width, head, inner) = (self.width, self.head(), 2 * self.width);
+        match self.family {
+            family if self.attends(layer) => {
+                let gates = if family == Family::Delta { 2 } else { 1 };
+                let mut parts = vec![
+                    matrix("attn_q", &[gates * self.heads * head, width]),
+                    matrix("attn_k", &[self.kv_heads * head, width]),
+                    matrix("attn_v", &[self.kv_heads * head, width]),
+                    matrix("attn_output", &[width, self.heads * head]),
+                ];
+                if family.architecture() != "llama" {
+                    parts.extend([norm("attn_q_norm", head), norm("attn_k_norm", head)]);
+                }
+                parts
+            }
+            Family::Hybrid => vec![
+                matrix("shortconv.conv", &[width, 3]),
+                matrix("shortconv.in_proj", &[3 * width, width]),
+                matrix("shortconv.out_proj", &[width, width]),
+            ],
+            Family::Delta => vec![
+                matrix("attn_qkv", &[6 * head, width]),
+                matrix("attn_gate", &[2 * head, width]),
+                matrix("ssm_conv1d", &[6 * head, 4]),
+                matrix("ssm_beta", &[2, width]),
+                matrix("ssm_alpha", &[2, width]),
+                matrix("ssm_out", &[width, 2 * head]),
+                norm("ssm_norm", head),
+                filled("ssm_dt.bias", &[2], 0.0),
+                filled("ssm_a", &[2], -0.01),
+            ],
+            _ => vec![
+                matrix("ssm_in", &[2 * inner, width]),
+                matrix("ssm_conv1d", &[inner, 4]),
+                matrix("ssm_x", &[8 + 2 * 16, inner]),
+                matrix("ssm_dt", &[inner, 8]),
+                matrix("ssm_out", &[width, inner]),
+                filled("ssm_conv1d.bias", &[inner], 0.0),
+                filled("ssm_dt.bias", &[inner], -2.0),
+                filled("ssm_a", &[inner, 16], -0.05),
+                filled("ssm_d", &[inner], 1.0),
+            ],
+        }
+    }
+
+    fn rest(&self, layer: usize) -> Vec<Part> {
+        let (width, wide) = (self.width, self.feed_forward);
+        let norms: &[&str] = match self.family {
+            Family::Recurrent => return vec![norm("attn_norm", width)],
+            Family::Window => &["attn_norm", "ffn_norm", "post_attention_norm", "post_ffw_norm"],
+            Family::Delta => &["attn_norm", "post_attention_norm"],
+            _ => &["attn_norm", "ffn_norm"],
+        };
+        let mut parts: Vec<_> = norms.iter().map(|name| norm(name, width)).collect();
+        for (name, rows, columns) in
+            [("ffn_gate", wide, width), ("ffn_up", wide, width), ("ffn_down", width, wide)]
+        {
+            parts.push(match self.family {
+                Family::Experts => matrix(&format!("{name}_exps"), &[8, rows, columns]),
+                _ => matrix(name, &[rows, columns]),
+            });
+        }
+        parts.extend((self.family == Family::Experts).then(|| matrix("ffn_gate_inp", &[8, width])));
+        if layer == self.layers {
+            parts.push(matrix("nextn.eh_proj", &[width, 2 * width]));
+            parts.extend([norm("nextn.enorm", width), norm("nextn.hnorm", width)]);
+        }
+        parts
+    }
+
+    fn tensor<'a>(&'a self, part: &'a Part) -> Tensor<'a> {
+        let width = *part.shape.last().unwrap();
+        let row = move |row: usize| match part.constant {
+            Some(value) => vec![value; width],
+            None if !self.script.is_empty() => self.scripted_row(&part.name, row, width),
+            None => {
+                let mut bytes = vec![0; width];
+                let key = format!("{} {} {row}", self.seed, part.name);
+                blake3::Hasher::new().update(key.as_bytes()).finalize_xof().fill(&mut bytes);
+                // Uniform, with a variance of one over the width.
+                let scale = (3.0 / width as f32).sqrt() / 127.5;
+                bytes.into_iter().map(|byte| (f32::from(byte) - 127.5) * scale).collect()
+            }
+        };
+        Tensor { name: part.name.clone(), shape: part.shape.clone(), row: Box::new(row) }
+    }
+
+    /// A token's embedding is how many pieces have been said, and the layers add nothing.
+    fn scripted_row(&self, name: &str, token: usize, width: usize) -> Vec<f32> {
+        let piece = token.checked_sub(vocab::SIZE);
+        let said = match name {
+            "token_embd.weight" => Some(piece.map_or(0, |piece| piece + 1)),
+            "output.weight" => piece.or((token == vocab::END).then_some(self.script.len())),
+            _ => None,
+        };
+        (0..width).map(|column| if Some(column) == said { 8.0 } else { 0.0 }).collect()
+    }
+}
+
+fn matrix(name: &str, shape: &[usize]) -> Part {
+    Part { name: format!("{name}.weight"), shape: shape.into(), constant: None }
+}
+
+fn norm(name: &str, width: usize) -> Part {
+    filled(&format!("{name}.weight"), &[width], 1.0)
+}
+
+fn filled(name: &str, shape: &[usize], value: f32) -> Part {
+    Part { name: name.into(), shape: shape.into(), constant: Some(value) }
+}

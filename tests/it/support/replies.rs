@@ -1,0 +1,87 @@
+//! Requests that make a random model repeatable, and ways to read and compare its replies.
+
+use super::{Server, Stream, Value, items, json, number, vocab, with};
+
+pub const CHAT: &str = "/v1/chat/completions";
+pub const COMPLETIONS: &str = "/v1/completions";
+/// How far a logprob may move with the shape of the batch and the order of the KV cells.
+pub const TOLERANCE: f64 = 0.02;
+
+/// Random letters, one token each.
+pub fn letters(seed: u64, length: usize) -> String {
+    let mut bytes = vec![0; length];
+    blake3::Hasher::new().update(&seed.to_le_bytes()).finalize_xof().fill(&mut bytes);
+    bytes.into_iter().map(|byte| char::from(b'a' + byte % 26)).collect()
+}
+
+/// Greedy and held to letters, so that the reply tokenises again as it was sampled.
+pub fn greedy(max_tokens: usize) -> Value {
+    let bias: Value = (b'a'..=b'z').map(|byte| (vocab::token(byte).to_string(), 100)).collect();
+    json!({"max_tokens": max_tokens, "temperature": 0, "logit_bias": bias,
+        "logprobs": true, "top_logprobs": 5, "return_token_ids": true})
+}
+
+/// A system prompt, then the user and the assistant in turn.
+pub fn chat(turns: &[&str], max_tokens: usize) -> Value {
+    let role = |at| if at == 0 { "system" } else { ["assistant", "user"][at % 2] };
+    let messages =
+        turns.iter().enumerate().map(|(at, text)| json!({"role": role(at), "content": text}));
+    with(greedy(max_tokens), json!({"messages": messages.collect::<Value>()}))
+}
+
+pub fn ask(question: &str) -> Value {
+    json!({"messages": [{"role": "user", "content": question}]})
+}
+
+/// A reply that goes on until its client leaves.
+pub fn endless(server: &Server, seed: u64) -> Stream {
+    let mut stream = server.stream(CHAT, &chat(&["", &letters(seed, 8)], 1 << 30));
+    stream.find(|chunk| !delta_text(chunk).is_empty()).unwrap();
+    stream
+}
+
+/// The answer with nothing reused.
+pub fn cold(server: &Server, request: &Value) -> Value {
+    server.post(CHAT, &with(request.clone(), json!({"cache_prompt": false})))
+}
+
+pub fn content(reply: &Value) -> &str {
+    reply["choices"][0]["message"]["content"].as_str().unwrap()
+}
+
+pub fn delta_text(chunk: &Value) -> &str {
+    chunk["choices"][0]["delta"]["content"].as_str().unwrap_or_default()
+}
+
+pub fn cached(reply: &Value) -> u64 {
+    number(&reply["usage"]["cached_tokens"])
+}
+
+pub fn prompt_tokens(reply: &Value) -> u64 {
+    number(&reply["usage"]["prompt_tokens"])
+}
+
+pub fn figures(reply: &Value) -> &Value {
+    &reply["usage"]["longwick"]
+}
+
+/// Two greedy replies agree in every logprob. They may part only where two tokens nearly tie,
+/// which the equal logprobs of the two choices show.
+#[track_caller]
+pub fn assert_same_reply(actual: &Value, expected: &Value) {
+    let tokens = |reply: &Value| items(&reply["choices"][0]["logprobs"]["content"]).to_vec();
+    let logprobs = |token: &Value| -> Vec<f64> {
+        let all = items(&token["top_logprobs"]).iter().chain([token]);
+        all.map(|token| token["logprob"].as_f64().unwrap()).collect()
+    };
+    let (actual, expected) = (tokens(actual), tokens(expected));
+    assert!(!actual.is_empty() && actual.len() == expected.len());
+    for (at, (actual, expected)) in actual.iter().zip(&expected).enumerate() {
+        for (a, b) in logprobs(actual).into_iter().zip(logprobs(expected)) {
+            assert!((a - b).abs() <= TOLERANCE, "token {at} has the logprob {a}, not {b}");
+        }
+        if actual["id"] != expected["id"] {
+            return;
+        }
+    }
+}

@@ -1,0 +1,73 @@
+//! `serve --bench-ctx` and `bench cache`.
+
+use crate::support::*;
+
+const SWEEP: &str = "serve tiny.gguf --threads 1 --gen-tokens 8 --bench-ctx";
+
+#[test]
+fn the_csv_has_the_nine_columns_and_prefills_only_what_is_new() {
+    for family in Family::MEMORIES {
+        let home = Home::of(family);
+        let csv = home.run(&format!("{SWEEP} 256:640:256 --format csv --repeat 2"));
+        let (header, rows) = csv.split_once('\n').unwrap();
+        assert_eq!(
+            header,
+            "ctx_tokens,prefill_tokens,prefill_tps,gen_tokens,gen_tps,gen_first_ms,\
+             gen_steady_tokens,gen_steady_tps,kvcache_bytes"
+        );
+        let counts =
+            |row: &str| [0, 1, 3, 6].map(|at| row.split(',').nth(at).unwrap().parse().unwrap());
+        let counts: Vec<[u32; 4]> = rows.lines().map(counts).collect();
+        assert_eq!(counts, [[256, 256, 8, 7], [512, 256, 8, 7], [640, 128, 8, 7]], "{family:?}");
+        assert!(home.entries().is_empty());
+    }
+}
+
+#[test]
+fn a_tiny_model_sweeps_to_65536_tokens_on_the_predicted_line() {
+    // A saved row also holds its position and its owner.
+    const ROW_LABEL: u64 = 12;
+    let home = Home::with(&Tiny::thin());
+    let per_token = number(&home.json("plan tiny.gguf")["kv_bytes_per_token"]);
+    let report = home.json(&format!("{SWEEP} 16384:65536:16384"));
+    for row in items(&report["rows"]) {
+        assert_within(
+            0.001,
+            number(&row["kvcache_bytes"]),
+            number(&row["ctx_tokens"]) * (per_token + ROW_LABEL),
+        );
+    }
+    assert_eq!(report["rows"][3]["ctx_tokens"], 65_536);
+    assert_eq!(report["kv_fit"]["bytes_per_token"], 140.0);
+}
+
+#[test]
+fn the_other_formats_and_the_plot_hold_every_frontier() {
+    let home = Home::with(&Tiny::thin());
+    assert_eq!(home.run(&format!("{SWEEP} 100,300")).lines().count(), 3);
+    let markdown = home.run(&format!("{SWEEP} 100,300 --format md --plot sweep.svg"));
+    assert_eq!(markdown.lines().filter(|line| line.matches('|').count() == 10).count(), 4);
+    let plot = std::fs::read_to_string(home.path("sweep.svg")).unwrap();
+    assert_eq!(plot.matches("<circle").count(), 3 * 2);
+}
+
+#[test]
+fn a_prompt_file_must_reach_the_last_frontier() {
+    let home = Home::with(&Tiny::thin());
+    home.write("short.txt", "\u{feff}one\r\ntwo\r\n");
+    assert_has(&home.fail(&format!("{SWEEP} 64 --prompt-file short.txt")), "has 8 tokens");
+    assert_eq!(
+        home.json(&format!("{SWEEP} 8 --prompt-file short.txt"))["rows"][0]["ctx_tokens"],
+        8
+    );
+}
+
+#[test]
+fn bench_cache_restores_the_whole_prompt_and_leaves_nothing_behind() {
+    let home = Home::of(Family::Hybrid);
+    let report = home.json("bench cache tiny.gguf --lengths 100,300 --threads 1");
+    let restored: Vec<_> =
+        items(&report["rows"]).iter().map(|row| &row["restart_cached_tokens"]).collect();
+    assert_eq!(restored, [99, 299]);
+    assert_eq!(std::fs::read_dir(home.path("cache")).unwrap().count(), 0);
+}
