@@ -80,7 +80,7 @@ impl Metrics {
     }
 
     pub fn encode(&self, now: &Snapshot) -> String {
-        let model = (Cow::from("model"), Cow::from(escape(&now.model)));
+        let model = (Cow::from("model"), Cow::from(now.model.clone()));
         let mut registry = Registry::with_prefix_and_labels("longwick", [model].into_iter());
         registry.register(
             "requests",
@@ -190,10 +190,5 @@ fn gauges(
 }
 
 fn label(name: &'static str, value: &str) -> Vec<(&'static str, String)> {
-    vec![(name, escape(value))]
-}
-
-/// The client library leaves this to its caller.
-fn escape(value: &str) -> String {
-    value.replace('\\', r"\\").replace('"', "\\\"").replace('\n', r"\n")
+    vec![(name, value.to_owned())]
 }

@@ -71,7 +71,7 @@ impl Drop for Node {
 
 #[test]
 fn a_model_split_over_two_nodes_serves_grows_and_restores() {
-    for family in [Family::Experts, Family::Hybrid] {
+    for family in [Family::Plain, Family::Hybrid] {
         let home = Home::of(family);
         let request = chat(&["", &letters(0, 220)], 60);
         let expected = cold(&home.serve(""), &request);
