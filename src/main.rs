@@ -17,6 +17,7 @@ mod progress;
 mod protocol;
 mod report;
 mod signals;
+mod speculate;
 #[cfg(test)]
 mod testing;
 

@@ -2,12 +2,15 @@
 
 pub mod cache;
 mod plot;
+pub mod speculation;
 pub mod sweep;
 mod text;
 
+use anyhow::Result;
 use serde_json::{Value, json};
 
 use crate::protocol::Settings;
+use crate::report::{self, Format, Table};
 use crate::{device, llama};
 
 /// Repeated measurements of one figure.
@@ -32,8 +35,17 @@ impl Spread {
     }
 }
 
+/// As JSON, the table becomes the `rows` of `report`.
+pub fn print(table: &Table, mut report: Value, format: Format) -> Result<()> {
+    if format != Format::Json {
+        return table.print(format);
+    }
+    report["rows"] = table.json();
+    report::print_json(&report)
+}
+
 /// What a reader needs to compare one JSON report with another.
-fn describe_run(model: &str, settings: &Settings) -> Value {
+pub fn describe_run(model: &str, settings: &Settings) -> Value {
     json!({
         "model": model,
         "machine": {
@@ -55,6 +67,7 @@ fn describe_run(model: &str, settings: &Settings) -> Value {
             "flash_attn": settings.compute.flash_attention,
             "kv_type": settings.compute.kv_type,
             "rope_scaling": settings.compute.rope_scaling,
+            "speculate": settings.speculation.mode,
             "gpu_layers": settings.gpu_layers,
             "n_cpu_moe": settings.cpu_moe_layers,
             "tensor_split": settings.tensor_split,

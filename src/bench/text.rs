@@ -1,7 +1,7 @@
 //! Made-up prose for prompts: any length, the same for the same seed, and not repetitive.
 
+use rand::SeedableRng;
 use rand::seq::IndexedRandom;
-use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
 const WHO: [&str; 10] = [
@@ -51,22 +51,33 @@ const WHEN: [&str; 8] = [
     "and wrote it all down",
 ];
 
-/// At least `words` words.
-pub fn prose(words: usize, seed: u64) -> String {
-    const FEWEST_IN_A_SENTENCE: usize = 8;
+pub fn sentences(seed: u64) -> impl Iterator<Item = String> {
     let mut random = ChaCha8Rng::seed_from_u64(seed);
-    let mut text = String::new();
-    for sentence in 0..words.div_ceil(FEWEST_IN_A_SENTENCE) {
-        if sentence % 6 == 0 {
-            text += &format!(
-                "{}Day {}.",
-                if sentence == 0 { "" } else { "\n\n" },
-                random.random_range(1..1000)
-            );
-        }
+    std::iter::repeat_with(move || {
         let parts = [&WHO[..], &DID, &WHAT, &WHEN]
             .map(|list| *list.choose(&mut random).expect("no list is empty"));
-        text += &format!(" {}.", parts.join(" "));
-    }
-    text
+        parts.join(" ") + "."
+    })
+}
+
+/// Exactly `words` words, as a log with a paragraph for each day.
+pub fn prose(words: usize, seed: u64) -> String {
+    let dated = |(at, sentence)| match at % 6 {
+        0 => format!("Day {}. {sentence} ", at / 6 + 1),
+        5 => format!("{sentence}\n\n"),
+        _ => format!("{sentence} "),
+    };
+    let split =
+        |text: String| text.split_inclusive([' ', '\n']).map(String::from).collect::<Vec<_>>();
+    let mut left = words;
+    let fits =
+        |piece: &String| piece == "\n" || left.checked_sub(1).map(|fewer| left = fewer).is_some();
+    sentences(seed)
+        .enumerate()
+        .map(dated)
+        .flat_map(split)
+        .take_while(fits)
+        .collect::<String>()
+        .trim_end()
+        .to_owned()
 }

@@ -3,8 +3,10 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, anyhow};
+use clap::ValueEnum;
 
 use super::flags::{EngineFlags, MODEL_HELP, MOST_TOKENS, Output, count};
+use crate::bench::speculation;
 use crate::paths::Paths;
 use crate::{bench, signals};
 
@@ -12,6 +14,30 @@ use crate::{bench, signals};
 pub enum Command {
     /// Time to the first token: cold, live, from disk and after a restart
     Cache(CacheArgs),
+    /// Plain against assisted decoding, for each drafter
+    Speculation(SpeculationArgs),
+}
+
+#[derive(clap::Args)]
+pub struct SpeculationArgs {
+    #[arg(help = MODEL_HELP)]
+    model: String,
+    /// [default: all]
+    #[arg(long, value_enum, ignore_case = true, value_delimiter = ',')]
+    cases: Vec<speculation::Case>,
+    /// Requests that run at the same time
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = count(1, 255))]
+    clients: usize,
+    /// The longest reply
+    #[arg(long, value_name = "N", default_value_t = 192, value_parser = count(2, MOST_TOKENS))]
+    gen_tokens: usize,
+    /// Alternating runs to take the median of
+    #[arg(long, value_name = "N", default_value_t = 3, value_parser = count(1, 1000))]
+    repeat: usize,
+    #[command(flatten)]
+    output: Output,
+    #[command(flatten)]
+    engine: EngineFlags,
 }
 
 #[derive(clap::Args)]
@@ -33,18 +59,45 @@ pub struct CacheArgs {
     engine: EngineFlags,
 }
 
-pub fn run(Command::Cache(args): &Command, paths: &Paths) -> Result<()> {
+pub fn run(command: &Command, paths: &Paths) -> Result<()> {
+    match command {
+        Command::Cache(args) => cache(args, paths),
+        Command::Speculation(args) => speculation(args, paths),
+    }
+}
+
+fn cache(args: &CacheArgs, paths: &Paths) -> Result<()> {
     let (name, settings) = args.engine.resolve(&args.model, paths)?;
     let folder = args.engine.cache.path(paths);
-    let results = signals::runtime()?.block_on(async {
-        // Dropping the benchmark deletes its cache, which the signal's default action would not.
-        tokio::select! {
-            results = bench::cache::run(settings, &folder, &args.lengths, args.repeat) => results,
-            () = signals::termination()? => Err(anyhow!("interrupted")),
-        }
-    })?;
+    let results = measure(bench::cache::run(settings, &folder, &args.lengths, args.repeat))?;
     results.print(&name, args.output.format)?;
     args.plot.as_ref().map_or(Ok(()), |path| results.plot(&name, path))
+}
+
+fn speculation(args: &SpeculationArgs, paths: &Paths) -> Result<()> {
+    let (name, placements) = args.engine.resolve_each_placement(&args.model, paths)?;
+    let options = speculation::Options {
+        cases: if args.cases.is_empty() {
+            speculation::Case::value_variants()
+        } else {
+            &args.cases
+        },
+        clients: args.clients,
+        gen_tokens: args.gen_tokens,
+        repeat: args.repeat,
+    };
+    let table = measure(speculation::run(&placements, &options))?;
+    bench::print(&table, bench::describe_run(&name, &placements[0]), args.output.format)
+}
+
+/// Dropping a benchmark deletes its files, which a signal's default action would not.
+fn measure<T>(benchmark: impl Future<Output = Result<T>>) -> Result<T> {
+    signals::runtime()?.block_on(async {
+        tokio::select! {
+            results = benchmark => results,
+            () = signals::termination()? => Err(anyhow!("interrupted")),
+        }
+    })
 }
 
 /// Finds a bad path before the measurement, not after it.

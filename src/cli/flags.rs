@@ -11,8 +11,11 @@ use clap::builder::RangedU64ValueParser;
 use crate::cache::Store;
 use crate::models::{Library, Resolved};
 use crate::paths::Paths;
-use crate::protocol::{CacheSettings, Compute, FlashAttention, KvType, RopeScaling, Settings};
+use crate::protocol::{
+    CacheSettings, Compute, FlashAttention, KvType, RopeScaling, Settings, Speculate, Speculation,
+};
 use crate::report::Format;
+use crate::speculate::LONGEST_DRAFT;
 use crate::{device, files};
 
 pub const MODEL_HELP: &str =
@@ -55,8 +58,8 @@ pub struct EngineFlags {
     gpu_memory_utilization: f64,
 
     /// Layers on the GPU: a count, `all` or `auto` [default: as many as fit]
-    #[arg(long, alias = "n-gpu-layers", value_name = "N", allow_negative_numbers = true, value_parser = layers, help_heading = "Placement")]
-    gpu_layers: Option<Layers>,
+    #[arg(long, alias = "n-gpu-layers", value_name = "N", allow_negative_numbers = true, value_delimiter = ',', value_parser = layers, help_heading = "Placement")]
+    gpu_layers: Vec<Layers>,
     /// Keep the experts of the first N layers in RAM [default: as few as needed]
     #[arg(long, value_name = "N", help_heading = "Placement")]
     n_cpu_moe: Option<u32>,
@@ -88,6 +91,15 @@ pub struct EngineFlags {
     #[arg(long, value_name = "FILE", help_heading = "Computing")]
     chat_template: Option<PathBuf>,
 
+    /// What drafts tokens, whenever that is faster [default: auto, but off in a sweep]
+    #[arg(long, value_enum, ignore_case = true, help_heading = "Speculation")]
+    speculate: Option<Speculate>,
+    /// A small model with the same vocabulary, or the model's mtp- file [default: the catalogue's]
+    #[arg(long, value_name = "MODEL", help_heading = "Speculation")]
+    draft: Option<String>,
+    /// Always draft this many tokens, even if that is slower
+    #[arg(long, value_name = "TOKENS", value_parser = count(1, LONGEST_DRAFT as u64), help_heading = "Speculation")]
+    draft_length: Option<usize>,
     #[command(flatten)]
     pub cache: CacheFolder,
     /// Cap on the cache's size; 0 turns it off [default: 20GB, or a quarter of the free disk if less]
@@ -114,6 +126,29 @@ impl CacheFolder {
 impl EngineFlags {
     /// Checks the flags, then fetches the model if need be. Returns its name and its settings.
     pub fn resolve(&self, model: &str, paths: &Paths) -> Result<(String, Settings)> {
+        ensure!(self.gpu_layers.len() < 2, "only `bench speculation` takes a list of --gpu-layers");
+        self.settings(model, paths)
+    }
+
+    /// Settings for each value of `--gpu-layers`.
+    pub fn resolve_each_placement(
+        &self,
+        model: &str,
+        paths: &Paths,
+    ) -> Result<(String, Vec<Settings>)> {
+        let (name, settings) = self.settings(model, paths)?;
+        let layers =
+            if self.gpu_layers.is_empty() { &[Layers(None)][..] } else { &self.gpu_layers };
+        Ok((
+            name,
+            layers
+                .iter()
+                .map(|layers| Settings { gpu_layers: layers.0, ..settings.clone() })
+                .collect(),
+        ))
+    }
+
+    fn settings(&self, model: &str, paths: &Paths) -> Result<(String, Settings)> {
         let compute = self.compute()?;
         let shares = &self.tensor_split;
         let are_shares = shares.iter().all(|share| (0.0..f32::MAX).contains(share))
@@ -128,13 +163,21 @@ impl EngineFlags {
             "the file given to --chat-template is empty"
         );
 
-        let Resolved { name, weights, sampling } = Library::open(paths)?.resolve(model)?;
+        let library = Library::open(paths)?;
+        let Resolved { name, weights, sampling } = library.resolve(model)?;
+        let mode = self.speculate.unwrap_or(Speculate::Auto);
+        let draft = match &self.draft {
+            _ if matches!(mode, Speculate::Off | Speculate::Lookup) => None,
+            Some(draft) => Some(library.resolve(draft)?.weights.remove(0)),
+            None => library.paired_draft(model),
+        };
+        let is_required = self.draft.is_some() || mode != Speculate::Auto;
         let settings = Settings {
             weights,
             ctx_size: self.ctx_size,
             parallel: self.parallel,
             compute,
-            gpu_layers: self.gpu_layers.and_then(|layers| layers.0),
+            gpu_layers: self.gpu_layers.last().and_then(|layers| layers.0),
             cpu_moe_layers: self.n_cpu_moe,
             tensor_split: shares.clone(),
             nodes: self.rpc.clone(),
@@ -143,11 +186,19 @@ impl EngineFlags {
             kv_reserve: self.kv_reserve,
             shrink_after: self.kv_shrink_after,
             cache: self.cache_settings(paths),
+            speculation: Speculation { mode, draft, is_required, length: self.draft_length },
             logs_requests: true,
             chat_template,
             sampling,
         };
-        Ok((name, settings))
+        Ok((name, settings.with_speculation(mode)))
+    }
+
+    /// Turns speculation off unless a flag asks for it.
+    pub fn plain_by_default(&mut self) {
+        if self.draft.is_none() && self.draft_length.is_none() {
+            self.speculate.get_or_insert(Speculate::Off);
+        }
     }
 
     fn compute(&self) -> Result<Compute> {
@@ -174,6 +225,7 @@ impl EngineFlags {
             kv_type: self.kv_type,
             rope_scaling: self.rope_scaling,
             rope_scale: self.rope_scale,
+            rollback: 0,
         })
     }
 

@@ -19,7 +19,9 @@ pub struct Names {
 pub fn pull(names: &Names, paths: &Paths) -> Result<()> {
     let library = Library::open(paths)?;
     names.models.iter().try_for_each(|name| {
-        report::print(&format!("{}\n", library.resolve(name)?.weights[0].display()))
+        let model = library.resolve(name)?;
+        library.paired_draft(name);
+        report::print(&format!("{}\n", model.weights[0].display()))
     })
 }
 

@@ -85,13 +85,21 @@ fn devices(plan: &Plan, usage: &[DeviceUsage]) -> Table {
             device.weights_bytes,
             device.compute_bytes,
             device.kv_bytes,
+            device.draft_bytes,
             device.total_bytes(),
             plan.budget.bytes(&device.name),
         ];
         std::iter::once(Cell::text(&device.name)).chain(bytes.map(Cell::Bytes)).collect()
     };
-    let columns =
-        vec!["name", "weights_bytes", "compute_bytes", "kv_bytes", "total_bytes", "budget_bytes"];
+    let columns = vec![
+        "name",
+        "weights_bytes",
+        "compute_bytes",
+        "kv_bytes",
+        "draft_bytes",
+        "total_bytes",
+        "budget_bytes",
+    ];
     Table { columns, rows: usage.iter().map(row).collect() }
 }
 
@@ -128,6 +136,7 @@ fn json_report(name: &str, plan: &Plan, kv_type: KvType, usage: &[DeviceUsage]) 
         "weights_bytes": total(usage, |device| device.weights_bytes),
         "compute_bytes": total(usage, |device| device.compute_bytes),
         "kv_bytes": total(usage, |device| device.kv_bytes),
+        "draft_bytes": total(usage, |device| device.draft_bytes),
         "fixed_state_bytes": total(usage, |device| device.fixed_state_bytes),
         "kv_bytes_per_token": plan.kv_bytes_per_token()?,
         "max_ctx_tokens": plan.max_context(kv_type),

@@ -88,7 +88,10 @@ struct SweepFlags {
 }
 
 pub fn run(args: Args, paths: &Paths) -> Result<()> {
-    let Args { model, listening, engine, sweep } = args;
+    let Args { model, listening, mut engine, sweep } = args;
+    if sweep.bench_ctx.is_some() {
+        engine.plain_by_default();
+    }
     let (name, settings) = engine.resolve(&model.map_or_else(|| only_model(paths), Ok)?, paths)?;
     let name = listening.alias.clone().unwrap_or(name);
     let SweepFlags { bench_ctx: Some(frontiers), gen_tokens, repeat, prompt_file, format, plot } =

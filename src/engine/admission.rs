@@ -42,7 +42,7 @@ impl Engine {
         }
         while let Err(reason) = self.memory.fit_reservations() {
             let Some(at) = scheduler::to_park(&self.running_clients()) else { return };
-            let (slot, mut sequence) = self.running.remove(at);
+            let (slot, mut sequence) = self.stop_running(at);
             if self.running.is_empty() {
                 self.memory.release(slot, &mut sequence);
                 return self.refuse(&sequence, &reason);

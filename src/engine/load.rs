@@ -1,6 +1,7 @@
 //! Plans a model's memory, loads it, and says what was decided.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::Result;
 use bytesize::ByteSize;
@@ -10,9 +11,10 @@ use super::Engine;
 use super::memory::Memory;
 use super::sequence::SpecialTokens;
 use crate::cache::PromptCache;
-use crate::kv::{Budget, Plan, Slots};
-use crate::llama::Model;
-use crate::protocol::{HOST, ModelInfo, Settings};
+use crate::kv::{Budget, Models, Plan, Slots};
+use crate::llama::{Model, Reading};
+use crate::protocol::{HOST, ModelInfo, Settings, Speculate};
+use crate::speculate::Speculator;
 
 /// A CPU takes about as long over this many prompt tokens as a reader will wait for the next word.
 const CPU_PREFILL_BESIDE_DECODE: usize = 128;
@@ -29,20 +31,40 @@ impl Engine {
         };
         let (placement, most, kv_budget_bytes) =
             (plan.placement().clone(), plan.most, plan.kv_budget_bytes()?);
+        let assistant = plan.assistant.clone();
         drop(plan);
 
         // The first start hashes the weights, which can go on while they load.
-        let (model, cache) = std::thread::scope(|scope| {
+        let (models, cache) = std::thread::scope(|scope| {
             let open = |cache| PromptCache::open(cache, &settings.weights, &settings.compute);
             let cache = scope.spawn(move || settings.cache.as_ref().map(open).transpose());
             (
-                Model::load(&settings.weights[0], &placement),
+                Models::open(&settings.weights[0], assistant.as_ref(), &placement, Reading::Whole),
                 cache.join().expect("opening the cache does not panic"),
             )
         });
-        let model = Arc::new(model?);
+        let models = models?;
+        let model = Arc::clone(&models.target);
         let slots =
             Slots::new(Arc::clone(&model), settings.compute.clone(), settings.kv_reserve, most)?;
+        let speculator = match settings.speculation.mode {
+            Speculate::Off => None,
+            _ if slots.context().rollback_limit() == 0 => {
+                info!("speculation is off: this model's state cannot be rolled back cheaply");
+                None
+            }
+            _ => {
+                assistant
+                    .inspect(|assistant| info!("{} drafts whenever that pays", assistant.name()));
+                let draft = models.draft_context(&settings.compute, most.sequences)?;
+                Some(Speculator::new(
+                    &settings.speculation,
+                    slots.context(),
+                    draft,
+                    most.sequences,
+                )?)
+            }
+        };
         let vocab = model.vocab();
         Ok(Self {
             special: SpecialTokens {
@@ -58,6 +80,8 @@ impl Engine {
             running: Vec::new(),
             is_full: false,
             computed_tokens: 0,
+            device_time: Duration::ZERO,
+            speculator,
             events: Vec::new(),
             logs_requests: settings.logs_requests,
             model,

@@ -9,23 +9,25 @@ mod sampler;
 mod save;
 mod scheduler;
 mod sequence;
+mod step;
 pub mod worker;
 
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::Duration;
 
 use tracing::info;
 
 use self::memory::Memory;
-use self::scheduler::{Demand, Limits};
+pub use self::sampler::likeliest;
 pub use self::sequence::Job;
-use self::sequence::{Sequence, SpecialTokens, Step};
+use self::sequence::{Sequence, SpecialTokens};
 use crate::kv::SlotId;
 use crate::llama::Model;
 use crate::protocol::{
     Error, ErrorKind, Event, FinishReason, Ledger, ModelInfo, RequestId, SequenceState,
     SequenceUsage, Usage, per_second,
 };
+use crate::speculate::Speculator;
 
 pub struct Engine {
     model: Arc<Model>,
@@ -34,6 +36,7 @@ pub struct Engine {
     prefill_beside_decode: usize,
     kv_budget_bytes: u64,
     memory: Memory,
+    speculator: Option<Speculator>,
     /// In order of arrival; parked sequences wait here too.
     waiting: Vec<Sequence>,
     /// In order of admission.
@@ -44,6 +47,8 @@ pub struct Engine {
     logs_requests: bool,
     /// Since the start, for progress bars.
     pub computed_tokens: u64,
+    /// Spent in llama.cpp's decode, since the start.
+    pub device_time: Duration,
 }
 
 impl Engine {
@@ -78,11 +83,7 @@ impl Engine {
     pub fn step(&mut self) -> Vec<(RequestId, Event)> {
         self.make_room();
         self.admit();
-        let grants = self.plan();
-        if grants.iter().any(|&tokens| tokens > 0) {
-            self.compute(&grants);
-            self.computed_tokens += grants.iter().sum::<usize>() as u64;
-        }
+        self.compute();
         self.memory.save_idle(false);
         std::mem::take(&mut self.events)
     }
@@ -111,7 +112,8 @@ impl Engine {
     }
 
     pub fn ledger(&self) -> Ledger {
-        let mut ledger = self.memory.slots.ledger(self.kv_budget_bytes);
+        let drafter = self.speculator.as_ref().map_or_else(Vec::new, Speculator::usage);
+        let mut ledger = self.memory.slots.ledger(self.kv_budget_bytes, drafter);
         ledger.waiting_sequences = self.waiting.len();
         for parked in self.waiting.iter().filter(|sequence| sequence.was_parked()) {
             let kv_bytes = parked.snapshot.as_ref().map_or(0, |snapshot| snapshot.bytes());
@@ -127,6 +129,7 @@ impl Engine {
 
     /// For benchmarks: takes every idle sequence back to `length`, and returns their state's size.
     pub fn rewind(&mut self, length: usize) -> u64 {
+        self.speculator.iter_mut().for_each(Speculator::forget_replies);
         let slots = &mut self.memory.slots;
         let rewound = slots.idle().into_iter().map(|slot| {
             slots.rewind(slot, length);
@@ -135,83 +138,12 @@ impl Engine {
         rewound.sum()
     }
 
-    fn plan(&self) -> Vec<usize> {
-        let demand = |(slot, sequence): &(SlotId, Sequence)| {
-            let computed = self.memory.slots[*slot].tokens.len();
-            Demand {
-                pending: sequence.tokens.len() - computed,
-                stride: sequence.next_stop(computed) - computed,
-                decoding: sequence.is_decoding(computed),
-            }
-        };
-        let batch = self.memory.slots.context().batch_limit();
-        let limits = Limits { batch, prefill_beside_decode: self.prefill_beside_decode };
-        scheduler::plan(&self.running.iter().map(demand).collect::<Vec<_>>(), limits)
-    }
-
-    fn compute(&mut self, grants: &[usize]) {
-        let members: Vec<_> = (0..grants.len()).filter(|&at| grants[at] > 0).collect();
-        let (mut parts, mut decoded) = (Vec::new(), Vec::new());
-        for &at in &members {
-            let (slot, sequence) = &self.running[at];
-            let start = self.memory.slots[*slot].tokens.len();
-            let end = start + grants[at];
-            parts.push((
-                *slot,
-                &sequence.tokens[start..end],
-                usize::from(end == sequence.tokens.len()),
-            ));
-            decoded.push(sequence.is_decoding(start));
-        }
-        let started = Instant::now();
-        let outputs = match self.memory.slots.decode(&parts) {
-            Ok(outputs) => outputs,
-            Err(error) => return self.fail_step(&members, &error),
-        };
-        let step = Step {
-            took: started.elapsed(),
-            width: members.len(),
-            any_decoded: decoded.contains(&true),
-        };
-
-        let mut endings = Vec::new();
-        for ((at, mut output), decoded) in members.into_iter().zip(outputs).zip(decoded) {
-            let (slot, sequence) = &mut self.running[at];
-            sequence.count_step(step, grants[at], decoded);
-            self.memory.save_progress(*slot, sequence);
-            endings.extend(
-                output.next().and_then(|row| self.sample(at, row)).map(|ending| (at, ending)),
-            );
-        }
-        // From the back, so that the places of the others stay valid.
-        let mut failures = Vec::new();
-        for (at, ending) in endings.into_iter().rev() {
-            match ending {
-                Ok(reason) => self.finish(at, reason),
-                Err(error) => failures.push((self.running[at].1.job.id, error)),
-            }
-        }
-        failures.into_iter().for_each(|(id, error)| self.fail(id, error));
-    }
-
-    /// Takes a sequence's next token from a row of logits. Returns how it ended, if it did.
-    fn sample(&mut self, at: usize, row: usize) -> Option<Result<FinishReason, Error>> {
-        let (_, sequence) = &mut self.running[at];
-        if sequence.tokens.len() >= sequence.limit {
-            return Some(Ok(FinishReason::Length));
-        }
-        let logits = self.memory.slots.context().logits(row);
-        let advanced = sequence.advance(logits, &self.model.vocab(), &self.special);
-        let ending = advanced.map(|(delta, finish)| {
-            self.events.push((sequence.job.id, Event::Delta(delta)));
-            finish
-        });
-        ending.transpose()
-    }
-
     fn finish(&mut self, at: usize, reason: FinishReason) {
         let kv_bytes = self.memory.slots.context().state_bytes(self.running[at].0);
-        let Sequence { job, mut usage, .. } = self.leave(at);
+        let Sequence { job, mut usage, tokens, .. } = self.leave(at);
+        if let Some(speculator) = self.speculator.as_mut().filter(|_| job.request.cache_prompt) {
+            speculator.remember(&tokens[usage.prompt_tokens..]);
+        }
         usage.figures.kv_bytes = kv_bytes;
         usage.figures.execution_plan = match usage.figures.physical_execution_width {
             1 => "serial-c1".into(),
@@ -225,38 +157,32 @@ impl Engine {
     }
 
     fn leave(&mut self, at: usize) -> Sequence {
-        let (slot, mut sequence) = self.running.remove(at);
+        let (slot, mut sequence) = self.stop_running(at);
         self.memory.release(slot, &mut sequence);
         self.is_full = false;
         sequence
+    }
+
+    fn stop_running(&mut self, at: usize) -> (SlotId, Sequence) {
+        let (slot, sequence) = self.running.remove(at);
+        self.speculator.iter_mut().for_each(|speculator| speculator.release(slot));
+        (slot, sequence)
     }
 
     fn fail(&mut self, id: RequestId, error: Error) {
         self.cancel(id);
         self.events.push((id, Event::Failed(error)));
     }
-
-    fn fail_step(&mut self, members: &[usize], error: &anyhow::Error) {
-        tracing::error!("a decode step failed: {error}");
-        let failed: Vec<_> =
-            members.iter().map(|&at| (self.running[at].0, self.running[at].1.job.id)).collect();
-        failed.iter().for_each(|&(slot, _)| self.memory.clear(slot));
-        for (_, id) in failed {
-            self.fail(
-                id,
-                Error::new(
-                    ErrorKind::Internal,
-                    format!("the model could not compute a step: {error}"),
-                ),
-            );
-        }
-    }
 }
 
 fn log_request(id: RequestId, usage: &Usage) {
     let figures = &usage.figures;
+    let drafts = match usage.draft_tokens {
+        0 => String::new(),
+        drafted => format!(", {} of them from {drafted} drafted", usage.draft_tokens_accepted),
+    };
     info!(
-        "request {id}: {} prompt tokens, {}; computed {} at {:.0}/s; generated {} at {:.1}/s",
+        "request {id}: {} prompt tokens, {}; computed {} at {:.0}/s; generated {} at {:.1}/s{drafts}",
         usage.prompt_tokens,
         resume::describe_reuse(usage),
         figures.prefill_tokens,

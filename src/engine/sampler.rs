@@ -159,6 +159,10 @@ pub fn top(logits: &[f32], count: usize) -> Vec<Candidate> {
     kept
 }
 
+pub fn likeliest(logits: &[f32]) -> Token {
+    top(logits, 1).first().map_or(0, |best| best.token)
+}
+
 /// Subtracting this from a logit gives its logprob.
 pub fn log_sum_exp(logits: &[f32]) -> f32 {
     let max = logits.iter().copied().fold(f32::NEG_INFINITY, f32::max);

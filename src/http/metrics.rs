@@ -168,6 +168,7 @@ fn register_ledger(registry: &mut Registry, ledger: &Ledger) {
             ("weights", device.weights_bytes),
             ("compute", device.compute_bytes),
             ("kv", device.kv_bytes),
+            ("draft", device.draft_bytes),
         ];
         parts.map(|(part, bytes)| {
             ([label("device", &device.name), label("part", part)].concat(), bytes)

@@ -85,6 +85,11 @@ impl Slots {
         }
     }
 
+    /// Cells that nothing fills and nobody has been promised.
+    pub fn spare_cells(&self) -> usize {
+        self.context().shape().cells.saturating_sub(self.cells_needed())
+    }
+
     fn cells_needed(&self) -> usize {
         let planned = |slot: &Slot| slot.tokens.len().max(slot.reserved.unwrap_or(0));
         let to_come: usize = self.slots.iter().map(|slot| planned(slot) - slot.tokens.len()).sum();

@@ -28,9 +28,10 @@ pub fn kv_bytes(usage: &[DeviceUsage]) -> u64 {
 
 impl Slots {
     /// The engine adds what is outside the context: parked and waiting sequences.
-    pub fn ledger(&self, kv_budget_bytes: u64) -> Ledger {
+    pub fn ledger(&self, kv_budget_bytes: u64, drafter: Vec<DeviceUsage>) -> Ledger {
         let (context, shape) = (self.context(), self.context().shape());
         let mut devices = context.usage();
+        DeviceUsage::add_drafter(&mut devices, drafter);
         for usage in &mut devices {
             usage.free_bytes = device::free_bytes(&usage.name);
         }

@@ -2,10 +2,12 @@
 
 mod growth;
 mod ledger;
+mod models;
 mod placement;
 mod plan;
 mod slots;
 
+pub use models::{Assistant, Models};
 pub use placement::Budget;
 pub use plan::Plan;
 pub use slots::{Match, SlotId, Slots, Snapshot};

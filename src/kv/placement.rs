@@ -1,12 +1,11 @@
 //! Finds where a model's layers can go, by asking llama.cpp what each attempt would allocate.
 
-use std::sync::Arc;
-
 use anyhow::{Result, ensure};
 
 use super::growth::first_shape;
+use super::models::{Assistant, Models};
 use crate::device;
-use crate::llama::{self, Context, Gpu, Model, Placement, Shape};
+use crate::llama::{self, Gpu, Placement, Reading, Shape};
 use crate::protocol::{Compute, DeviceUsage, HOST, Settings};
 
 /// The memory that a model may take.
@@ -62,18 +61,24 @@ impl Budget {
 
 /// A model placed in imagination only.
 pub struct Sketch {
-    pub model: Arc<Model>,
+    pub models: Models,
     pub placement: Placement,
 }
 
 impl Sketch {
-    fn new(settings: &Settings, placement: Placement) -> Result<Self> {
-        Ok(Self { model: Arc::new(Model::sketch(&settings.weights[0], &placement)?), placement })
+    fn new(
+        settings: &Settings,
+        assistant: Option<&Assistant>,
+        placement: Placement,
+    ) -> Result<Self> {
+        Ok(Self {
+            models: Models::open(&settings.weights[0], assistant, &placement, Reading::Sketch)?,
+            placement,
+        })
     }
 
     pub fn usage(&self, compute: &Compute, shape: Shape) -> Result<Vec<DeviceUsage>> {
-        let compute = Compute { threads: 1, ..compute.clone() };
-        Ok(Context::new(&self.model, &compute, shape)?.usage())
+        self.models.usage(compute, shape, shape.sequences)
     }
 }
 
@@ -82,8 +87,12 @@ const LEAST_USEFUL_CONTEXT: usize = 8192;
 
 /// Keeps as much on the GPUs as leaves room for the context. Experts leave first, since few of
 /// them are read for each token; then whole layers. Flags that place layers are taken as given.
-pub fn place(settings: &Settings, budget: &Budget) -> Result<Sketch> {
-    let on_cpu = Sketch::new(settings, Placement::default())?;
+pub fn place(
+    settings: &Settings,
+    assistant: Option<&Assistant>,
+    budget: &Budget,
+) -> Result<Sketch> {
+    let on_cpu = Sketch::new(settings, assistant, Placement::default())?;
     let (given, cards) = (settings.tensor_split.len(), budget.gpus.len());
     ensure!(
         given == 0 || given == cards,
@@ -92,11 +101,12 @@ pub fn place(settings: &Settings, budget: &Budget) -> Result<Sketch> {
     if cards == 0 {
         return Ok(on_cpu);
     }
-    let model = &on_cpu.model;
+    let model = &on_cpu.models.target;
     let cells = settings.ctx_size.unwrap_or(LEAST_USEFUL_CONTEXT.min(model.trained_context()));
     let shape = first_shape(model, cells, 1);
     let search = Search {
         settings,
+        assistant,
         budget,
         shape: Shape { sequences: settings.parallel.unwrap_or(1), ..shape },
     };
@@ -129,6 +139,7 @@ pub fn place(settings: &Settings, budget: &Budget) -> Result<Sketch> {
 
 struct Search<'a> {
     settings: &'a Settings,
+    assistant: Option<&'a Assistant>,
     budget: &'a Budget,
     shape: Shape,
 }
@@ -137,7 +148,7 @@ impl Search<'_> {
     /// Shares the layers in proportion to memory, then moves some off any card that overflows.
     fn balance(&self, (gpu_layers, cpu_moe_layers): (u32, u32)) -> Result<(Sketch, bool)> {
         const ATTEMPTS: usize = 6;
-        let Self { settings, budget, shape } = *self;
+        let Self { settings, assistant, budget, shape } = *self;
         let room: Vec<_> =
             budget.gpus.iter().map(|gpu| budget.bytes(&gpu.name).max(1) as f32).collect();
         let is_fixed = !settings.tensor_split.is_empty() || room.len() == 1;
@@ -149,7 +160,7 @@ impl Search<'_> {
         for attempt in 1.. {
             let gpus = if gpu_layers == 0 { Vec::new() } else { budget.gpus.clone() };
             let placement = Placement { gpus, gpu_layers, cpu_moe_layers, shares: shares.clone() };
-            let sketch = Sketch::new(settings, placement)?;
+            let sketch = Sketch::new(settings, assistant, placement)?;
             let usage = sketch.usage(&settings.compute, shape)?;
             let taken = |gpu: &Gpu| {
                 usage.iter().find(|used| used.name == gpu.name).map_or(0, DeviceUsage::total_bytes)

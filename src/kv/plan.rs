@@ -2,9 +2,11 @@
 
 use anyhow::{Context as _, Result, bail};
 use bytesize::ByteSize;
+use tracing::{info, warn};
 
 use super::growth::first_shape;
 use super::ledger::{Rates, kv_bytes};
+use super::models::Assistant;
 use super::placement::{Budget, Sketch, place};
 use crate::device;
 use crate::llama::{Placement, Shape};
@@ -18,6 +20,7 @@ pub struct Plan {
     sketch: Sketch,
     settings: Settings,
     pub budget: Budget,
+    pub assistant: Option<Assistant>,
     /// The longest context of one request.
     pub context_tokens: usize,
     /// The largest shape that the context may grow to.
@@ -27,13 +30,38 @@ pub struct Plan {
 }
 
 impl Plan {
+    /// A drafter that nobody asked for is left out if it does not work, or if it is what pushes the
+    /// model off the GPU.
     pub fn new(settings: &Settings, budget: Budget) -> Result<Self> {
-        let sketch = place(settings, &budget)?;
+        let assisted = Assistant::choose(settings)
+            .and_then(|assistant| Self::with(settings, assistant, budget.clone()));
+        let is_good = |plan: &Self| {
+            plan.problem.is_none() && (plan.budget.gpus.is_empty() || plan.cpu_warning().is_none())
+        };
+        if settings.speculation.is_required
+            || assisted.as_ref().is_ok_and(|plan| plan.assistant.is_none() || is_good(plan))
+        {
+            return assisted;
+        }
+        let alone = Self::with(settings, None, budget)?;
+        match assisted {
+            Ok(plan) if plan.problem.is_none() && !is_good(&alone) => return Ok(plan),
+            Ok(_) => {
+                info!("drafting by lookup only: the drafter's memory is better spent on the model")
+            }
+            Err(error) => warn!("drafting by lookup only: {error:#}"),
+        }
+        Ok(alone)
+    }
+
+    fn with(settings: &Settings, assistant: Option<Assistant>, budget: Budget) -> Result<Self> {
+        let sketch = place(settings, assistant.as_ref(), &budget)?;
         let most = Shape { cells: Shape::CELL_STEP, sequences: settings.parallel.unwrap_or(1) };
         let mut plan = Self {
             sketch,
             settings: settings.clone(),
             budget,
+            assistant,
             context_tokens: 0,
             most,
             problem: None,
@@ -78,18 +106,22 @@ impl Plan {
     }
 
     pub fn layers(&self) -> u32 {
-        self.sketch.model.layers()
+        self.sketch.models.target.layers()
     }
 
     /// Stretched by `--rope-scale`, if that was given.
     pub fn trained_context(&self) -> usize {
-        (self.sketch.model.trained_context() as f32
+        (self.sketch.models.target.trained_context() as f32
             * self.settings.compute.rope_scale.unwrap_or(1.0)) as usize
     }
 
     /// What is allocated while one request of `tokens` runs.
     pub fn usage(&self, kv_type: KvType, tokens: usize) -> Result<Vec<DeviceUsage>> {
-        self.sketch.usage(&self.compute_with(kv_type), self.single_shape(tokens))
+        self.sketch.models.usage(
+            &self.compute_with(kv_type),
+            self.single_shape(tokens),
+            self.most.sequences,
+        )
     }
 
     pub fn kv_bytes_per_token(&self) -> Result<u64> {
@@ -131,7 +163,7 @@ impl Plan {
     }
 
     fn single_shape(&self, tokens: usize) -> Shape {
-        first_shape(&self.sketch.model, tokens, self.most.sequences)
+        first_shape(&self.sketch.models.target, tokens, self.most.sequences)
     }
 
     fn compute_with(&self, kv_type: KvType) -> Compute {

@@ -73,7 +73,7 @@ impl Slots {
         self.context.as_ref().expect("a resize always leaves a context")
     }
 
-    pub(super) fn context_mut(&mut self) -> &mut Context {
+    pub fn context_mut(&mut self) -> &mut Context {
         self.context.as_mut().expect("a resize always leaves a context")
     }
 
@@ -126,6 +126,14 @@ impl Slots {
             self.slots[id].tokens.extend_from_slice(tokens);
         }
         self.context_mut().decode(&mut batch).map(|()| outputs)
+    }
+
+    /// Drops all but the first `accepted` of the `drafted` tokens that ended the slot's last step.
+    /// After a failure the slot must be cleared.
+    pub fn reject(&mut self, id: SlotId, drafted: usize, accepted: usize) -> bool {
+        let length = self[id].tokens.len() - drafted + accepted;
+        self.slots[id].tokens.truncate(length);
+        self.context_mut().reject(id, length, accepted + 1)
     }
 
     pub fn clear(&mut self, id: SlotId) {

@@ -8,7 +8,7 @@ use anyhow::{Result, anyhow};
 use llama_cpp_sys_2 as sys;
 
 use super::backend::explained;
-use super::{Layout, Model, shim};
+use super::{Head, Layout, Model, shim};
 use crate::protocol::{Compute, FlashAttention, KvType, RopeScaling, Token};
 
 /// How much a context holds.
@@ -25,41 +25,81 @@ impl Shape {
 }
 
 pub struct Context {
-    pub(super) handle: NonNull<sys::llama_context>,
+    // Fields are dropped in this order, and each points into those after it.
+    pub(super) head: Option<Head>,
+    pub(super) handle: Handle,
+    pub(super) model: Arc<Model>,
     pub(super) layout: Layout,
     shape: Shape,
-    threads: *mut sys::ggml_threadpool,
-    pub(super) vocab_size: usize,
-    pub(super) logit_rows: usize,
-    /// The handle points into the model.
-    _model: Arc<Model>,
+}
+
+/// Owns a `llama_context`.
+pub(super) struct Handle {
+    pointer: NonNull<sys::llama_context>,
+    pub logits_bytes: u64,
+}
+
+impl Handle {
+    /// The result must be dropped before `model`.
+    pub fn new(model: &Model, params: sys::llama_context_params) -> Result<Self> {
+        // SAFETY: the model is alive.
+        let make = || NonNull::new(unsafe { sys::llama_init_from_model(model.as_ptr(), params) });
+        let pointer = explained(make)?;
+        // SAFETY: the pool is never freed, and a `Handle` cannot leave the thread that it belongs to.
+        unsafe {
+            sys::llama_attach_threadpool(
+                pointer.as_ptr(),
+                shim::lw_threads(params.n_threads),
+                null_mut(),
+            )
+        };
+        let logits = model.vocab().size() * params.n_outputs_max as usize;
+        Ok(Self { pointer, logits_bytes: (logits * size_of::<f32>()) as u64 })
+    }
+
+    pub fn as_ptr(&self) -> *mut sys::llama_context {
+        self.pointer.as_ptr()
+    }
+}
+
+impl Drop for Handle {
+    fn drop(&mut self) {
+        // SAFETY: it is freed once.
+        unsafe { sys::llama_free(self.as_ptr()) }
+    }
 }
 
 impl Context {
+    /// Rows of logits in a step beyond one for each sequence, for drafts and for scoring a prompt.
+    pub const SPARE_LOGIT_ROWS: usize = 64;
+
     pub fn new(model: &Arc<Model>, compute: &Compute, shape: Shape) -> Result<Self> {
         let params = params(compute, shape);
-        // SAFETY: the model is alive, and the result keeps it so.
-        let handle = explained(|| {
-            NonNull::new(unsafe { sys::llama_init_from_model(model.as_ptr(), params) })
-        })?;
+        let handle = Handle::new(model, params)?;
         // SAFETY: the handle was just made.
         let layout = Layout::from_shim(unsafe { shim::lw_memory_layout(handle.as_ptr()) });
-        let mut context = Self {
-            handle,
-            layout: layout.unwrap_or(Layout::Opaque),
-            shape,
-            threads: null_mut(),
-            vocab_size: model.vocab().size(),
-            logit_rows: params.n_outputs_max as usize,
-            _model: Arc::clone(model),
-        };
-        layout.ok_or_else(|| anyhow!("this model does not generate text token by token"))?;
-        // SAFETY: the pool is freed only after the context, in `drop`.
-        unsafe {
-            context.threads = shim::lw_threads_new(params.n_threads);
-            sys::llama_attach_threadpool(handle.as_ptr(), context.threads, null_mut());
-        }
-        Ok(context)
+        let layout =
+            layout.ok_or_else(|| anyhow!("this model does not generate text token by token"))?;
+        let head = model.head().map(|weights| Head::new(weights, &handle, params)).transpose()?;
+        Ok(Self { head, handle, model: Arc::clone(model), layout, shape })
+    }
+
+    pub fn head(&self) -> Option<&Head> {
+        self.head.as_ref()
+    }
+
+    pub fn head_mut(&mut self) -> Option<&mut Head> {
+        self.head.as_mut()
+    }
+
+    pub fn vocab_size(&self) -> usize {
+        self.model.vocab().size()
+    }
+
+    /// The most tokens that the device takes at once.
+    pub fn pass_limit(&self) -> usize {
+        // SAFETY: the handle is alive.
+        unsafe { sys::llama_n_ubatch(self.handle.as_ptr()) as usize }
     }
 
     pub fn shape(&self) -> Shape {
@@ -91,7 +131,11 @@ impl Context {
             let status = sys::llama_decode(self.handle.as_ptr(), view);
             sys::llama_synchronize(self.handle.as_ptr());
             (status == 0).then_some(())
-        })
+        })?;
+        if let Some(head) = &mut self.head {
+            head.follow(batch);
+        }
+        Ok(())
     }
 
     /// The logits after the token at `index` in the last batch, which must have asked for them.
@@ -100,17 +144,7 @@ impl Context {
         let row = unsafe { sys::llama_get_logits_ith(self.handle.as_ptr(), index as i32) };
         assert!(!row.is_null(), "token {index} did not ask for logits");
         // SAFETY: a row has a value for each token, and lasts until `decode`, which needs `&mut`.
-        unsafe { std::slice::from_raw_parts(row, self.vocab_size) }
-    }
-}
-
-impl Drop for Context {
-    fn drop(&mut self) {
-        // SAFETY: both are freed once, the context first since it uses the pool.
-        unsafe {
-            sys::llama_free(self.handle.as_ptr());
-            shim::lw_threads_free(self.threads);
-        }
+        unsafe { std::slice::from_raw_parts(row, self.vocab_size()) }
     }
 }
 
@@ -126,7 +160,8 @@ fn params(compute: &Compute, shape: Shape) -> sys::llama_context_params {
         n_batch: compute.batch_size as u32,
         n_ubatch: compute.ubatch_size as u32,
         // Left at its default, this reserves a row of logits for every token of a batch.
-        n_outputs_max: shape.sequences as u32,
+        n_outputs_max: (shape.sequences + Context::SPARE_LOGIT_ROWS) as u32,
+        n_rs_seq: compute.rollback as u32,
         n_threads: compute.threads as i32,
         n_threads_batch: compute.threads as i32,
         type_k: kv_type,
@@ -154,9 +189,9 @@ fn params(compute: &Compute, shape: Shape) -> sys::llama_context_params {
 /// The tokens of one step, from any number of sequences.
 #[derive(Default)]
 pub struct Batch {
-    tokens: Vec<Token>,
-    positions: Vec<i32>,
-    sequences: Vec<i32>,
+    pub(super) tokens: Vec<Token>,
+    pub(super) positions: Vec<i32>,
+    pub(super) sequences: Vec<i32>,
     wants_logits: Vec<i8>,
 }
 

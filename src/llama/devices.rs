@@ -59,7 +59,7 @@ pub fn free_bytes(name: &str) -> Option<u64> {
     devices().into_iter().find(|device| device.name == name).map(|device| device.memory_free as u64)
 }
 
-/// Adds a card that holds nothing and computes nothing, for `Model::sketch` to place layers on.
+/// Adds a card that holds nothing and computes nothing, for a sketched model to be placed on.
 pub fn imagine_gpu(name: &str, bytes: u64) -> Result<Gpu> {
     backend();
     let name = CString::new(name)?;

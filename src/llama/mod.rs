@@ -8,6 +8,7 @@
 mod backend;
 mod context;
 mod devices;
+mod head;
 mod model;
 mod quantize;
 mod shim;
@@ -19,7 +20,8 @@ mod vocab;
 pub use backend::{BINDINGS_VERSION, features, on_abort};
 pub use context::{Batch, Context, Shape};
 pub use devices::{Gpu, add_node, free_bytes, gpus, imagine_gpu, serve_node};
-pub use model::{Model, Placement};
+pub use head::Head;
+pub use model::{Model, Placement, Reading};
 pub use quantize::quantize;
 pub use state::Layout;
 pub use template::{Rendered, Template};

@@ -9,7 +9,7 @@ use llama_cpp_2::model::params::LlamaModelParams;
 use llama_cpp_sys_2 as sys;
 
 use super::backend::{backend, explained};
-use super::{Gpu, Vocab};
+use super::{Gpu, Vocab, shim};
 
 /// Which weights go to which device.
 #[derive(Debug, Clone, Default)]
@@ -23,19 +23,30 @@ pub struct Placement {
     pub shares: Vec<f32>,
 }
 
-pub struct Model(LlamaModel);
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Reading {
+    Whole,
+    /// Reads no weights and allocates nothing: its contexts only tell what they would take.
+    Sketch,
+}
+
+pub struct Model {
+    weights: LlamaModel,
+    has_own_head: bool,
+    side_head: Option<Box<Model>>,
+}
 
 impl Model {
-    pub fn load(path: &Path, placement: &Placement) -> Result<Self> {
-        Self::open(path, placement, LlamaModelParams::default())
-    }
-
-    /// Reads no weights and allocates nothing: its contexts only tell what they would take.
-    pub fn sketch(path: &Path, placement: &Placement) -> Result<Self> {
-        Self::open(path, placement, LlamaModelParams::default().with_no_alloc(true))
-    }
-
-    fn open(path: &Path, placement: &Placement, params: LlamaModelParams) -> Result<Self> {
+    /// Without `with_head`, an MTP head in the file is left unread.
+    pub fn open(
+        path: &Path,
+        placement: &Placement,
+        reading: Reading,
+        with_head: bool,
+    ) -> Result<Self> {
+        let params = LlamaModelParams::default()
+            .with_no_alloc(reading == Reading::Sketch)
+            .with_load_mtp(with_head);
         backend();
         let layers: Vec<_> = (0..placement.cpu_moe_layers).map(|layer| layer.to_string()).collect();
         let experts = format!(r"blk\.({})\.ffn_(up|down|gate|gate_up)_(ch|)exps", layers.join("|"));
@@ -51,33 +62,33 @@ impl Model {
             params.as_mut().add_cpu_buft_override(&experts);
         }
         explained(|| LlamaModel::load_from_file(backend(), path, &params).ok())
-            .map(Self)
+            .map(|weights| Self { weights, has_own_head: with_head, side_head: None })
             .with_context(|| format!("cannot load {}", path.display()))
     }
 
     pub(super) fn as_ptr(&self) -> *mut sys::llama_model {
         const { assert!(size_of::<LlamaModel>() == size_of::<*mut sys::llama_model>()) };
         // SAFETY: in the pinned release `LlamaModel` is a transparent wrapper of this pointer.
-        unsafe { std::mem::transmute_copy(&self.0) }
+        unsafe { std::mem::transmute_copy(&self.weights) }
     }
 
     pub fn vocab(&self) -> Vocab<'_> {
-        Vocab(self.0.vocab())
+        Vocab(self.weights.vocab())
     }
 
     /// A scalar from the GGUF's metadata.
     pub fn metadata<T: std::str::FromStr>(&self, key: &str) -> Option<T> {
-        self.0.meta_val_str(key).ok()?.parse().ok()
+        self.weights.meta_val_str(key).ok()?.parse().ok()
     }
 
     pub fn trained_context(&self) -> usize {
-        self.0.n_ctx_train() as usize
+        self.weights.n_ctx_train() as usize
     }
 
     /// How many layers can be placed, the output included.
     pub fn layers(&self) -> u32 {
         // SAFETY: the model is alive.
-        self.0.n_layer() + unsafe { sys::llama_model_n_layer_nextn(self.as_ptr()) } as u32 + 1
+        self.weights.n_layer() + unsafe { sys::llama_model_n_layer_nextn(self.as_ptr()) } as u32 + 1
     }
 
     pub fn has_experts(&self) -> bool {
@@ -87,7 +98,40 @@ impl Model {
 
     /// Whether each sequence costs memory even while it is empty.
     pub fn has_state_per_sequence(&self) -> bool {
-        self.window() > 0 || self.0.is_recurrent() || self.0.is_hybrid()
+        self.window() > 0 || self.has_recurrent_state()
+    }
+
+    pub(super) fn has_recurrent_state(&self) -> bool {
+        self.weights.is_recurrent() || self.weights.is_hybrid()
+    }
+
+    pub fn shares_vocabulary_with(&self, other: &Self) -> bool {
+        // SAFETY: both models are alive.
+        unsafe { shim::lw_vocabularies_match(self.as_ptr(), other.as_ptr()) }
+    }
+
+    /// Whether this file says that it has an MTP head which reads the hidden states of `target`.
+    pub fn is_head_for(&self, target: &Self) -> bool {
+        // SAFETY: both models are alive.
+        let fits = unsafe {
+            sys::llama_model_n_layer_nextn(self.as_ptr()) > 0
+                && sys::llama_model_n_embd_out(self.as_ptr())
+                    == sys::llama_model_n_embd_out(target.as_ptr())
+        };
+        fits && self.vocab().size() == target.vocab().size()
+    }
+
+    /// Every context of this model then has the head beside it.
+    pub fn attach_head(&mut self, head: Self) {
+        self.side_head = Some(Box::new(head));
+    }
+
+    pub(super) fn has_own_head(&self) -> bool {
+        self.has_own_head
+    }
+
+    pub(super) fn head(&self) -> Option<&Self> {
+        self.side_head.as_deref().or(self.has_own_head.then_some(self))
     }
 
     /// The width of the sliding window, or zero.

@@ -64,8 +64,33 @@ unsafe extern "C" {
         devices: *mut *mut ggml_backend_device,
     );
 
-    pub fn lw_threads_new(count: i32) -> *mut ggml_threadpool;
-    pub fn lw_threads_free(threads: *mut ggml_threadpool);
+    pub fn lw_threads(count: i32) -> *mut ggml_threadpool;
+
+    pub fn lw_vocabularies_match(target: *const llama_model, draft: *const llama_model) -> bool;
+    pub fn lw_head_new(
+        target: *mut llama_context,
+        head: *mut llama_context,
+        longest: i32,
+    ) -> *mut c_void;
+    pub fn lw_head_free(head: *mut c_void);
+    pub fn lw_head_clear(head: *mut c_void, sequence: i32);
+    pub fn lw_head_keep(head: *mut c_void, sequence: i32, kept: i32);
+    pub fn lw_head_follow(
+        head: *mut c_void,
+        tokens: *const i32,
+        positions: *const i32,
+        sequences: *const i32,
+        count: usize,
+    ) -> bool;
+    pub fn lw_head_draft(
+        head: *mut c_void,
+        tokens: *const i32,
+        positions: *const i32,
+        sequences: *const i32,
+        count: usize,
+        length: i32,
+        out: *mut i32,
+    );
 }
 
 /// Runs a shim function that answers through a callback, and returns its result and its answer.

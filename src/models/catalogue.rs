@@ -24,6 +24,8 @@ pub struct Entry {
     pub name: String,
     pub repo: String,
     pub quant: Option<String>,
+    /// A model that drafts for it, named as on the command line.
+    pub draft: Option<String>,
     /// The card that it is estimated to need; absent for models meant for a CPU.
     pub gpu_gb: Option<u64>,
     #[serde(default)]

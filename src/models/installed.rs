@@ -7,6 +7,7 @@ use anyhow::{Context as _, Result};
 use serde::{Deserialize, Serialize};
 use tracing::warn;
 
+use super::select;
 use crate::files;
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -79,7 +80,10 @@ impl Shelf {
             } else {
                 model.source.eq_ignore_ascii_case(source)
             };
-            same_source && quant.is_none_or(|quant| model.quant.eq_ignore_ascii_case(quant))
+            same_source
+                && quant.map_or(model.quant != select::HEAD, |quant| {
+                    model.quant.eq_ignore_ascii_case(quant)
+                })
         });
         Ok(all)
     }

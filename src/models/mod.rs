@@ -13,6 +13,8 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context as _, Result, bail, ensure};
 
+use tracing::warn;
+
 pub use self::catalogue::Catalogue;
 use self::hub::Repo;
 pub use self::installed::{Installed, Shelf};
@@ -63,6 +65,15 @@ impl Library {
             Source::Hub(repo) => (typed.to_owned(), self.on_hub(repo, quant)?),
         };
         Ok(Resolved { name, weights, sampling })
+    }
+
+    /// The drafter that the catalogue pairs with a model. The model serves without it if need be.
+    pub fn paired_draft(&self, typed: &str) -> Option<PathBuf> {
+        let draft = self.catalogue.get(split_quant(typed).0)?.draft.as_ref()?;
+        let resolved = self
+            .resolve(draft)
+            .inspect_err(|error| warn!("going without the drafter {draft}: {error:#}"));
+        resolved.ok()?.weights.into_iter().next()
     }
 
     /// The installed models that a name stands for; several, if it leaves the quant open.

@@ -1,11 +1,13 @@
 //! Picks a model's files out of a listing, by their names alone.
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context as _, Result, bail, ensure};
 
 use super::convert::Quant;
 
 /// Files with these marks accompany a model, and are never the model.
 const SIDE_FILES: [&str; 6] = ["mmproj", "imatrix", "mtp-", "eagle3-", "dflash-", "dspark-"];
+/// As a quant, this names the repository's MTP head.
+pub const HEAD: &str = "mtp";
 /// Without a quant, the first of these that the repository has.
 const PREFERRED: [&str; 4] = ["q4_k_m", "q4_0", "mxfp4", "q8_0"];
 const REQUIRED: [&str; 3] = ["config.json", "tokenizer.json", "tokenizer_config.json"];
@@ -25,6 +27,17 @@ impl Selection {
 }
 
 pub fn choose(names: &[String], quant: Option<&str>) -> Result<Selection> {
+    if quant.is_some_and(|quant| quant.eq_ignore_ascii_case(HEAD)) {
+        let heads =
+            names.iter().filter(|name| is_gguf(name) && file_name(name).starts_with("mtp-"));
+        let head = heads.min_by_key(|name| {
+            PREFERRED.iter().position(|tag| has_tag(name, tag)).unwrap_or(usize::MAX)
+        });
+        return Ok(Selection::Gguf {
+            files: parts(head.context("it has no mtp- file")?),
+            quant: HEAD.into(),
+        });
+    }
     let models: Vec<_> = names
         .iter()
         .filter(|name| is_gguf(name) && !is_side_file(name) && parts(name)[0] == **name)
@@ -107,10 +120,14 @@ fn split(name: &str) -> Option<(&str, u32, &str)> {
 
 /// The marks that end in a dash count only at the start, since `Model-MTP-Q4_0` is a model.
 fn is_side_file(path: &str) -> bool {
-    let name = path.rsplit('/').next().unwrap_or(path).to_lowercase();
+    let name = file_name(path);
     SIDE_FILES
         .iter()
         .any(|mark| if mark.ends_with('-') { name.starts_with(mark) } else { name.contains(mark) })
+}
+
+fn file_name(path: &str) -> String {
+    path.rsplit('/').next().unwrap_or(path).to_lowercase()
 }
 
 /// A tag is whole words of the name, so `Q4_K` is not in `Q4_K_M`, nor `F16` in `BF16`.
@@ -148,6 +165,7 @@ mod tests {
         assert_eq!(chosen(None).unwrap(), ["m.q4_k_m.GGUF"]);
         assert_eq!(chosen(Some("ud-q4_k_m")).unwrap(), ["m-UD-Q4_K_M.gguf"]);
         assert_eq!(chosen(Some("Q4_0")).unwrap(), ["m-MTP-Q4_0.gguf"]);
+        assert_eq!(chosen(Some("mtp")).unwrap(), ["mtp-m-Q4_0.gguf"]);
         assert_eq!(chosen(Some("q8_0")).unwrap().len(), 2);
     }
 

@@ -31,6 +31,8 @@ pub struct DeviceUsage {
     pub kv_bytes: u64,
     /// The part of `kv_bytes` that grows with slots, not tokens.
     pub fixed_state_bytes: u64,
+    /// All that a draft model or an MTP head takes, but for weights that are in the model's file.
+    pub draft_bytes: u64,
     /// What the device has left, where that was asked.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub free_bytes: Option<u64>,
@@ -38,7 +40,22 @@ pub struct DeviceUsage {
 
 impl DeviceUsage {
     pub fn total_bytes(&self) -> u64 {
-        self.weights_bytes + self.compute_bytes + self.kv_bytes
+        self.weights_bytes + self.compute_bytes + self.kv_bytes + self.draft_bytes
+    }
+
+    /// The device's account, which is opened if it is new.
+    pub fn named<'a>(devices: &'a mut Vec<Self>, name: &str) -> &'a mut Self {
+        let at = devices.iter().position(|known| known.name == name).unwrap_or_else(|| {
+            devices.push(Self { name: name.to_owned(), ..Self::default() });
+            devices.len() - 1
+        });
+        &mut devices[at]
+    }
+
+    pub fn add_drafter(devices: &mut Vec<Self>, drafter: Vec<Self>) {
+        for part in drafter {
+            Self::named(devices, &part.name).draft_bytes += part.total_bytes();
+        }
     }
 }
 

@@ -11,7 +11,9 @@ pub use error::{Error, ErrorKind};
 pub use event::{Delta, Event, FinishReason, Logprob, ModelInfo, Report, TokenLogprobs};
 pub use ledger::{DeviceUsage, HOST, Ledger, SequenceState, SequenceUsage};
 pub use request::{Chat, Command, Message, Prompt, Request, Role, Sampling, ToolCall};
-pub use settings::{CacheSettings, Compute, FlashAttention, KvType, RopeScaling, Settings};
+pub use settings::{
+    CacheSettings, Compute, FlashAttention, KvType, RopeScaling, Settings, Speculate, Speculation,
+};
 pub use usage::{Divergence, Figures, MissReason, Usage, millis, per_second};
 
 pub type Token = i32;

@@ -27,6 +27,7 @@ pub struct Settings {
     pub shrink_after: Duration,
     /// `None` keeps prompts in memory only.
     pub cache: Option<CacheSettings>,
+    pub speculation: Speculation,
     pub logs_requests: bool,
     /// Jinja source that replaces the model's template.
     pub chat_template: Option<String>,
@@ -40,6 +41,38 @@ pub struct CacheSettings {
     pub bytes: u64,
 }
 
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Speculation {
+    pub mode: Speculate,
+    /// A draft model, or an MTP head in a file of its own.
+    pub draft: Option<PathBuf>,
+    /// The user asked for this drafter, so it is an error if it cannot be used.
+    pub is_required: bool,
+    /// Always drafts this many tokens, instead of what pays.
+    pub length: Option<usize>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, ValueEnum)]
+#[serde(rename_all = "lowercase")]
+pub enum Speculate {
+    Auto,
+    Off,
+    Lookup,
+    Draft,
+    Mtp,
+}
+
+impl Settings {
+    pub fn with_speculation(mut self, mode: Speculate) -> Self {
+        /// Each costs another copy of every sequence's recurrent state.
+        const ROLLBACK: usize = 3;
+        self.speculation.mode = mode;
+        let has_room = self.compute.ubatch_size > 4 * ROLLBACK;
+        self.compute.rollback = if mode != Speculate::Off && has_room { ROLLBACK } else { 0 };
+        self
+    }
+}
+
 /// What every context of a model is made with.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Compute {
@@ -50,6 +83,8 @@ pub struct Compute {
     pub kv_type: KvType,
     pub rope_scaling: Option<RopeScaling>,
     pub rope_scale: Option<f32>,
+    /// How many tokens recurrent state can be taken back by.
+    pub rollback: usize,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, ValueEnum)]

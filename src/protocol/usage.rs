@@ -12,6 +12,8 @@ pub struct Usage {
     pub prompt_tokens: usize,
     pub cached_tokens: usize,
     pub completion_tokens: usize,
+    pub draft_tokens: usize,
+    pub draft_tokens_accepted: usize,
     pub figures: Figures,
 }
 

@@ -22,7 +22,9 @@ fn after_a_restart_every_family_reuses_what_chats_share() {
         let after_restart = |turns: &[&str]| {
             let (server, request) = (home.serve(""), chat(turns, 20));
             let reply = server.post(CHAT, &request);
-            assert_reply_within(0.02, &reply, &cold(&server, &request)); server.stop(); reply
+            assert_reply_within(0.02, &reply, &cold(&server, &request));
+            server.stop();
+            reply
         };
         let is_plain = family == Family::Plain;
         let opening = after_restart(&[&system, &first]);

@@ -10,5 +10,6 @@ mod guards;
 mod memory;
 mod placement;
 mod smollm2;
+mod speculation;
 mod support;
 mod sweep;

@@ -4,9 +4,19 @@ use crate::support::*;
 
 fn total(devices: &Value) -> u64 {
     let parts = |device: &Value| {
-        ["weights_bytes", "compute_bytes", "kv_bytes"].map(|part| number(&device[part]))
+        ["weights_bytes", "compute_bytes", "kv_bytes", "draft_bytes"]
+            .map(|part| number(&device[part]))
     };
     items(devices).iter().flat_map(parts).sum()
+}
+
+/// With just enough KV for `tokens`, over all requests together.
+fn serve_with_budget(home: &Home, tokens: u64, flags: &str) -> Server {
+    let flags = format!("--ctx-size {tokens} {flags}");
+    let ledger = home.serve(&flags).ledger();
+    let surplus =
+        (number(&ledger["kv_budget_tokens"]) - tokens) * number(&ledger["kv_bytes_per_token"]);
+    home.serve(&format!("{flags} --kv-budget {}", number(&ledger["kv_budget_bytes"]) - surplus))
 }
 
 #[test]
@@ -75,13 +85,7 @@ fn four_requests_finish_whole_under_a_budget_that_holds_fewer() {
         (Family::Hybrid, "1GB"),
     ] {
         let home = Home::of(family);
-        let budget = &home.json("plan tiny.gguf --ctx-size 2048")["kv_bytes"];
-        let slots_allowance = if family == Family::Plain { 0 } else { 100_000 };
-        let flags = format!(
-            "--kv-budget {} --parallel 4 --cache-size {cache}",
-            number(budget) + slots_allowance
-        );
-        let server = home.serve(&flags);
+        let server = serve_with_budget(&home, 2048, &format!("--parallel 4 --cache-size {cache}"));
         assert_eq!(server.ledger()["kv_budget_tokens"], 2048);
         let request = |seed| chat(&[&letters(seed, 771), ""], 400);
         let replies = at_once(0..4, |seed| server.post(CHAT, &request(seed)));
@@ -102,11 +106,7 @@ fn a_parked_sequence_resumes_without_recomputing() {
         [(Family::Plain, "0"), (Family::Plain, "1GB"), (Family::Delta, "0"), (Family::Delta, "1GB")]
     {
         let home = Home::of(family);
-        let flags = format!("--ctx-size 1024 --parallel 2 --cache-size {cache}");
-        let whole = number(&home.serve(&flags).ledger()["kv_budget_bytes"]);
-        let per_token =
-            number(&home.json(&format!("plan tiny.gguf {flags}"))["kv_bytes_per_token"]);
-        let server = home.serve(&format!("{flags} --kv-budget {}", whole - 1024 * per_token));
+        let server = serve_with_budget(&home, 1024, &format!("--parallel 2 --cache-size {cache}"));
         // One request, so that both replies start in the same step.
         let request = with(chat(&["", "hello"], 800), json!({"n": 2}));
         let reply = server.post(CHAT, &request);

@@ -33,8 +33,8 @@ pub struct Options {
 struct Sample {
     prefill_tokens: usize,
     prefill_ms: f64,
-    /// Each decode step.
-    steps_ms: Vec<f64>,
+    /// The tokens and the milliseconds of each decode step.
+    steps: Vec<(usize, f64)>,
     kv_bytes: u64,
 }
 
@@ -117,12 +117,13 @@ fn visit(
         received: Instant::now(),
     });
 
-    let (mut steps_ms, mut is_decoding) = (Vec::new(), false);
+    let (mut steps, mut is_decoding) = (Vec::new(), false);
     loop {
         let (started, computed) = (Instant::now(), engine.computed_tokens);
         let events = engine.step();
-        steps_ms.extend(is_decoding.then(|| millis(started.elapsed())));
-        bar.inc(engine.computed_tokens - computed);
+        let tokens = engine.computed_tokens - computed;
+        steps.extend(is_decoding.then(|| (tokens as usize, millis(started.elapsed()))));
+        bar.inc(tokens);
         for (_, event) in events {
             match event {
                 Event::Failed(error) => return Err(error.into()),
@@ -132,7 +133,7 @@ fn visit(
                     return Ok(Sample {
                         prefill_tokens,
                         prefill_ms,
-                        steps_ms,
+                        steps,
                         kv_bytes: engine.rewind(prompt.len()),
                     });
                 }
@@ -148,7 +149,13 @@ impl Sample {
     }
 
     fn decode_rate(&self, skipped_steps: usize) -> f64 {
-        let steps = &self.steps_ms[skipped_steps..];
-        per_second(steps.len(), steps.iter().sum())
+        per_second(
+            self.decoded(skipped_steps),
+            self.steps[skipped_steps..].iter().map(|step| step.1).sum(),
+        )
+    }
+
+    fn decoded(&self, skipped_steps: usize) -> usize {
+        self.steps[skipped_steps..].iter().map(|step| step.0).sum()
     }
 }

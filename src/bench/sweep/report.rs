@@ -45,7 +45,7 @@ impl Rates {
         Self {
             prefill_tps: spread(Sample::prefill_rate),
             gen_tps: spread(|sample| sample.decode_rate(0)),
-            gen_first_ms: spread(|sample| sample.steps_ms[0]),
+            gen_first_ms: spread(|sample| sample.steps[0].1),
             gen_steady_tps: spread(|sample| sample.decode_rate(1)),
         }
     }
@@ -58,7 +58,7 @@ impl Sweep {
             return table.print(format);
         }
         let mut report = describe_run(model, &self.settings);
-        report["settings"]["gen_tokens"] = json!(self.samples[0][0].steps_ms.len());
+        report["settings"]["gen_tokens"] = json!(self.samples[0][0].decoded(0));
         report["settings"]["repeat"] = json!(self.samples[0].len());
         report["kv_fit"] = self.kv_fit();
         report["rows"] = table.json();
@@ -85,10 +85,10 @@ impl Sweep {
                 Cell::count(frontier),
                 Cell::count(first.prefill_tokens),
                 Cell::Decimal(rates.prefill_tps.median),
-                Cell::count(first.steps_ms.len()),
+                Cell::count(first.decoded(0)),
                 Cell::Decimal(rates.gen_tps.median),
                 Cell::Decimal(rates.gen_first_ms.median),
-                Cell::count(first.steps_ms.len() - 1),
+                Cell::count(first.decoded(1)),
                 Cell::Decimal(rates.gen_steady_tps.median),
                 Cell::Count(first.kv_bytes),
             ]

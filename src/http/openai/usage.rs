@@ -11,6 +11,8 @@ pub fn report(choices: &[Usage], replies: usize) -> Value {
     let prompt_tokens: usize = prompts().map(|usage| usage.prompt_tokens).sum();
     let cached_tokens: usize = prompts().map(|usage| usage.cached_tokens).sum();
     let completion_tokens: usize = choices.iter().map(|usage| usage.completion_tokens).sum();
+    let drafted: usize = choices.iter().map(|usage| usage.draft_tokens).sum();
+    let accepted: usize = choices.iter().map(|usage| usage.draft_tokens_accepted).sum();
     let computed = prompt_tokens - cached_tokens;
 
     // Choices run in the same steps, so their times overlap rather than add up.
@@ -28,8 +30,8 @@ pub fn report(choices: &[Usage], replies: usize) -> Value {
             "cached_tokens": cached_tokens,
             "prompt_tokens_per_second": per_second(computed, prompt_ms),
             "completion_tokens_per_second": per_second(completion_tokens, predicted_ms),
-            "draft_tokens": 0,
-            "draft_tokens_accepted": 0,
+            "draft_tokens": drafted,
+            "draft_tokens_accepted": accepted,
             "longwick": figures,
         },
         "timings": {
@@ -42,8 +44,8 @@ pub fn report(choices: &[Usage], replies: usize) -> Value {
             "predicted_ms": predicted_ms,
             "predicted_per_token_ms": each(predicted_ms, completion_tokens),
             "predicted_per_second": per_second(completion_tokens, predicted_ms),
-            "draft_n": 0,
-            "draft_n_accepted": 0,
+            "draft_n": drafted,
+            "draft_n_accepted": accepted,
             "cache_restore_ms": figures.cache_restore_ms,
             "cache_snapshot_ms": figures.cache_snapshot_ms,
             "cache_disk_enqueue_ms": figures.cache_disk_enqueue_ms,

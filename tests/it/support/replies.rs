@@ -70,7 +70,7 @@ pub fn figures(reply: &Value) -> &Value {
 /// which the equal logprobs of the two choices show.
 #[track_caller]
 pub fn assert_same_reply(actual: &Value, expected: &Value) {
-assert_reply_within(TOLERANCE, actual, expected);
+    assert_reply_within(TOLERANCE, actual, expected);
 }
 
 #[track_caller]

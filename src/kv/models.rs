@@ -1,0 +1,122 @@
+//! The weights that serve one model: its own, and those of whatever drafts for it.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use anyhow::{Result, ensure};
+
+use crate::llama::{Context, Model, Placement, Reading, Shape};
+use crate::protocol::{Compute, DeviceUsage, Settings, Speculate};
+
+/// A draft model reads only the end of each sequence, so its context need not grow.
+const DRAFT_CELLS: usize = 4096;
+
+/// What drafts besides lookup, which needs no weights.
+#[derive(Debug, Clone, PartialEq)]
+pub enum Assistant {
+    OwnHead,
+    SideHead(PathBuf),
+    Draft(PathBuf),
+}
+
+pub struct Models {
+    pub target: Arc<Model>,
+    pub draft: Option<Arc<Model>>,
+}
+
+impl Assistant {
+    pub fn choose(settings: &Settings) -> Result<Option<Self>> {
+        let mode = settings.speculation.mode;
+        if matches!(mode, Speculate::Off | Speculate::Lookup) {
+            return Ok(None);
+        }
+        let sketch = |path, assistant| {
+            Models::open(path, assistant, &Placement::default(), Reading::Sketch)
+                .map(|models| models.target)
+        };
+        let target = sketch(&settings.weights[0], None)?;
+        if let Some(path) = &settings.speculation.draft {
+            let draft = sketch(path, None)?;
+            if mode != Speculate::Draft && draft.is_head_for(&target) {
+                return Ok(Some(Self::SideHead(path.clone())));
+            }
+            if mode != Speculate::Mtp {
+                ensure!(
+                    target.shares_vocabulary_with(&draft),
+                    "{} cannot draft for this model: their vocabularies differ",
+                    path.display()
+                );
+                return Ok(Some(Self::Draft(path.clone())));
+            }
+        }
+        ensure!(mode != Speculate::Draft, "--speculate draft needs --draft MODEL");
+        // Some files name a head that they lack, and llama.cpp leaves some kinds of head unread.
+        let weights = |model: &Arc<Model>| {
+            let context = Context::new(
+                model,
+                &settings.compute,
+                Shape { cells: Shape::CELL_STEP, sequences: 1 },
+            );
+            context.ok().map(|context| context.usage()[0].weights_bytes)
+        };
+        let has_head = target.is_head_for(&target)
+            && sketch(&settings.weights[0], Some(&Self::OwnHead))
+                .is_ok_and(|whole| weights(&whole) > weights(&target));
+        ensure!(
+            has_head || mode == Speculate::Auto,
+            "--speculate mtp needs a model with an MTP head, or its mtp- file as --draft"
+        );
+        Ok(has_head.then_some(Self::OwnHead))
+    }
+
+    pub fn name(&self) -> &'static str {
+        if matches!(self, Self::Draft(_)) { "the draft model" } else { "the MTP head" }
+    }
+}
+
+impl Models {
+    pub fn open(
+        path: &Path,
+        assistant: Option<&Assistant>,
+        placement: &Placement,
+        reading: Reading,
+    ) -> Result<Self> {
+        // A drafter runs several times a step, so all of it goes to the GPUs.
+        let whole = Placement { gpu_layers: u32::MAX >> 1, cpu_moe_layers: 0, ..placement.clone() };
+        let mut target =
+            Model::open(path, placement, reading, assistant == Some(&Assistant::OwnHead))?;
+        let mut draft = None;
+        match assistant {
+            Some(Assistant::SideHead(path)) => {
+                target.attach_head(Model::open(path, &whole, reading, true)?)
+            }
+            Some(Assistant::Draft(path)) => {
+                draft = Some(Arc::new(Model::open(path, &whole, reading, false)?))
+            }
+            Some(Assistant::OwnHead) | None => {}
+        }
+        Ok(Self { target: Arc::new(target), draft })
+    }
+
+    pub fn draft_context(&self, compute: &Compute, sequences: usize) -> Result<Option<Context>> {
+        let compute =
+            Compute { rollback: 0, rope_scaling: None, rope_scale: None, ..compute.clone() };
+        let shape = Shape { cells: DRAFT_CELLS, sequences };
+        self.draft.as_ref().map(|draft| Context::new(draft, &compute, shape)).transpose()
+    }
+
+    /// What they take with a context of this shape, and a draft context for `parallel` sequences.
+    pub fn usage(
+        &self,
+        compute: &Compute,
+        shape: Shape,
+        parallel: usize,
+    ) -> Result<Vec<DeviceUsage>> {
+        let compute = Compute { threads: 1, ..compute.clone() };
+        let mut usage = Context::new(&self.target, &compute, shape)?.usage();
+        if let Some(draft) = self.draft_context(&compute, parallel)? {
+            DeviceUsage::add_drafter(&mut usage, draft.usage());
+        }
+        Ok(usage)
+    }
+}

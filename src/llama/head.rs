@@ -1,0 +1,116 @@
+//! A multi-token prediction (MTP) head: a small context beside the target's, which drafts from the
+//! target's hidden states.
+
+use std::ffi::c_void;
+use std::ptr::NonNull;
+
+use anyhow::{Context as _, Result};
+use llama_cpp_sys_2 as sys;
+
+use super::context::Handle;
+use super::{Batch, Model, shim};
+use crate::protocol::Token;
+
+pub struct Head {
+    driver: NonNull<c_void>,
+    pub(super) context: Handle,
+    /// For each sequence, the length up to which the head has seen the target compute it.
+    followed: Vec<usize>,
+    /// Following costs a layer's work at every step, so a head that is of no use is put to sleep.
+    pub is_awake: bool,
+}
+
+impl Head {
+    pub const LONGEST_DRAFT: usize = 8;
+
+    /// The result must be dropped before `target` and `weights`.
+    pub(super) fn new(
+        weights: &Model,
+        target: &Handle,
+        params: sys::llama_context_params,
+    ) -> Result<Self> {
+        let sequences = params.n_seq_max;
+        let params = sys::llama_context_params {
+            ctx_type: sys::LLAMA_CONTEXT_TYPE_MTP,
+            ctx_other: target.as_ptr(),
+            n_rs_seq: 0,
+            n_outputs_max: sequences,
+            ..params
+        };
+        let context = Handle::new(weights, params).context("cannot start the MTP head")?;
+        // SAFETY: both contexts outlive the driver.
+        let driver = unsafe {
+            shim::lw_head_new(target.as_ptr(), context.as_ptr(), Self::LONGEST_DRAFT as i32)
+        };
+        let driver = NonNull::new(driver).context("llama.cpp cannot draft with this MTP head")?;
+        Ok(Self { driver, context, followed: vec![0; sequences as usize], is_awake: true })
+    }
+
+    pub fn has_followed(&self, sequence: usize, length: usize) -> bool {
+        self.followed[sequence] == length
+    }
+
+    /// `latest` holds one token for each sequence. Returns up to `length` more for each.
+    pub fn draft(&mut self, latest: &Batch, length: usize) -> Vec<Vec<Token>> {
+        const NONE: Token = -1;
+        let Batch { tokens, positions, sequences, .. } = latest;
+        assert!(sequences.iter().all(|&sequence| (sequence as usize) < self.followed.len()));
+        let mut drafts = vec![NONE; tokens.len() * length];
+        // SAFETY: the three arrays are equally long, and `drafts` has `length` places for each item.
+        unsafe {
+            shim::lw_head_draft(
+                self.driver.as_ptr(),
+                tokens.as_ptr(),
+                positions.as_ptr(),
+                sequences.as_ptr(),
+                tokens.len(),
+                length as i32,
+                drafts.as_mut_ptr(),
+            );
+        }
+        let given =
+            |row: &[Token]| row.iter().copied().take_while(|&token| token != NONE).collect();
+        drafts.chunks(length).map(given).collect()
+    }
+
+    /// For just after the target has computed `batch`.
+    pub(super) fn follow(&mut self, batch: &Batch) {
+        let Batch { tokens, positions, sequences, .. } = batch;
+        // SAFETY: the three arrays are equally long, and the target has accepted their ids.
+        let has_followed = self.is_awake
+            && unsafe {
+                shim::lw_head_follow(
+                    self.driver.as_ptr(),
+                    tokens.as_ptr(),
+                    positions.as_ptr(),
+                    sequences.as_ptr(),
+                    tokens.len(),
+                )
+            };
+        for (&sequence, &position) in sequences.iter().zip(positions) {
+            self.followed[sequence as usize] = if has_followed { position as usize + 1 } else { 0 };
+        }
+    }
+
+    /// The sequence is now `length` long, having kept `kept` of its tokens in the last batch.
+    pub(super) fn keep(&mut self, sequence: usize, length: usize, kept: usize) {
+        if self.followed[sequence] > length {
+            self.followed[sequence] = length;
+            // SAFETY: the driver is alive, and indexing has checked the sequence.
+            unsafe { shim::lw_head_keep(self.driver.as_ptr(), sequence as i32, kept as i32) }
+        }
+    }
+
+    pub(super) fn clear(&mut self, sequence: usize) {
+        self.followed[sequence] = 0;
+        // SAFETY: the driver is alive, and indexing has checked the sequence.
+        unsafe { shim::lw_head_clear(self.driver.as_ptr(), sequence as i32) }
+    }
+}
+
+impl Drop for Head {
+    fn drop(&mut self) {
+        // SAFETY: the driver is freed once, before its context.
+        unsafe { shim::lw_head_free(self.driver.as_ptr()) }
+    }
+}

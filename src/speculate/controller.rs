@@ -1,0 +1,112 @@
+//! Chooses the drafts that give the most tokens a second. Acceptance alone would mislead: a draft
+//! that is always right is still a loss if making and checking it costs more than plain steps.
+
+use super::costs::Curve;
+
+/// A gain smaller than this is within the error of the measurements.
+const LEAST_GAIN: f64 = 1.04;
+
+/// The chance of an event, weighted towards the latest trials.
+#[derive(Debug, Clone, Copy)]
+pub struct Odds {
+    hits: f64,
+    trials: f64,
+}
+
+/// What one drafter can propose in this step.
+pub struct Offer {
+    /// For each sequence and each place in its draft, the chance that the draft is right so far.
+    pub chances: Vec<Vec<f64>>,
+    /// The time to draft one place further, for all sequences together.
+    pub pass_ms: f64,
+}
+
+#[derive(Debug, PartialEq)]
+pub struct Choice {
+    pub lengths: Vec<usize>,
+    /// The expected rate, against that of a plain step.
+    pub gain: f64,
+}
+
+impl Odds {
+    pub fn new(prior: f64) -> Self {
+        const PRIOR_TRIALS: f64 = 4.0;
+        Self { hits: prior * PRIOR_TRIALS, trials: PRIOR_TRIALS }
+    }
+
+    pub fn learn(&mut self, is_hit: bool) {
+        const MEMORY: f64 = 0.98;
+        self.hits = self.hits * MEMORY + f64::from(is_hit);
+        self.trials = self.trials * MEMORY + 1.0;
+    }
+
+    pub fn chance(self) -> f64 {
+        self.hits / self.trials
+    }
+}
+
+/// The best lengths with at most `room` drafted tokens in all, if any beat a plain step.
+pub fn choose(offer: &Offer, curve: &Curve, room: usize) -> Option<Choice> {
+    let sequences = offer.chances.len();
+    let mut candidates: Vec<(usize, f64)> = (offer.chances.iter().enumerate())
+        .flat_map(|(sequence, chances)| chances.iter().map(move |&chance| (sequence, chance)))
+        .collect();
+    // Chances fall along a draft, so the likeliest tokens are always the starts of drafts.
+    candidates.sort_by(|a, b| b.1.total_cmp(&a.1));
+
+    let plain_rate = sequences as f64 / curve.millis(sequences);
+    let (mut lengths, mut passes, mut tokens) = (vec![0; sequences], 0, sequences as f64);
+    let mut best: Option<Choice> = None;
+    for (width, (sequence, chance)) in (sequences + 1..).zip(candidates).take(room) {
+        lengths[sequence] += 1;
+        passes = lengths[sequence].max(passes);
+        tokens += chance;
+        let gain = tokens / (curve.millis(width) + offer.pass_ms * passes as f64) / plain_rate;
+        if gain > best.as_ref().map_or(LEAST_GAIN, |best| best.gain) {
+            best = Some(Choice { lengths: lengths.clone(), gain });
+        }
+    }
+    best
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::speculate::costs::Costs;
+
+    /// Runs steps that cost 10 ms and `token_ms` a token, and returns the lengths that it settles on.
+    fn settled(token_ms: f64, pass_ms: f64, acceptances: &[f64]) -> Vec<usize> {
+        let chances = |&acceptance: &f64| (1..=8).map(|place| acceptance.powi(place)).collect();
+        let offer = Offer { chances: acceptances.iter().map(chances).collect(), pass_ms };
+        let (mut costs, sequences) = (Costs::default(), acceptances.len());
+        let mut lengths = Vec::new();
+        for _ in 0..20 {
+            let choice = costs.curve(100, sequences).and_then(|curve| choose(&offer, &curve, 64));
+            lengths = choice.map_or(vec![0; sequences], |choice| choice.lengths);
+            let width = sequences + lengths.iter().sum::<usize>();
+            costs.record(100, width, 10.0 + token_ms * width as f64);
+        }
+        lengths
+    }
+
+    #[test]
+    fn the_length_follows_the_cost_of_a_wider_step() {
+        assert_eq!(
+            [0.1, 3.0, 50.0].map(|token_ms| settled(token_ms, 0.0, &[0.7])),
+            [[8], [2], [0]]
+        );
+    }
+
+    #[test]
+    fn a_drafter_as_slow_as_its_target_is_not_used_however_right_it_is() {
+        assert_eq!(settled(1.0, 11.0, &[1.0]), [0]);
+        assert_eq!(settled(1.0, 1.0, &[1.0]), [8]);
+    }
+
+    #[test]
+    fn in_a_busy_batch_only_likely_drafts_are_worth_their_place() {
+        assert_eq!(settled(3.0, 0.0, &[0.5]), [1]);
+        assert_eq!(settled(3.0, 0.0, &[0.5; 8]), [0; 8]);
+        assert_eq!(settled(3.0, 0.0, &[0.5, 0.99, 0.5, 0.5]), [0, 8, 0, 0]);
+    }
+}

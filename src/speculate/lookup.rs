@@ -1,0 +1,159 @@
+//! Drafts by copying: what followed the same tokens in the prompt, the reply or a recent reply.
+//!
+//! Each token shows whether a guess would have been right, so this learns its odds without drafting.
+
+use super::automaton::Automaton;
+use super::controller::Odds;
+use crate::protocol::Token;
+
+/// Stands after each recent reply, so that no match or draft runs on into the next.
+pub const BOUNDARY: Token = -1;
+/// A long prompt is indexed over several steps, so that no reply pauses for it.
+const INDEXED_PER_STEP: usize = 8192;
+/// A copy that was interrupted may go on within this many tokens, of the source and of the reply.
+const LONGEST_GAP: usize = 8;
+/// A shorter match is chance, not a copy that is worth finding again.
+const SHORTEST_COPY: usize = 3;
+/// The odds of the next token before anything is learnt, by the shortest match that they apply to.
+const PRIORS: [(usize, f64); 7] =
+    [(1, 0.15), (2, 0.3), (3, 0.45), (4, 0.55), (6, 0.7), (10, 0.85), (20, 0.93)];
+const PRIOR_AFTER_A_GAP: f64 = 0.45;
+
+/// Where in the text the reply may be copying from.
+#[derive(Clone, Copy)]
+struct Guess {
+    next: usize,
+    /// How many tokens before that agree with the reply.
+    matched: usize,
+    /// It takes up a copy that was interrupted, so even a short match counts for much.
+    resumes: bool,
+}
+
+pub struct Lookup {
+    /// Recent replies, then the sequence.
+    text: Vec<Token>,
+    recent_length: usize,
+    automaton: Automaton,
+    indexed: usize,
+    longest: Option<Guess>,
+    copy: Option<Guess>,
+    /// Where a copy broke off, and how many tokens ago.
+    gap: Option<(usize, usize)>,
+    /// By match length, without a gap and after one.
+    odds: [[Odds; PRIORS.len()]; 2],
+}
+
+impl Lookup {
+    pub fn new(recent: Vec<Token>) -> Self {
+        let odds = |least: f64| PRIORS.map(|(_, prior)| Odds::new(prior.max(least)));
+        Self {
+            recent_length: recent.len(),
+            text: recent,
+            automaton: Automaton::new(),
+            indexed: 0,
+            longest: None,
+            copy: None,
+            gap: None,
+            odds: [odds(0.0), odds(PRIOR_AFTER_A_GAP)],
+        }
+    }
+
+    /// `tokens` extend those of the last call. Only the `reply` among them teaches it anything.
+    pub fn update(&mut self, tokens: &[Token], reply: usize) {
+        self.text.extend(&tokens[self.text.len() - self.recent_length..]);
+        for at in (self.indexed..self.text.len()).take(INDEXED_PER_STEP) {
+            if at + reply >= self.text.len() {
+                self.follow(at);
+            }
+            let repeat = self.automaton.push(self.text[at]);
+            self.longest = repeat.map(|repeat| Guess {
+                next: repeat.end,
+                matched: repeat.length,
+                resumes: false,
+            });
+            self.indexed += 1;
+        }
+    }
+
+    /// Up to `most` tokens, each with the chance that it and all before it are right.
+    pub fn propose(&self, most: usize) -> (Vec<Token>, Vec<f64>) {
+        let Some(guess) = self.best().filter(|_| self.indexed == self.text.len()) else {
+            return Default::default();
+        };
+        // A copy that catches up with itself is a loop.
+        let source = self.text[guess.next..].iter().cycle().take(most);
+        let mut chance = 1.0;
+        let with_chance = |(ahead, &token)| {
+            chance *= self.chance(Guess { matched: guess.matched + ahead, ..guess });
+            (token, chance)
+        };
+        source.take_while(|&&token| token != BOUNDARY).enumerate().map(with_chance).unzip()
+    }
+
+    /// Learns from the token at `at`, and moves the copy past it.
+    fn follow(&mut self, at: usize) {
+        let token = self.text[at];
+        for guess in [self.longest, self.copy.filter(|copy| copy.resumes)].into_iter().flatten() {
+            self.odds[usize::from(guess.resumes)][class(guess.matched)]
+                .learn(self.text[guess.next] == token);
+        }
+        let is_copy = |guess: &Guess| guess.matched >= SHORTEST_COPY;
+        let copying = self.copy.or(self.longest.filter(is_copy).filter(|_| self.gap.is_none()));
+        match copying {
+            Some(copy) if self.text[copy.next] == token => {
+                self.copy = Some(Guess { next: copy.next + 1, matched: copy.matched + 1, ..copy });
+                return;
+            }
+            Some(copy) => self.gap = Some((copy.next, 0)),
+            None => {}
+        }
+        self.copy = None;
+        if let Some((start, age)) = self.gap.take() {
+            match self.text[start..at].iter().take(LONGEST_GAP).position(|&source| source == token)
+            {
+                Some(skipped) => {
+                    self.copy = Some(Guess { next: start + skipped + 1, matched: 1, resumes: true })
+                }
+                None => self.gap = (age < LONGEST_GAP).then_some((start, age + 1)),
+            }
+        }
+    }
+
+    fn best(&self) -> Option<Guess> {
+        let guesses = [self.longest, self.copy].into_iter().flatten();
+        guesses.max_by(|&a, &b| self.chance(a).total_cmp(&self.chance(b)))
+    }
+
+    fn chance(&self, guess: Guess) -> f64 {
+        self.odds[usize::from(guess.resumes)][class(guess.matched)].chance()
+    }
+}
+
+fn class(matched: usize) -> usize {
+    PRIORS.partition_point(|&(shortest, _)| shortest <= matched) - 1
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn proposal(recent: &[Token], prompt: &[Token], reply: &[Token]) -> Vec<Token> {
+        let mut lookup = Lookup::new(recent.to_vec());
+        lookup.update(&[prompt, reply].concat(), reply.len());
+        lookup.propose(4).0
+    }
+
+    #[test]
+    fn it_copies_from_the_prompt_from_itself_and_from_recent_replies() {
+        assert_eq!(proposal(&[], &[1, 2, 3, 9, 2, 4, 5, 6, 7], &[1, 2]), [3, 9, 2, 4]);
+        assert_eq!(proposal(&[], &[9], &[1, 2, 1, 2]), [1, 2, 1, 2]);
+        assert_eq!(proposal(&[5, 6, 7, BOUNDARY], &[9], &[5]), [6, 7]);
+        assert!(proposal(&[], &[1, 2], &[3]).is_empty());
+    }
+
+    #[test]
+    fn a_copy_is_taken_up_again_after_a_dropped_number() {
+        let list = [10, 1, 2, 3, 4, 0, 11, 1, 5, 6, 7, 0, 12, 1, 8, 99];
+        assert_eq!(proposal(&[], &list, &[1, 2, 3, 4, 0, 1]), [5, 6, 7, 0]);
+    }
+}

@@ -1,0 +1,193 @@
+//! Drafts never change a reply. `--draft-length` makes the server draft whatever it costs, so that
+//! these tests do not depend on timing.
+
+use crate::support::*;
+
+fn drafts(reply: &Value) -> [u64; 2] {
+    ["draft_tokens", "draft_tokens_accepted"].map(|key| number(&reply["usage"][key]))
+}
+
+/// Each drafter, for each family that can have it. `other.gguf` has other weights.
+const DRAFTERS: [(Family, &str); 10] = [
+    (Family::Plain, "--speculate lookup"),
+    (Family::Window, "--speculate lookup"),
+    (Family::Hybrid, "--speculate lookup"),
+    (Family::Delta, "--speculate lookup"),
+    (Family::Plain, "--draft tiny.gguf"),
+    (Family::Plain, "--draft other.gguf"),
+    (Family::Window, "--draft tiny.gguf"),
+    (Family::Delta, "--draft tiny.gguf --speculate draft"),
+    (Family::Delta, "--speculate mtp"),
+    (Family::Delta, "--draft other.gguf"),
+];
+
+fn home(family: Family) -> Home {
+    let home = Home::of(family);
+    Tiny { seed: 8, ..Tiny::of(family) }.write(&home.path("other.gguf"));
+    home
+}
+
+/// Among three letters any drafter is often right, and often wrong.
+fn three_letters(request: Value) -> Value {
+    let bias: Value = (b'a'..=b'c').map(|byte| (vocab::token(byte).to_string(), 100)).collect();
+    with(request, json!({"logit_bias": bias}))
+}
+
+/// Keeps a random model from saying one letter for ever.
+const PENALTY: f64 = 0.5;
+
+/// With each chosen token's logprob as the sampler saw it, so that a near tie shows as one.
+fn after_penalty(reply: &Value) -> Value {
+    let (mut reply, mut seen) = (reply.clone(), Vec::new());
+    for token in reply["choices"][0]["logprobs"]["content"].as_array_mut().unwrap() {
+        let repeats = seen.iter().filter(|&id| *id == token["id"]).count() as f64;
+        token["logprob"] = json!(token["logprob"].as_f64().unwrap() - PENALTY * repeats);
+        seen.push(token["id"].clone());
+    }
+    reply
+}
+
+#[test]
+fn greedy_replies_and_their_logprobs_are_the_targets_own_across_growth_and_restore() {
+    for (family, drafter) in DRAFTERS {
+        let home = home(family);
+        let penalised = json!({"frequency_penalty": PENALTY});
+        let request = |seed| with(chat(&["", &letters(seed, 150)], 200), penalised.clone());
+        let plain = home.serve("--speculate off --cache-size 0");
+        let expected = [0, 1, 2].map(|seed| plain.post(CHAT, &request(seed)));
+        assert_eq!(drafts(&expected[0]), [0, 0]);
+        for is_restart in [false, true] {
+            let server = home.serve(&format!("{drafter} --draft-length 3 --kv-reserve 256"));
+            let mut replies = vec![server.post(CHAT, &request(0))];
+            replies.extend(at_once(1..3, |seed| server.post(CHAT, &request(seed))));
+            for (reply, expected) in replies.iter().zip(&expected) {
+                assert_same_reply(&after_penalty(reply), &after_penalty(expected));
+                assert!(drafts(reply)[0] > 100, "{family:?} {drafter}: {:?}", drafts(reply));
+                assert_eq!(cached(reply) > 150, is_restart);
+            }
+            assert!(!server.stop().contains("WARN"));
+        }
+    }
+}
+
+#[test]
+fn a_model_is_nearly_always_right_about_itself() {
+    for (family, drafter) in DRAFTERS.into_iter().filter(|(_, drafter)| drafter.contains("tiny")) {
+        let home = home(family);
+        let server = home.serve(&format!("{drafter} --draft-length 3"));
+        // A request that holds the reply to letters would make the two differ.
+        let request = with(
+            ask(&letters(0, 100)),
+            json!({"temperature": 0, "max_tokens": 100, "ignore_eos": true}),
+        );
+        let [drafted, accepted] = drafts(&server.post(CHAT, &request));
+        assert!(
+            accepted > 60 && accepted * 10 > drafted * 8,
+            "{family:?}: {accepted} of {drafted}"
+        );
+    }
+}
+
+#[test]
+fn sampling_keeps_its_distribution() {
+    const REPLIES: usize = 4 * 128;
+    let home = home(Family::Plain);
+    // How often each letter follows each, with other seeds on each side.
+    let pairs = |flags: &str, first_seed: u64| {
+        let (server, mut counts, mut accepted) = (home.serve(flags), [0.0f64; 9], 0);
+        for seed in (first_seed..).step_by(128).take(REPLIES / 128) {
+            let sampling = json!({"prompt": "abcabcaabbcc", "n": 128, "seed": seed, "temperature": 1.5, "top_p": 1, "min_p": 0, "max_tokens": 12});
+            let reply = server.post(COMPLETIONS, &three_letters(sampling));
+            accepted += drafts(&reply)[1];
+            for choice in items(&reply["choices"]) {
+                for pair in choice["text"].as_str().unwrap().as_bytes().windows(2) {
+                    counts[usize::from((pair[0] - b'a') * 3 + pair[1] - b'a')] += 1.0;
+                }
+            }
+        }
+        (counts, accepted)
+    };
+    let ((plain, _), (assisted, accepted)) =
+        (pairs("--speculate off", 0), pairs("--draft-length 3", 10_000));
+    assert!(accepted > REPLIES as u64);
+    let chi_square: f64 = plain.iter().zip(assisted).map(|(a, b)| (a - b).powi(2) / (a + b)).sum();
+    // The 99.9th percentile for eight degrees of freedom.
+    assert!(chi_square < 26.1, "{plain:?} against {assisted:?}");
+}
+
+#[test]
+fn nothing_follows_the_end_of_a_reply_in_the_reply_or_in_the_cache() {
+    const TEXT: &str = "One two three four five six seven eight.";
+    let model = Tiny::reciting(TEXT);
+    let whole = model.script.len() as u64 + 1;
+    for (more, text, tokens) in [
+        (json!({}), TEXT, whole),
+        (json!({"max_tokens": 5}), "One two th", 5),
+        (json!({"stop": "three"}), "One two ", 7),
+    ] {
+        let home = Home::with(&model);
+        let server = home.serve("--draft tiny.gguf --draft-length 8");
+        let reply = server.post(CHAT, &with(ask("go"), with(more, json!({"temperature": 0}))));
+        assert_eq!((content(&reply), number(&reply["usage"]["completion_tokens"])), (text, tokens));
+        assert!(drafts(&reply)[1] > 0);
+        server.stop();
+        assert_eq!(home.json("cache list")[0]["tokens"], prompt_tokens(&reply) + tokens - 1);
+    }
+}
+
+#[test]
+fn lookup_draws_on_recent_replies_unless_cache_prompt_is_false() {
+    let home = Home::with(&Tiny::reciting("No piece of this sentence comes twice."));
+    let server = home.serve("--draft-length 8");
+    let accepted = |cache_prompt| {
+        drafts(&server.post(CHAT, &with(ask("go"), json!({"cache_prompt": cache_prompt}))))[1]
+    };
+    assert_eq!(
+        [false, true, true, false].map(|caches| accepted(caches) > 10),
+        [false, false, true, false]
+    );
+}
+
+#[test]
+fn a_drafters_memory_is_in_the_plan_and_the_ledger() {
+    for (family, drafter) in [
+        (Family::Plain, "--draft other.gguf"),
+        (Family::Delta, ""),
+        (Family::Delta, "--draft other.gguf"),
+    ] {
+        let (home, flags) = (home(family), format!("{drafter} --ctx-size 512"));
+        let planned = number(&home.json(&format!("plan tiny.gguf {flags}"))["draft_bytes"]);
+        assert!(planned > 0);
+        assert_within(
+            0.05,
+            number(&home.serve(&flags).ledger()["devices"][0]["draft_bytes"]),
+            planned,
+        );
+    }
+}
+
+#[test]
+fn what_cannot_draft_says_why() {
+    let home = Home::of(Family::Recurrent);
+    assert_has(&home.serve("").log(), "cannot be rolled back");
+    Tiny::reciting(&letters(0, 1000)).write(&home.path("other.gguf"));
+    for (flags, cause) in [
+        ("--draft other.gguf", "vocabularies differ"),
+        ("--speculate draft", "needs --draft"),
+        ("--speculate mtp", "needs a model with an MTP head"),
+    ] {
+        assert_has(&home.fail(&format!("serve tiny.gguf --port 0 {flags}")), cause);
+    }
+}
+
+#[test]
+fn the_benchmarks_cover_each_drafter_and_count_drafted_tokens() {
+    let home = home(Family::Delta);
+    let report = home.json("bench speculation tiny.gguf --threads 1 --repeat 1 --gen-tokens 8 --cases open,list-edit --gpu-layers 0,all");
+    let rows = items(&report["rows"]);
+    assert_eq!(rows.len(), 2 * 3 * 2);
+    assert_eq!([0, 2, 4].map(|at| &rows[at]["drafter"]), ["lookup", "mtp", "auto"]);
+
+    let sweep = home.json("serve tiny.gguf --threads 1 --bench-ctx 64,128 --gen-tokens 32 --speculate lookup --draft-length 3");
+    assert_eq!([&sweep["rows"][1]["prefill_tokens"], &sweep["rows"][1]["gen_tokens"]], [64, 32]);
+}
