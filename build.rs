@@ -20,7 +20,9 @@ fn main() {
         ["ggml-rpc.cpp", "transport.cpp"].map(|file| source.join("ggml/src/ggml-rpc").join(file));
     build.clone().warnings(false).files(rpc).compile("longwick_rpc");
 
-    for file in ["chat.cpp", "head.cpp", "imagined_gpu.cpp", "memory.cpp", "threads.cpp"] {
+    for file in
+        ["chat.cpp", "grammar.cpp", "head.cpp", "imagined_gpu.cpp", "memory.cpp", "threads.cpp"]
+    {
         build.file(Path::new(SHIM).join(file));
     }
     build.compile("longwick_shim");

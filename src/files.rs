@@ -6,6 +6,7 @@ use std::path::Path;
 
 use anyhow::{Context as _, Result};
 use memmap2::Mmap;
+use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 /// Reads UTF-8 text, the same whether it was saved on Windows or not.
@@ -18,6 +19,17 @@ pub fn read_text(path: &Path) -> Result<String> {
 pub fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
     serde_json::from_str(&read_text(path)?)
         .with_context(|| format!("cannot parse {}", path.display()))
+}
+
+/// The file appears whole or not at all.
+pub fn write_json(path: &Path, value: &impl Serialize) -> Result<()> {
+    create_parent(path)?;
+    let write = || {
+        let staged = tempfile::NamedTempFile::new_in(path.parent().unwrap_or(path))?;
+        serde_json::to_writer_pretty(&staged, value)?;
+        anyhow::Ok(staged.persist(path)?)
+    };
+    write().map(drop).with_context(|| format!("cannot write {}", path.display()))
 }
 
 pub fn create_parent(path: &Path) -> Result<()> {

@@ -20,6 +20,7 @@ mod signals;
 mod speculate;
 #[cfg(test)]
 mod testing;
+mod tune;
 
 fn main() -> std::process::ExitCode {
     cli::main()

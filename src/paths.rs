@@ -10,6 +10,7 @@ pub struct Paths {
     pub catalogue: PathBuf,
     pub models: PathBuf,
     pub cache: PathBuf,
+    pub tuning: PathBuf,
 }
 
 impl Paths {
@@ -19,6 +20,7 @@ impl Paths {
                 catalogue: home.join("models.toml"),
                 models: home.join("models"),
                 cache: home.join("cache"),
+                tuning: home.join("tuning"),
             });
         }
         let usual = ProjectDirs::from("", "", "longwick")
@@ -27,6 +29,7 @@ impl Paths {
             catalogue: usual.config_dir().join("models.toml"),
             models: usual.data_dir().join("models"),
             cache: usual.cache_dir().to_owned(),
+            tuning: usual.data_dir().join("tuning"),
         })
     }
 }

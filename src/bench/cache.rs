@@ -9,10 +9,10 @@ use anyhow::{Result, ensure};
 use serde_json::json;
 use tracing::info;
 
-use super::plot::{self, Panel};
+use super::plot::{self, Line, Panel};
 use super::{Spread, describe_run, text};
 use crate::pool::Worker;
-use crate::protocol::{CacheSettings, Command, Event, Prompt, Request, Settings, Token, millis};
+use crate::protocol::{CacheSettings, Prompt, Request, Settings, Token, millis};
 use crate::report::{self, Cell, Format, Table};
 
 const COLUMNS: [&str; 7] = [
@@ -43,8 +43,7 @@ pub async fn run(
     lengths: &[usize],
     repeat: usize,
 ) -> Result<Report> {
-    std::fs::create_dir_all(beside)?;
-    let folder = tempfile::Builder::new().prefix("bench-").tempdir_in(beside)?;
+    let folder = super::scratch_folder(beside)?;
     let cache = Some(CacheSettings { folder: folder.path().to_owned(), bytes: u64::MAX });
     // With one slot, any other prompt pushes the measured one out to the disk.
     let settings = Settings { cache, parallel: Some(1), logs_requests: false, ..settings };
@@ -84,22 +83,18 @@ pub async fn run(
 /// Opens with its seed, so that it shares next to nothing with any other.
 async fn prompt(worker: &Arc<Worker>, length: usize, seed: u64) -> Result<Vec<Token>> {
     let text = format!("{seed}. {}", text::prose(length, seed));
-    let answer = worker.ask(Command::Tokenize(Prompt::Text { text, add_special: true })).await?;
-    let Event::Tokens(mut tokens) = answer else { unreachable!("tokenising gives tokens") };
+    let mut tokens = worker.tokenize(Prompt::Text { text, add_special: true }).await?;
     tokens.truncate(length);
     Ok(tokens)
 }
 
 /// The wait as the server sees it, and how many tokens were cached.
 async fn first_token(worker: &Arc<Worker>, prompt: &[Token]) -> Result<(f64, usize)> {
-    let request = Request { max_tokens: Some(1), ..Request::new(Prompt::Tokens(prompt.to_vec())) };
+    let request =
+        Request { max_tokens: Some(1), ..Request::new([Prompt::Tokens(prompt.to_vec())]) };
     let started = Instant::now();
-    let mut events = worker.send(Command::Generate(Box::new(request))).await?;
-    loop {
-        if let Event::Finished { usage, .. } = events.next().await? {
-            return Ok((millis(started.elapsed()), usage.cached_tokens));
-        }
-    }
+    let usage = super::finish(worker, request).await?;
+    Ok((millis(started.elapsed()), usage.cached_tokens))
 }
 
 fn spreads(trials: &[Trial]) -> [Spread; 4] {
@@ -141,7 +136,7 @@ impl Report {
                 .lengths
                 .iter()
                 .map(|(length, trials)| (*length as f64, spreads(trials)[case].median));
-            Panel { title, points: points.collect() }
+            Panel { title, lines: vec![Line { name: model.into(), points: points.collect() }] }
         };
         let panels: Vec<_> = titles.into_iter().enumerate().map(panel).collect();
         plot::write(path, &format!("{model}: time to first token"), "prompt, tokens", &panels)

@@ -1,16 +1,27 @@
 //! Measurements. They drive the same engine that serves.
 
 pub mod cache;
+pub mod client;
+pub mod concurrency;
+pub mod local;
+pub mod overhead;
+pub mod perplexity;
 mod plot;
+pub mod requests;
 pub mod speculation;
 pub mod sweep;
-mod text;
+pub mod text;
+
+use std::path::Path;
+use std::sync::Arc;
 
 use anyhow::Result;
+use clap::ValueEnum;
 use serde_json::{Value, json};
 
-use crate::protocol::Settings;
-use crate::report::{self, Format, Table};
+use crate::pool::Worker;
+use crate::protocol::{Command, Event, Request, Settings, Usage};
+use crate::report::{self, Cell, Format, Table};
 use crate::{device, llama};
 
 /// Repeated measurements of one figure.
@@ -31,6 +42,45 @@ impl Spread {
             median: values[last / 2].midpoint(values[last.div_ceil(2)]),
             min: values[0],
             max: values[last],
+        }
+    }
+}
+
+/// The items with their places, in reverse on every other repeat, so that a drift favours none.
+pub fn alternating<T>(items: &[T], repeat: usize) -> Vec<(usize, &T)> {
+    let mut order: Vec<_> = items.iter().enumerate().collect();
+    if repeat % 2 == 1 {
+        order.reverse();
+    }
+    order
+}
+
+/// The median, the lowest and the highest of the ratios of paired rates.
+fn speedup_cells(rates: &[f64], baseline: &[f64]) -> [Cell; 3] {
+    if rates.is_empty() || baseline.is_empty() {
+        return [Cell::Empty, Cell::Empty, Cell::Empty];
+    }
+    let ratios = Spread::of(rates.iter().zip(baseline).map(|(rate, baseline)| rate / baseline));
+    [ratios.median, ratios.min, ratios.max].map(Cell::Decimal)
+}
+
+/// As it is typed on the command line.
+fn name(value: impl ValueEnum) -> String {
+    value.to_possible_value().map_or_else(String::new, |value| value.get_name().to_owned())
+}
+
+/// For a cache that is deleted afterwards, on the same disk as the real one.
+fn scratch_folder(beside: &Path) -> Result<tempfile::TempDir> {
+    std::fs::create_dir_all(beside)?;
+    Ok(tempfile::Builder::new().prefix("bench-").tempdir_in(beside)?)
+}
+
+/// Runs a request of one choice to its end.
+async fn finish(worker: &Arc<Worker>, request: Request) -> Result<Usage> {
+    let mut events = worker.send(Command::Generate(Box::new(request))).await?;
+    loop {
+        if let Event::Finished { usage, .. } = events.next().await? {
+            return Ok(*usage);
         }
     }
 }

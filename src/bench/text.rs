@@ -51,7 +51,7 @@ const WHEN: [&str; 8] = [
     "and wrote it all down",
 ];
 
-pub fn sentences(seed: u64) -> impl Iterator<Item = String> {
+fn sentences(seed: u64) -> impl Iterator<Item = String> {
     let mut random = ChaCha8Rng::seed_from_u64(seed);
     std::iter::repeat_with(move || {
         let parts = [&WHO[..], &DID, &WHAT, &WHEN]

@@ -30,6 +30,7 @@ const SCHEMA: &str = "
     CREATE TRIGGER added AFTER INSERT ON entries BEGIN UPDATE total SET bytes = bytes + new.bytes; END;
     CREATE TRIGGER removed AFTER DELETE ON entries BEGIN UPDATE total SET bytes = bytes - old.bytes; END;
     CREATE TABLE weights (identity BLOB PRIMARY KEY, hash BLOB) WITHOUT ROWID;
+    CREATE TABLE notes (written_to INTEGER PRIMARY KEY, key BLOB NOT NULL UNIQUE, value BLOB);
     COMMIT;";
 
 macro_rules! select {
@@ -103,7 +104,7 @@ impl Index {
             self.0.query_row("PRAGMA integrity_check(1)", [], |row| row.get(0))?;
         let sums =
             "SELECT (SELECT bytes FROM total) IS (SELECT ifnull(sum(bytes), 0) FROM entries),
-            (SELECT count(hash) FROM weights), (SELECT count(*) FROM sqlite_schema)";
+            (SELECT count(hash) FROM weights), (SELECT max(written_to) FROM notes), (SELECT count(*) FROM sqlite_schema)";
         let adds_up: bool = self.0.query_row(sums, [], |row| row.get(0))?;
         Ok(match verdict.as_str() {
             "ok" if adds_up => None,
@@ -214,6 +215,22 @@ impl Index {
 
     pub fn remember_weights(&self, identity: Key, hash: Key) -> Result<()> {
         self.0.execute("INSERT OR REPLACE INTO weights VALUES (?1, ?2)", [identity, hash]).map(drop)
+    }
+
+    pub fn note(&self, key: Key) -> Result<Option<Vec<u8>>> {
+        self.0
+            .prepare_cached("SELECT value FROM notes WHERE key = ?1")?
+            .query_row([key], |row| row.get(0))
+            .optional()
+    }
+
+    /// A note's id counts the bytes of all notes so far, so the oldest can be dropped without a scan.
+    pub fn insert_note(&self, key: Key, value: &[u8], kept_bytes: u64) -> Result<()> {
+        let insert = "INSERT OR REPLACE INTO notes
+            VALUES ((SELECT ifnull(max(written_to), 0) FROM notes) + 64 + length(?2), ?1, ?2)";
+        self.0.execute(insert, params![key, value])?;
+        let trim = "DELETE FROM notes WHERE written_to < (SELECT max(written_to) FROM notes) - ?1";
+        self.0.execute(trim, [kept_bytes as i64]).map(drop)
     }
 
     /// The virtual-machine steps that lookups have taken on this connection.

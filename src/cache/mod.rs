@@ -5,6 +5,7 @@ mod fingerprint;
 mod index;
 mod key;
 mod lookup;
+mod notes;
 mod store;
 #[cfg(test)]
 mod tests;
@@ -21,9 +22,9 @@ use tracing::warn;
 
 use self::file::{Header, Kind};
 use self::index::Record;
-use self::key::Key;
-pub use self::key::{Chain, GRID};
+pub use self::key::{Chain, GRID, Key};
 pub use self::lookup::{Found, Trail};
+pub use self::notes::Notes;
 pub use self::store::Store;
 pub use self::writer::Ticket;
 use self::writer::{Task, Writer};

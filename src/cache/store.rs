@@ -88,6 +88,17 @@ impl Store {
         Ok(index.commit()?)
     }
 
+    /// Notes may take a small share of the cap; beyond it, the oldest go.
+    pub fn put_note(&self, key: Key, value: &[u8]) -> Result<()> {
+        let (_lock, share) = (self.lock()?, (self.cap / 64).min(32 << 20));
+        if value.len() as u64 <= share && self.make_room(value.len() as u64, None)? {
+            let index = self.index(true)?;
+            index.insert_note(key, value, share)?;
+            index.commit()?;
+        }
+        Ok(())
+    }
+
     /// Removes an entry, and all that continue it.
     pub fn discard(&self, key: Key) -> Result<()> {
         let _lock = self.lock()?;
@@ -104,6 +115,12 @@ impl Store {
 
     pub fn summaries(&self) -> Result<Vec<Summary>> {
         Ok(self.index(false)?.summaries()?)
+    }
+
+    /// Whether anything is stored for a model file of this name.
+    pub fn holds(&self, weights: &Path) -> bool {
+        let label = format!("{} (", weights.file_stem().unwrap_or_default().display());
+        self.summaries().is_ok_and(|held| held.iter().any(|held| held.model.starts_with(&label)))
     }
 
     pub fn used_bytes(&self) -> Result<u64> {
@@ -124,8 +141,9 @@ impl Store {
 
     /// Evicts leaves other than `spare` until `bytes` more fit. If they cannot, evicts nothing.
     pub(super) fn make_room(&self, bytes: u64, spare: Option<Key>) -> Result<bool> {
-        let overhead =
-            INDEX_HEADROOM + fs::metadata(self.index_path()).map_or(0, |index| index.len());
+        // The last write may have used some of the headroom, which is no reason to evict now.
+        let headroom = if bytes == 0 { INDEX_HEADROOM / 2 } else { INDEX_HEADROOM };
+        let overhead = headroom + fs::metadata(self.index_path()).map_or(0, |index| index.len());
         let Some(room) = self.cap.saturating_sub(overhead).checked_sub(bytes) else {
             return Ok(false);
         };

@@ -17,6 +17,7 @@ const QUEUE_BYTES: usize = 256 << 20;
 pub enum Task {
     Put(Header, Arc<Vec<u8>>),
     CountReuse(Vec<Key>),
+    Note(Key, Vec<u8>),
     Discard(Key),
     Repair,
 }
@@ -73,15 +74,20 @@ impl Writer {
         drop(self.0.when(|queue| queue.done >= ticket));
     }
 
+    /// Waits for every task so far.
+    pub fn flush(&self) {
+        drop(self.0.when(|queue| queue.done == queue.submitted));
+    }
+
     pub fn is_losing_entries(&self) -> bool {
         self.0.when(|_| true).losing
     }
 }
 
-/// Finishes every task first.
+/// The thread finishes every task first.
 impl Drop for Writer {
     fn drop(&mut self) {
-        self.0.when(|queue| queue.done == queue.submitted).closed = true;
+        self.0.when(|_| true).closed = true;
         self.0.changed.notify_all();
     }
 }
@@ -132,6 +138,7 @@ impl Task {
         match self {
             Self::Put(header, payload) => return store.put(header, payload),
             Self::CountReuse(keys) => store.count_reuse(keys)?,
+            Self::Note(key, value) => store.put_note(*key, value)?,
             Self::Discard(key) => store.discard(*key)?,
             Self::Repair => drop(store.repair()?),
         }

@@ -6,13 +6,14 @@ pub struct ReplyText {
     partial: Vec<u8>,
     /// Text that may turn out to be the start of a stop string.
     held: String,
-    stopped: bool,
+    /// The stop string that ended it.
+    pub stopped_at: Option<String>,
 }
 
 impl ReplyText {
     pub fn new(mut stops: Vec<String>) -> Self {
         stops.retain(|stop| !stop.is_empty());
-        Self { stops, partial: Vec::new(), held: String::new(), stopped: false }
+        Self { stops, partial: Vec::new(), held: String::new(), stopped_at: None }
     }
 
     /// Adds a token's bytes, and returns the text that is now final.
@@ -22,9 +23,10 @@ impl ReplyText {
         self.held += &String::from_utf8_lossy(&self.partial[..whole]);
         self.partial.drain(..whole);
 
-        if let Some(stop) = self.stops.iter().filter_map(|stop| self.held.find(stop)).min() {
-            self.stopped = true;
-            self.held.truncate(stop);
+        let found = self.stops.iter().filter_map(|stop| Some((self.held.find(stop)?, stop)));
+        if let Some((start, stop)) = found.min() {
+            self.stopped_at = Some(stop.clone());
+            self.held.truncate(start);
             return self.finish();
         }
         let may_stop =
@@ -33,8 +35,8 @@ impl ReplyText {
         self.held.drain(..hold_from.unwrap_or(self.held.len())).collect()
     }
 
-    pub fn stopped(&self) -> bool {
-        self.stopped
+    pub fn is_between_characters(&self) -> bool {
+        self.partial.is_empty()
     }
 
     /// Releases the held text. Half a character is dropped, since it is not text.
@@ -61,7 +63,7 @@ mod tests {
         let mut text = String::new();
         for piece in pieces {
             text += &reply.push(piece);
-            if reply.stopped() {
+            if reply.stopped_at.is_some() {
                 break;
             }
         }

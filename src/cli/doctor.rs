@@ -9,21 +9,12 @@ use crate::{device, llama, report};
 pub fn run(paths: &Paths) -> Result<()> {
     let memory = |free, total| format!("{} free of {}", ByteSize(free), ByteSize(total));
     let (ram, gpus) = (device::ram(), llama::gpus());
-    let back_ends = [
-        ("CPU", true),
-        ("RPC", true),
-        ("CUDA", cfg!(feature = "cuda")),
-        ("Vulkan", cfg!(feature = "vulkan")),
-        ("Metal", device::HAS_METAL),
-    ];
-    let back_ends: Vec<_> =
-        back_ends.iter().filter(|(_, is_built)| *is_built).map(|(name, _)| *name).collect();
     let mut lines = vec![
         (
             "longwick",
             format!("{}, with llama-cpp-2 {}", env!("CARGO_PKG_VERSION"), llama::BINDINGS_VERSION),
         ),
-        ("back ends", back_ends.join(", ")),
+        ("back ends", device::back_ends().join(", ")),
         ("built with", llama::features().to_owned()),
         ("system", device::os_name()),
         (

@@ -7,6 +7,7 @@ use anyhow::{Result, ensure};
 use bytesize::ByteSize;
 use clap::Args;
 use clap::builder::RangedU64ValueParser;
+use tracing::info;
 
 use crate::cache::Store;
 use crate::models::{Library, Resolved};
@@ -16,6 +17,7 @@ use crate::protocol::{
 };
 use crate::report::Format;
 use crate::speculate::LONGEST_DRAFT;
+use crate::tune::Tuning;
 use crate::{device, files};
 
 pub const MODEL_HELP: &str =
@@ -47,6 +49,9 @@ pub struct EngineFlags {
     /// KV for all requests together, such as 4GiB [default: what the memory allows]
     #[arg(long, value_name = "SIZE", value_parser = size)]
     kv_budget: Option<u64>,
+    /// RAM for all models together [default: nine tenths of what is free]
+    #[arg(long, value_name = "SIZE", value_parser = size)]
+    ram_budget: Option<u64>,
     /// KV that is allocated at the start and never given back
     #[arg(long, value_name = "TOKENS", default_value_t = 512, value_parser = count(1, MOST_TOKENS))]
     kv_reserve: usize,
@@ -70,17 +75,18 @@ pub struct EngineFlags {
     #[arg(long, value_name = "HOST:PORT", value_delimiter = ',', help_heading = "Placement")]
     rpc: Vec<String>,
 
-    /// CPU threads [default: one for each physical core]
+    /// CPU threads [default: one for each physical core, or as tuned]
     #[arg(long, short = 't', value_name = "N", value_parser = count(1, 512), help_heading = "Computing")]
     threads: Option<usize>,
     /// Most tokens in one step [default: --ubatch-size]
     #[arg(long, alias = "max-num-batched-tokens", value_name = "TOKENS", value_parser = count(1, 1 << 16), help_heading = "Computing")]
     batch_size: Option<usize>,
-    /// Most tokens that the device takes at once
-    #[arg(long, value_name = "TOKENS", default_value_t = 512, value_parser = count(1, 1 << 16), help_heading = "Computing")]
-    ubatch_size: usize,
-    #[arg(long, value_enum, ignore_case = true, num_args = 0..=1, default_missing_value = "on", default_value_t = FlashAttention::Auto, help_heading = "Computing")]
-    flash_attn: FlashAttention,
+    /// Most tokens that the device takes at once [default: 512, or as tuned]
+    #[arg(long, value_name = "TOKENS", value_parser = count(1, 1 << 16), help_heading = "Computing")]
+    ubatch_size: Option<usize>,
+    /// [default: auto, or as tuned]
+    #[arg(long, value_enum, ignore_case = true, num_args = 0..=1, default_missing_value = "on", help_heading = "Computing")]
+    flash_attn: Option<FlashAttention>,
     /// How to stretch the context past its trained length [default: as the model says]
     #[arg(long, value_enum, ignore_case = true, help_heading = "Computing")]
     rope_scaling: Option<RopeScaling>,
@@ -127,7 +133,20 @@ impl EngineFlags {
     /// Checks the flags, then fetches the model if need be. Returns its name and its settings.
     pub fn resolve(&self, model: &str, paths: &Paths) -> Result<(String, Settings)> {
         ensure!(self.gpu_layers.len() < 2, "only `bench speculation` takes a list of --gpu-layers");
-        self.settings(model, paths)
+        self.settings(model, paths, true)
+    }
+
+    pub fn resolve_untuned(&self, model: &str, paths: &Paths) -> Result<(String, Settings)> {
+        self.settings(model, paths, false)
+    }
+
+    /// Of the settings that can be tuned, those that flags give.
+    pub fn given(&self) -> Tuning {
+        Tuning {
+            threads: self.threads,
+            ubatch_size: self.ubatch_size,
+            flash_attention: self.flash_attn,
+        }
     }
 
     /// Settings for each value of `--gpu-layers`.
@@ -136,7 +155,7 @@ impl EngineFlags {
         model: &str,
         paths: &Paths,
     ) -> Result<(String, Vec<Settings>)> {
-        let (name, settings) = self.settings(model, paths)?;
+        let (name, settings) = self.settings(model, paths, true)?;
         let layers =
             if self.gpu_layers.is_empty() { &[Layers(None)][..] } else { &self.gpu_layers };
         Ok((
@@ -148,8 +167,8 @@ impl EngineFlags {
         ))
     }
 
-    fn settings(&self, model: &str, paths: &Paths) -> Result<(String, Settings)> {
-        let compute = self.compute()?;
+    fn settings(&self, model: &str, paths: &Paths, is_tuned: bool) -> Result<(String, Settings)> {
+        let mut compute = self.compute(self.given())?;
         let shares = &self.tensor_split;
         let are_shares = shares.iter().all(|share| (0.0..f32::MAX).contains(share))
             && shares.iter().any(|&share| share > 0.0);
@@ -165,6 +184,12 @@ impl EngineFlags {
 
         let library = Library::open(paths)?;
         let Resolved { name, weights, sampling } = library.resolve(model)?;
+        let tuning =
+            Tuning::load(&Tuning::path(&paths.tuning, &weights[0])).usable_with(self.kv_type);
+        if is_tuned && tuning != Tuning::default() {
+            compute = self.compute(self.given().or(tuning))?;
+            info!("using the settings that `longwick tune` found for {name}");
+        }
         let mode = self.speculate.unwrap_or(Speculate::Auto);
         let draft = match &self.draft {
             _ if matches!(mode, Speculate::Off | Speculate::Lookup) => None,
@@ -183,6 +208,8 @@ impl EngineFlags {
             nodes: self.rpc.clone(),
             gpu_memory_utilization: self.gpu_memory_utilization,
             kv_budget_bytes: self.kv_budget,
+            ram_budget_bytes: self.ram_budget,
+            neighbours_bytes: None,
             kv_reserve: self.kv_reserve,
             shrink_after: self.kv_shrink_after,
             cache: self.cache_settings(paths),
@@ -194,6 +221,10 @@ impl EngineFlags {
         Ok((name, settings.with_speculation(mode)))
     }
 
+    pub fn names_a_draft(&self) -> bool {
+        self.draft.is_some()
+    }
+
     /// Turns speculation off unless a flag asks for it.
     pub fn plain_by_default(&mut self) {
         if self.draft.is_none() && self.draft_length.is_none() {
@@ -201,9 +232,10 @@ impl EngineFlags {
         }
     }
 
-    fn compute(&self) -> Result<Compute> {
+    fn compute(&self, tuning: Tuning) -> Result<Compute> {
+        let ubatch_size = tuning.ubatch_size.unwrap_or(512);
         ensure!(
-            self.kv_type == KvType::F16 || self.flash_attn != FlashAttention::Off,
+            self.kv_type == KvType::F16 || self.flash_attn != Some(FlashAttention::Off),
             "--kv-type {} needs flash attention; drop `--flash-attn off`, or use --kv-type f16",
             self.kv_type.name()
         );
@@ -212,16 +244,16 @@ impl EngineFlags {
             "--rope-scale must be from 1 to 1024"
         );
         let parallel = self.parallel.unwrap_or(1);
-        let batch_size = self.batch_size.unwrap_or(self.ubatch_size.max(parallel));
+        let batch_size = self.batch_size.unwrap_or(ubatch_size.max(parallel));
         ensure!(
             batch_size >= parallel,
             "--batch-size must be at least --parallel, since each request adds a token to a step"
         );
         Ok(Compute {
-            threads: self.threads.unwrap_or_else(device::default_threads),
+            threads: tuning.threads.unwrap_or_else(device::default_threads),
             batch_size,
-            ubatch_size: self.ubatch_size.min(batch_size),
-            flash_attention: self.flash_attn,
+            ubatch_size: ubatch_size.min(batch_size),
+            flash_attention: tuning.flash_attention.unwrap_or(FlashAttention::Auto),
             kv_type: self.kv_type,
             rope_scaling: self.rope_scaling,
             rope_scale: self.rope_scale,

@@ -4,13 +4,16 @@ mod bench;
 mod cache;
 mod doctor;
 mod flags;
+mod manual;
 mod models;
 mod node;
 mod plan;
 mod run;
 mod serve;
+mod tune;
 
 use std::io::{self, IsTerminal};
+use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::Result;
@@ -19,6 +22,7 @@ use tracing::Level;
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
 
+use crate::device;
 use crate::paths::{Paths, variable};
 
 #[derive(Parser)]
@@ -34,7 +38,7 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
-    /// Serve a model over HTTP, or sweep its context with --bench-ctx
+    /// Serve models over HTTP, or sweep one's context with --bench-ctx
     Serve(serve::Args),
     /// Answer one prompt, or chat in the terminal
     Run(run::Args),
@@ -51,10 +55,17 @@ enum Command {
     /// Take other measurements
     #[command(subcommand)]
     Bench(bench::Command),
+    /// Find the fastest settings for a model on this machine, for `serve` to use
+    Tune(tune::Args),
     /// Report devices, drivers and this build's abilities
     Doctor,
     /// Lend this machine's devices to a server elsewhere
     Node(node::Args),
+    /// Print the completions for a shell
+    Completions { shell: clap_complete::Shell },
+    /// Write the man pages into a folder
+    #[command(hide = true)]
+    Manual { folder: PathBuf },
     #[command(hide = true)]
     Worker,
 }
@@ -79,6 +90,7 @@ pub fn main() -> ExitCode {
 
 fn run(command: Command) -> Result<()> {
     start_log()?;
+    device::check_instructions()?;
     let paths = Paths::from_env()?;
     match command {
         Command::Serve(args) => serve::run(args, &paths),
@@ -89,6 +101,9 @@ fn run(command: Command) -> Result<()> {
         Command::Plan(args) => plan::run(&args, &paths),
         Command::Cache(args) => cache::run(&args, &paths),
         Command::Bench(command) => bench::run(&command, &paths),
+        Command::Tune(args) => tune::run(&args, &paths),
+        Command::Completions { shell } => manual::completions(shell),
+        Command::Manual { folder } => manual::write_pages(&folder),
         Command::Doctor => doctor::run(&paths),
         Command::Node(args) => node::run(&args),
         Command::Worker => crate::engine::worker::run(),

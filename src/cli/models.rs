@@ -5,6 +5,7 @@ use bytesize::ByteSize;
 use tracing::info;
 
 use super::flags::{MODEL_HELP, Output};
+use crate::llama;
 use crate::models::Library;
 use crate::paths::Paths;
 use crate::report::{self, Cell, Table};
@@ -73,4 +74,19 @@ pub fn remove(names: &Names, paths: &Paths) -> Result<()> {
         }
     }
     Ok(())
+}
+
+/// Without the heads that only draft for a model. If there are none, the error suggests one.
+pub fn installed_models(paths: &Paths) -> Result<Vec<String>> {
+    let library = Library::open(paths)?;
+    let installed =
+        library.shelf.all()?.into_iter().filter(|model| model.is_whole() && !model.is_head());
+    let names: Vec<_> = installed.map(|model| library.name_of(&model)).collect();
+    if names.is_empty() {
+        let fitting =
+            library.catalogue.suggest(llama::gpus().iter().map(|gpu| gpu.total_bytes).sum());
+        let name = fitting.map_or("MODEL", |entry| &entry.name);
+        bail!("no model is installed; try `longwick serve {name}`, or see `longwick list`");
+    }
+    Ok(names)
 }

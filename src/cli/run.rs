@@ -12,7 +12,7 @@ use super::flags::{EngineFlags, MODEL_HELP};
 use crate::paths::Paths;
 use crate::pool::Worker;
 use crate::protocol::{
-    Chat, Command, Event, FinishReason, Message, Prompt, Request, Role, Sampling, Settings,
+    Chat, Command, Event, FinishReason, Message, Piece, Prompt, Request, Role, Sampling, Settings,
 };
 use crate::{report, signals};
 
@@ -95,7 +95,8 @@ impl Session<'_> {
         }
     }
 
-    /// Prints the reply as it comes. The turn joins the history only if it gets a reply.
+    /// Prints the reply as it comes, and any reasoning to standard error.
+    /// The turn joins the history only if it gets a reply.
     fn answer(&mut self, question: String) -> Result<()> {
         let mut messages = self.messages.clone();
         messages.push(Message::new(Role::User, question));
@@ -103,7 +104,7 @@ impl Session<'_> {
             max_tokens: self.args.max_tokens,
             sampling: self.args.sampling(),
             seed: self.args.seed,
-            ..Request::new(Prompt::Chat(Chat { messages: messages.clone(), ..Chat::default() }))
+            ..Request::new([Prompt::Chat(Chat { messages: messages.clone(), ..Chat::default() })])
         };
         let reply = self.runtime.block_on(self.stream(request))?;
         // The cancellation of an interrupted reply must reach the worker before the runtime rests.
@@ -116,7 +117,7 @@ impl Session<'_> {
     async fn stream(&self, request: Request) -> Result<String> {
         let mut events = self.worker.send(Command::Generate(Box::new(request))).await?;
         let mut interruption = std::pin::pin!(tokio::signal::ctrl_c());
-        let mut reply = String::new();
+        let (mut reply, mut was_thinking) = (String::new(), false);
         let reason = loop {
             let event = tokio::select! {
                 event = events.next() => event?,
@@ -124,8 +125,22 @@ impl Session<'_> {
             };
             match event {
                 Event::Delta(delta) => {
-                    report::print(&delta.text)?;
-                    reply += &delta.text;
+                    for piece in delta.pieces {
+                        match piece {
+                            Piece::Text(text) => {
+                                if std::mem::take(&mut was_thinking) {
+                                    eprintln!("\n");
+                                }
+                                report::print(&text)?;
+                                reply += &text;
+                            }
+                            Piece::Reasoning(text) => {
+                                was_thinking = true;
+                                eprint!("{text}");
+                            }
+                            Piece::Call { .. } | Piece::Arguments(_) => {}
+                        }
+                    }
                 }
                 Event::Finished { reason, .. } => break Some(reason),
                 _ => {}

@@ -2,9 +2,10 @@
 
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use anyhow::{Context as _, Result, anyhow};
+use anyhow::{Context as _, Result, bail, ensure};
 use clap::builder::NonEmptyStringValueParser;
 use tokio::net::TcpListener;
 use tokio::sync::oneshot;
@@ -12,23 +13,24 @@ use tracing::{info, warn};
 
 use super::bench::plot_path;
 use super::flags::{EngineFlags, MODEL_HELP, MOST_TOKENS, count, seconds};
+use super::models::installed_models;
 use crate::bench::sweep::{self, Frontiers};
 use crate::cache::Store;
 use crate::http::{self, Access};
-use crate::models::Library;
 use crate::paths::Paths;
-use crate::pool::Worker;
+use crate::pool::Pool;
 use crate::protocol::Settings;
 use crate::report::Format;
-use crate::{llama, signals};
+use crate::signals;
 
 /// How long a client that has stopped reading can delay the exit.
 const GRACE: Duration = Duration::from_secs(2);
+const UNLOAD_AFTER: Duration = Duration::from_secs(300);
 
 #[derive(clap::Args)]
 pub struct Args {
-    #[arg(help = format!("{MODEL_HELP} [default: the installed model, if there is just one]"))]
-    model: Option<String>,
+    #[arg(value_name = "MODEL", help = format!("{MODEL_HELP} [default: the installed models, each loaded on demand]"))]
+    models: Vec<String>,
     #[command(flatten)]
     listening: Listening,
     #[command(flatten)]
@@ -60,6 +62,12 @@ struct Listening {
     /// Requests that may wait for a slot; more get a 429
     #[arg(long, value_name = "N", default_value_t = 128, value_parser = count(0, 1 << 20))]
     max_queue: usize,
+    /// Unload a model that has been idle this long [default: 300, but never if only one was named]
+    #[arg(long, value_name = "SECONDS", value_parser = seconds)]
+    unload_after: Option<Duration>,
+    /// How long a client may take over its headers or its body, or leave a reply unread
+    #[arg(long, value_name = "SECONDS", default_value = "120", value_parser = seconds)]
+    client_timeout: Duration,
     /// A silent stream gets an empty chunk this often
     #[arg(long, value_name = "SECONDS", default_value = "2", value_parser = seconds)]
     stream_keep_alive: Duration,
@@ -85,27 +93,58 @@ struct SweepFlags {
     /// Also draw the results
     #[arg(long, requires = "bench_ctx", value_name = "FILE.svg", value_parser = plot_path)]
     plot: Option<PathBuf>,
+    /// An earlier sweep, ours or ds4-bench's, to show beside this one
+    #[arg(long, requires = "bench_ctx", value_name = "FILE.csv")]
+    compare: Option<PathBuf>,
 }
 
 pub fn run(args: Args, paths: &Paths) -> Result<()> {
-    let Args { model, listening, mut engine, sweep } = args;
+    let Args { models: named, listening, mut engine, sweep } = args;
     if sweep.bench_ctx.is_some() {
         engine.plain_by_default();
     }
-    let (name, settings) = engine.resolve(&model.map_or_else(|| only_model(paths), Ok)?, paths)?;
-    let name = listening.alias.clone().unwrap_or(name);
-    let SweepFlags { bench_ctx: Some(frontiers), gen_tokens, repeat, prompt_file, format, plot } =
-        sweep
+    let names = if named.is_empty() { installed_models(paths)? } else { named.clone() };
+    let needs_one = [
+        (sweep.bench_ctx.is_some(), "--bench-ctx"),
+        (listening.alias.is_some(), "--alias"),
+        (engine.names_a_draft(), "--draft"),
+    ];
+    if let Some((_, flag)) = needs_one.iter().find(|(is_given, _)| *is_given && names.len() > 1) {
+        bail!("{flag} is for one model; name one of {}", names.join(", "));
+    }
+    let mut models: Vec<(String, Settings)> = Vec::new();
+    for name in &names {
+        let (name, settings) = engine.resolve(name, paths)?;
+        ensure!(
+            models.iter().all(|(other, _)| !other.eq_ignore_ascii_case(&name)),
+            "two models are both named {name}"
+        );
+        models.push((listening.alias.clone().unwrap_or(name), settings));
+    }
+
+    let SweepFlags {
+        bench_ctx: Some(frontiers),
+        gen_tokens,
+        repeat,
+        prompt_file,
+        format,
+        plot,
+        compare,
+    } = sweep
     else {
-        return signals::runtime()?.block_on(serve(name, settings, listening));
+        return signals::runtime()?.block_on(serve(models, named.len(), listening));
     };
-    let results =
-        sweep::run(settings, &sweep::Options { frontiers, gen_tokens, repeat, prompt_file })?;
+    let (name, settings) = models.remove(0);
+    let results = sweep::run(
+        settings,
+        &sweep::Options { frontiers, gen_tokens, repeat, prompt_file, compare },
+    )?;
     results.print(&name, format)?;
     plot.map_or(Ok(()), |path| results.plot(&name, &path))
 }
 
-async fn serve(name: String, settings: Settings, flags: Listening) -> Result<()> {
+/// The first `named` models are loaded at once.
+async fn serve(models: Vec<(String, Settings)>, named: usize, flags: Listening) -> Result<()> {
     let mut termination = Box::pin(signals::termination()?);
     let listener = TcpListener::bind((flags.host.trim_matches(['[', ']']), flags.port)).await;
     let listener =
@@ -117,8 +156,9 @@ async fn serve(name: String, settings: Settings, flags: Listening) -> Result<()>
             "listening beyond loopback without --api-key: anyone who can reach {address} can use the model"
         );
     }
+    let has_started = Arc::new(AtomicBool::new(false));
     let options = http::Options {
-        model_name: name.clone(),
+        has_started: Arc::clone(&has_started),
         access: Access {
             api_key: flags.api_key,
             origins: flags.allow_origin,
@@ -127,48 +167,31 @@ async fn serve(name: String, settings: Settings, flags: Listening) -> Result<()>
         },
         max_queue: flags.max_queue,
         keep_alive: flags.stream_keep_alive,
-        store: settings.cache.as_ref().map(|cache| Store::new(&cache.folder, cache.bytes)),
+        client_timeout: flags.client_timeout,
+        store: models[0].1.cache.as_ref().map(|cache| Store::new(&cache.folder, cache.bytes)),
     };
-    let worker = Worker::start(settings);
+    let names = models.iter().map(|(name, _)| name.as_str()).collect::<Vec<_>>().join(", ");
+    let pool = Pool::new(models, flags.unload_after.or((named != 1).then_some(UNLOAD_AFTER)));
     let (close, closed) = oneshot::channel::<()>();
-    let server = tokio::spawn(http::serve(listener, Arc::clone(&worker), options, async {
-        _ = closed.await
-    }));
+    let server =
+        tokio::spawn(http::serve(listener, Arc::clone(&pool), options, async { _ = closed.await }));
 
-    let mut outcome = Ok(());
-    tokio::select! {
-        () = &mut termination => {}
-        ready = worker.ready() => match ready {
-            Err(error) => outcome = Err(error.into()),
-            Ok(_) => {
-                info!("serving {name} at http://{address}");
-                termination.await;
-                info!("saving and stopping");
-            }
+    let serving = async {
+        for model in &pool.models[..named] {
+            pool.lease(model).await?;
         }
-    }
+        has_started.store(true, Ordering::Relaxed);
+        info!("serving {names} at http://{address}");
+        std::future::pending().await
+    };
+    let outcome = tokio::select! {
+        () = &mut termination => Ok(info!("saving and stopping")),
+        failure = serving => failure,
+    };
     drop(close);
     tokio::select! {
-        () = worker.stop() => drop(tokio::time::timeout(GRACE, server).await),
+        () = pool.close() => drop(tokio::time::timeout(GRACE, server).await),
         () = signals::termination()? => {}
     }
     outcome
-}
-
-fn only_model(paths: &Paths) -> Result<String> {
-    let library = Library::open(paths)?;
-    let installed: Vec<_> =
-        library.shelf.all()?.iter().map(|model| library.name_of(model)).collect();
-    match &installed[..] {
-        [only] => Ok(only.clone()),
-        [] => {
-            let fitting =
-                library.catalogue.suggest(llama::gpus().iter().map(|gpu| gpu.total_bytes).sum());
-            let name = fitting.map_or("MODEL", |entry| &entry.name);
-            Err(anyhow!(
-                "no model is installed; try `longwick serve {name}`, or see `longwick list`"
-            ))
-        }
-        _ => Err(anyhow!("name the model to serve: {}", installed.join(", "))),
-    }
 }

@@ -9,8 +9,20 @@ use crate::llama;
 use crate::protocol::HOST;
 
 /// llama-cpp-2 builds Metal on Apple silicon without being asked.
-pub const HAS_METAL: bool =
+const HAS_METAL: bool =
     cfg!(any(feature = "metal", all(target_os = "macos", target_arch = "aarch64")));
+
+/// Those in this build.
+pub fn back_ends() -> Vec<&'static str> {
+    let all = [
+        ("CPU", true),
+        ("RPC", true),
+        ("CUDA", cfg!(feature = "cuda")),
+        ("Vulkan", cfg!(feature = "vulkan")),
+        ("Metal", HAS_METAL),
+    ];
+    all.into_iter().filter_map(|(name, is_built)| is_built.then_some(name)).collect()
+}
 
 #[derive(Debug, Clone, Copy)]
 pub struct Ram {
@@ -59,6 +71,27 @@ pub fn default_threads() -> usize {
     System::physical_core_count().map_or(allowed, |cores| cores.clamp(1, allowed))
 }
 
+/// llama.cpp is built with these, and would end with SIGILL on a CPU that lacks them.
+pub fn check_instructions() -> anyhow::Result<()> {
+    #[cfg(target_arch = "x86_64")]
+    anyhow::ensure!(
+        is_x86_feature_detected!("avx2")
+            && is_x86_feature_detected!("fma")
+            && is_x86_feature_detected!("f16c")
+            && is_x86_feature_detected!("bmi2")
+            || option_env!("GGML_AVX2") == Some("OFF"),
+        "this CPU lacks AVX2, FMA, F16C or BMI2, which this build needs; docs/packaging.md says how to build without them"
+    );
+    #[cfg(all(target_arch = "aarch64", target_os = "linux"))]
+    anyhow::ensure!(
+        std::arch::is_aarch64_feature_detected!("dotprod")
+            && std::arch::is_aarch64_feature_detected!("fp16")
+            || option_env!("LONGWICK_ARM_DOTPROD").is_none(),
+        "this CPU lacks the dot product or fp16 instructions, which this build needs; build from source instead"
+    );
+    Ok(())
+}
+
 pub fn cpu_name() -> String {
     let system =
         System::new_with_specifics(RefreshKind::nothing().with_cpu(CpuRefreshKind::nothing()));
@@ -103,7 +136,7 @@ pub fn unused_gpu_warning() -> Option<String> {
     let built_for_gpu = HAS_METAL || cfg!(any(feature = "cuda", feature = "vulkan"));
     match nvidia().and_then(|nvidia| nvidia.cards.into_iter().next()) {
         Some(card) if !built_for_gpu => Some(format!(
-            "everything runs on the CPU, because this build cannot use the {}; rebuild with `--features cuda`",
+            "everything runs on the CPU, because this build cannot use the {}; use the CUDA build, or rebuild with `--features cuda`",
             card.name
         )),
         _ if built_for_gpu => {

@@ -5,13 +5,16 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use super::{Engine, Job};
+use crate::cache::Notes;
 use crate::chat::{Encoded, Encoder};
-use crate::protocol::{Error, Prompt, Request, RequestId, Sampling, Settings};
+use crate::protocol::{
+    Constraint, Error, ModelInfo, Prompt, Request, RequestId, Sampling, Settings, Token,
+};
 
 pub struct Intake {
     pub encoder: Encoder,
     defaults: Sampling,
-    context_tokens: usize,
+    pub info: ModelInfo,
 }
 
 impl Intake {
@@ -29,21 +32,35 @@ impl Intake {
                 .map(|last| last as usize),
             ..Sampling::default()
         };
-        let finds_system_end = engine.memory.slots.layout().needs_checkpoints();
-        Ok(Self {
-            encoder: Encoder::new(
-                Arc::clone(model),
-                settings.chat_template.as_deref(),
-                finds_system_end,
-            )?,
-            defaults: settings.sampling.or(published),
-            context_tokens: engine.info.context_tokens,
-        })
+        let needs_checkpoints = engine.memory.slots.layout().needs_checkpoints();
+        let (template, notes) =
+            (settings.chat_template.as_deref(), Notes::new(engine.memory.cache.clone()));
+        let encoder = Encoder::new(Arc::clone(model), template, needs_checkpoints, notes)?;
+        let info = ModelInfo {
+            thinks: encoder.conversations.thinks,
+            chat_template: encoder.conversations.template.abilities.source.clone(),
+            ..engine.info.clone()
+        };
+        Ok(Self { encoder, defaults: settings.sampling.or(published), info })
+    }
+
+    /// The tokens of texts to embed.
+    pub fn texts(&self, prompts: &[Prompt]) -> Result<Vec<Vec<Token>>, Error> {
+        let longest = self.info.context_tokens.min(self.info.trained_context_tokens);
+        prompts
+            .iter()
+            .map(|prompt| Ok(self.encode(prompt, None, "input", longest, 0)?.tokens))
+            .collect()
     }
 
     /// One job for each choice, in order; or none, if any part of the request is at fault.
     pub fn jobs(&self, id: RequestId, mut request: Request) -> Result<Vec<Job>, Error> {
         let received = Instant::now();
+        if !self.info.generates {
+            return Err(Error::invalid("model", "it makes embeddings, and cannot generate text"));
+        }
+        // KV cannot give back the logits of a prompt's tokens, so scoring computes them all.
+        request.cache_prompt &= request.prompt_logprobs.is_none();
         self.encoder
             .check_tokens("logit_bias", request.logit_bias.iter().map(|&(token, _)| token))?;
         request.sampling = request.sampling.or(self.defaults);
@@ -51,7 +68,14 @@ impl Intake {
         let request = Arc::new(request);
         let mut jobs = Vec::new();
         for prompt in prompts {
-            let prompt = Arc::new(self.encode(&prompt)?);
+            let field = if matches!(prompt, Prompt::Chat(_)) { "messages" } else { "prompt" };
+            let prompt = Arc::new(self.encode(
+                &prompt,
+                request.constraint.as_ref(),
+                field,
+                self.info.context_tokens,
+                1,
+            )?);
             for _ in 0..request.replies {
                 let (prompt, request) = (Arc::clone(&prompt), Arc::clone(&request));
                 jobs.push(Job { id, choice: jobs.len(), prompt, request, received });
@@ -60,13 +84,19 @@ impl Intake {
         Ok(jobs)
     }
 
-    fn encode(&self, prompt: &Prompt) -> Result<Encoded, Error> {
-        let field = if matches!(prompt, Prompt::Chat(_)) { "messages" } else { "prompt" };
-        let encoded = self.encoder.encode(prompt)?;
+    fn encode(
+        &self,
+        prompt: &Prompt,
+        constraint: Option<&Constraint>,
+        field: &str,
+        context: usize,
+        least_reply: usize,
+    ) -> Result<Encoded, Error> {
+        let encoded = self.encoder.encode(prompt, constraint)?;
         match encoded.tokens.len() {
             0 => Err(Error::invalid(field, "has no tokens, and the model needs one to start from")),
-            length if length >= self.context_tokens => {
-                Err(Error::context_exceeded(field, length, self.context_tokens))
+            length if length + least_reply > context => {
+                Err(Error::context_exceeded(field, length, context))
             }
             _ => Ok(encoded),
         }

@@ -1,34 +1,38 @@
 //! Plans a model's memory, loads it, and says what was decided.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use anyhow::Result;
 use bytesize::ByteSize;
 use tracing::{info, warn};
 
 use super::Engine;
+use super::embedding::Embeddings;
 use super::memory::Memory;
 use super::sequence::SpecialTokens;
 use crate::cache::PromptCache;
 use crate::kv::{Budget, Models, Plan, Slots};
 use crate::llama::{Model, Reading};
-use crate::protocol::{HOST, ModelInfo, Settings, Speculate};
+use crate::protocol::{DeviceUsage, HOST, ModelInfo, Settings, Speculate};
 use crate::speculate::Speculator;
 
 /// A CPU takes about as long over this many prompt tokens as a reader will wait for the next word.
 const CPU_PREFILL_BESIDE_DECODE: usize = 128;
 
+#[derive(Debug, thiserror::Error)]
+#[error("other models must make room first")]
+pub struct Crowded;
+
 impl Engine {
     pub fn load(settings: &Settings) -> Result<Self> {
         let plan = Plan::new(settings, Budget::here(settings)?)?;
+        if settings.neighbours_bytes.is_some() && !plan.is_whole() {
+            return Err(Crowded.into());
+        }
         plan.check()?;
         explain(&plan, settings)?;
-        let info = ModelInfo {
-            context_tokens: plan.context_tokens,
-            trained_context_tokens: plan.trained_context(),
-            parallel: plan.most.sequences,
-        };
+        let (context_tokens, trained_context_tokens) =
+            (plan.context_tokens, plan.trained_context());
         let (placement, most, kv_budget_bytes) =
             (plan.placement().clone(), plan.most, plan.kv_budget_bytes()?);
         let assistant = plan.assistant.clone();
@@ -49,6 +53,7 @@ impl Engine {
             Slots::new(Arc::clone(&model), settings.compute.clone(), settings.kv_reserve, most)?;
         let speculator = match settings.speculation.mode {
             Speculate::Off => None,
+            _ if !model.generates() => None,
             _ if slots.context().rollback_limit() == 0 => {
                 info!("speculation is off: this model's state cannot be rolled back cheaply");
                 None
@@ -65,7 +70,26 @@ impl Engine {
                 )?)
             }
         };
+        let mut usage = slots.context().usage();
+        DeviceUsage::add_drafter(
+            &mut usage,
+            speculator.as_ref().map_or_else(Vec::new, Speculator::usage),
+        );
         let vocab = model.vocab();
+        let info = ModelInfo {
+            context_tokens,
+            trained_context_tokens,
+            parallel: most.sequences,
+            architecture: model.architecture(),
+            parameters: model.parameters(),
+            embedding_width: model.embedding_width(),
+            host_bytes: usage[0].total_bytes(),
+            gpu_bytes: usage[1..].iter().map(DeviceUsage::total_bytes).sum(),
+            generates: model.generates(),
+            infills: vocab.infill_marks().is_some(),
+            boundary_tokens: vocab.boundaries(),
+            ..ModelInfo::default()
+        };
         Ok(Self {
             special: SpecialTokens {
                 end: vocab.end_tokens(),
@@ -75,12 +99,13 @@ impl Engine {
                 0 => CPU_PREFILL_BESIDE_DECODE,
                 _ => settings.compute.ubatch_size,
             },
-            memory: Memory::new(slots, most.sequences, cache?),
+            memory: Memory::new(slots, most.sequences, cache?.map(Arc::new)),
+            embeddings: Embeddings::new(Arc::clone(&model), settings.compute.clone()),
             waiting: Vec::new(),
             running: Vec::new(),
             is_full: false,
-            computed_tokens: 0,
-            device_time: Duration::ZERO,
+            prefilled_tokens: 0,
+            generated_tokens: 0,
             speculator,
             events: Vec::new(),
             logs_requests: settings.logs_requests,

@@ -2,6 +2,8 @@
 //!
 //! A sequence is saved before it gives up its slot or any of its tokens.
 
+use std::sync::Arc;
+
 use anyhow::Result;
 use tracing::warn;
 
@@ -16,7 +18,7 @@ pub const QUICK_TO_RESTORE: u64 = 128 << 20;
 
 pub struct Memory {
     pub slots: Slots,
-    pub(super) cache: Option<PromptCache>,
+    pub(super) cache: Option<Arc<PromptCache>>,
     /// For each slot.
     pub(super) saved: Vec<Saved>,
     /// The last write of any sequence that is no longer live. Lookups must be able to see it.
@@ -31,7 +33,7 @@ pub(super) struct Saved {
 }
 
 impl Memory {
-    pub fn new(slots: Slots, parallel: usize, cache: Option<PromptCache>) -> Self {
+    pub fn new(slots: Slots, parallel: usize, cache: Option<Arc<PromptCache>>) -> Self {
         Self { slots, cache, saved: vec![Saved::default(); parallel], released: 0 }
     }
 

@@ -1,8 +1,10 @@
 //! The worker's loop: admit requests, plan a batch, decode it, apply the results.
 
 mod admission;
+mod embedding;
 mod intake;
 mod load;
+mod logprobs;
 mod memory;
 mod resume;
 mod sampler;
@@ -13,10 +15,10 @@ mod step;
 pub mod worker;
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use tracing::info;
 
+use self::embedding::Embeddings;
 use self::memory::Memory;
 pub use self::sampler::likeliest;
 pub use self::sequence::Job;
@@ -24,8 +26,8 @@ use self::sequence::{Sequence, SpecialTokens};
 use crate::kv::SlotId;
 use crate::llama::Model;
 use crate::protocol::{
-    Error, ErrorKind, Event, FinishReason, Ledger, ModelInfo, RequestId, SequenceState,
-    SequenceUsage, Usage, per_second,
+    DeviceUsage, Error, ErrorKind, Event, FinishReason, Ledger, ModelInfo, RequestId,
+    SequenceState, SequenceUsage, Usage, per_second,
 };
 use crate::speculate::Speculator;
 
@@ -36,6 +38,7 @@ pub struct Engine {
     prefill_beside_decode: usize,
     kv_budget_bytes: u64,
     memory: Memory,
+    embeddings: Embeddings,
     speculator: Option<Speculator>,
     /// In order of arrival; parked sequences wait here too.
     waiting: Vec<Sequence>,
@@ -45,10 +48,9 @@ pub struct Engine {
     is_full: bool,
     events: Vec<(RequestId, Event)>,
     logs_requests: bool,
-    /// Since the start, for progress bars.
-    pub computed_tokens: u64,
-    /// Spent in llama.cpp's decode, since the start.
-    pub device_time: Duration,
+    /// Since the start.
+    pub prefilled_tokens: u64,
+    pub generated_tokens: u64,
 }
 
 impl Engine {
@@ -66,6 +68,7 @@ impl Engine {
 
     /// Stops a request. What it has computed stays cached, so a retry gets further.
     pub fn cancel(&mut self, id: RequestId) {
+        self.embeddings.cancel(id);
         self.waiting.retain(|sequence| sequence.job.id != id);
         while let Some(at) = self.running.iter().position(|(_, sequence)| sequence.job.id == id) {
             let (slot, _) = self.running[at];
@@ -76,7 +79,9 @@ impl Engine {
     }
 
     pub fn has_work(&self) -> bool {
-        !self.running.is_empty() || !self.waiting.is_empty()
+        !self.running.is_empty()
+            || !self.waiting.is_empty()
+            || self.embeddings.ids().next().is_some()
     }
 
     /// Runs one batch, and returns what happened.
@@ -84,6 +89,7 @@ impl Engine {
         self.make_room();
         self.admit();
         self.compute();
+        self.events.extend(self.embeddings.step());
         self.memory.save_idle(false);
         std::mem::take(&mut self.events)
     }
@@ -97,23 +103,32 @@ impl Engine {
     pub fn shrink(&mut self) {
         self.memory.release_stored(u64::MAX);
         self.memory.slots.shrink();
+        self.embeddings.shrink();
     }
 
-    /// Fails every request and saves every sequence. The saves finish when the engine is dropped.
+    /// Fails every request, and saves every sequence.
     pub fn shut_down(&mut self) -> Vec<(RequestId, Event)> {
         let sequences = self.running.iter().map(|(_, sequence)| sequence).chain(&self.waiting);
-        let mut ids: Vec<_> = sequences.map(|sequence| sequence.job.id).collect();
+        let mut ids: Vec<_> =
+            sequences.map(|sequence| sequence.job.id).chain(self.embeddings.ids()).collect();
         ids.dedup();
         for id in ids {
             self.fail(id, Error::new(ErrorKind::Unavailable, "the server is shutting down"));
         }
         self.finish_saving();
+        self.memory.cache.iter().for_each(|cache| cache.writer.flush());
         std::mem::take(&mut self.events)
     }
 
     pub fn ledger(&self) -> Ledger {
         let drafter = self.speculator.as_ref().map_or_else(Vec::new, Speculator::usage);
         let mut ledger = self.memory.slots.ledger(self.kv_budget_bytes, drafter);
+        for embedder in self.embeddings.usage() {
+            DeviceUsage::named(&mut ledger.devices, &embedder.name).compute_bytes +=
+                embedder.compute_bytes + embedder.kv_bytes;
+        }
+        (ledger.prefilled_tokens, ledger.generated_tokens) =
+            (self.prefilled_tokens, self.generated_tokens);
         ledger.waiting_sequences = self.waiting.len();
         for parked in self.waiting.iter().filter(|sequence| sequence.was_parked()) {
             let kv_bytes = parked.snapshot.as_ref().map_or(0, |snapshot| snapshot.bytes());
@@ -184,7 +199,7 @@ fn log_request(id: RequestId, usage: &Usage) {
     info!(
         "request {id}: {} prompt tokens, {}; computed {} at {:.0}/s; generated {} at {:.1}/s{drafts}",
         usage.prompt_tokens,
-        resume::describe_reuse(usage),
+        usage.describe_reuse(),
         figures.prefill_tokens,
         per_second(figures.prefill_tokens, figures.prefill_ms),
         usage.completion_tokens,

@@ -8,7 +8,7 @@ use super::memory::{Memory, QUICK_TO_RESTORE, Saved};
 use super::sequence::{Mark, Sequence};
 use crate::cache::{Chain, Corrupt, Found, GRID, PromptCache, Trail};
 use crate::kv::{Match, SlotId, Slots};
-use crate::protocol::{Divergence, Figures, MissReason, Token, Usage, millis};
+use crate::protocol::{Divergence, Figures, MissReason, Token, millis};
 
 /// Losing a tail this short, such as a rewritten opening, is no reason to keep a second copy.
 const TRIVIAL: usize = 32;
@@ -165,7 +165,7 @@ impl Memory {
     ) {
         let (prompt, reused) = (&sequence.job.prompt, self.slots[slot].tokens.len());
         let Agreement { common, known } = agreement;
-        let history_end = prompt.history_end.unwrap_or(prompt.tokens.len() - 1);
+        let history_end = prompt.landmarks.history_end.unwrap_or(prompt.tokens.len() - 1);
         let diverged = common < known && common < prompt.tokens.len();
         let reason = match () {
             () if !sequence.uses_cache() => Some(MissReason::Disabled),
@@ -175,7 +175,7 @@ impl Memory {
             }
             () => diverged.then_some(MissReason::PrefixChanged),
         };
-        let mut messages = prompt.message_ends.iter().enumerate().filter(|_| diverged);
+        let mut messages = prompt.landmarks.message_ends.iter().enumerate().filter(|_| diverged);
         let message = messages.find(|(_, (_, end))| *end >= common);
 
         sequence.usage.cached_tokens = reused;
@@ -198,12 +198,17 @@ impl Memory {
         if sequence.uses_cache() && self.slots.layout().needs_checkpoints() {
             // Where this prompt left a known one, the next may well leave it too.
             let branch = (common >= reused + TRIVIAL && common < history_end).then_some(common);
+            let lasting = prompt
+                .landmarks
+                .lasting_end
+                .filter(|&end| end >= reused + TRIVIAL && end < history_end);
             let grid = grid_points(history_end).filter(|_| self.cache.is_some());
             let private = grid
                 .chain(branch)
+                .chain(lasting)
                 .chain([history_end])
                 .map(|length| Mark { length, shared: false });
-            let shared = prompt.system_end.map(|length| Mark { length, shared: true });
+            let shared = prompt.landmarks.system_end.map(|length| Mark { length, shared: true });
             sequence.marks =
                 shared.into_iter().chain(private).filter(|mark| mark.length > reused).collect();
         }
@@ -250,33 +255,4 @@ fn load(
 fn grid_points(end: usize) -> impl Iterator<Item = usize> {
     let next = |&point: &usize| Some(point + ((point + 1).next_power_of_two() / 8).max(1024));
     std::iter::successors(Some(1024), next).take_while(move |&point| point + GRID <= end)
-}
-
-/// What was reused, or why not, for the log.
-pub fn describe_reuse(usage: &Usage) -> String {
-    let figures = &usage.figures;
-    let reused = match (usage.cached_tokens, figures.cache_disk_hit) {
-        (0, _) => "none reused".to_owned(),
-        (tokens, true) => {
-            format!("{tokens} reused from disk in {:.0} ms", figures.cache_restore_ms)
-        }
-        (tokens, false) => format!("{tokens} reused from memory"),
-    };
-    let common = figures.cache_common_prefix_tokens;
-    let why = match figures.cache_miss_reason {
-        None => return reused,
-        Some(MissReason::Disabled) => "cache_prompt is false".to_owned(),
-        Some(MissReason::NoCheckpoint) => "nothing is stored for this model".to_owned(),
-        Some(MissReason::PrefixChanged) => format!("diverged at token {common}"),
-        Some(MissReason::NoCompatibleBoundary) => {
-            format!("{common} tokens agree, but no checkpoint lies there")
-        }
-        Some(MissReason::Corrupt) => "a stored entry was corrupt".to_owned(),
-    };
-    match figures.cache_diverged_at {
-        Some(Divergence { index, role }) => {
-            format!("{reused} ({why}, in message {index}, {})", format!("{role:?}").to_lowercase())
-        }
-        None => format!("{reused} ({why})"),
-    }
 }

@@ -58,11 +58,14 @@ impl Sampler {
     pub fn sample(&mut self, logits: &[f32], history: &[Token]) -> Option<Token> {
         let chance = self.random.random::<f32>();
         let logits = if self.adjust(logits, history) { &self.adjusted } else { logits };
-        let token = self.pick(logits, chance)?;
+        self.pick(logits, chance)
+    }
+
+    /// Counts a token of the reply towards the penalties.
+    pub fn accept(&mut self, token: Token) {
         if self.presence_penalty != 0.0 || self.frequency_penalty != 0.0 {
             *self.picks.entry(token).or_default() += 1;
         }
-        Some(token)
     }
 
     /// Fills `adjusted`, unless there is nothing to adjust.
@@ -241,7 +244,12 @@ mod tests {
         let greedy = Sampling { temperature: Some(0.0), ..Sampling::default() };
         let picks = |sampling, bias| {
             let mut sampler = Sampler::new(sampling, bias, 0);
-            [0; 4].map(|_| sampler.sample(&[3.0, 2.5, 0.0], &[0, 0]).unwrap())
+            [0; 4].map(|_| {
+                sampler
+                    .sample(&[3.0, 2.5, 0.0], &[0, 0])
+                    .inspect(|&token| sampler.accept(token))
+                    .unwrap()
+            })
         };
         assert_eq!(picks(greedy, vec![(2, 4.0)]), [2; 4]);
         assert_eq!(picks(Sampling { repeat_penalty: Some(1.15), ..greedy }, vec![]), [0; 4]);

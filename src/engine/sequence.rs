@@ -3,13 +3,13 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::sampler::{self, Sampler};
-use crate::chat::{Encoded, ReplyText};
+use super::logprobs;
+use super::sampler::Sampler;
+use crate::chat::{Encoded, Guide, Output, ReplyText, Sampled};
 use crate::kv::Snapshot;
 use crate::llama::Vocab;
 use crate::protocol::{
-    Delta, Error, ErrorKind, FinishReason, Logprob, Request, RequestId, Token, TokenLogprobs,
-    Usage, millis,
+    Delta, Error, ErrorKind, FinishReason, Request, RequestId, Token, TokenLogprobs, Usage, millis,
 };
 
 /// One choice of a validated request.
@@ -46,7 +46,11 @@ pub struct Sequence {
     pub snapshot: Option<Snapshot>,
     pub usage: Usage,
     sampler: Sampler,
+    guide: Guide,
     text: ReplyText,
+    output: Output,
+    /// How many of the prompt's tokens have had their logprobs reported.
+    scored: usize,
     last_token_at: Option<Instant>,
 }
 
@@ -65,7 +69,10 @@ impl Sequence {
             snapshot: None,
             usage: Usage { prompt_tokens: tokens.len(), ..Usage::default() },
             sampler: Sampler::new(request.sampling, bias, seed),
-            text: ReplyText::new([&request.stop[..], &job.prompt.stops].concat()),
+            text: ReplyText::new([&request.stop[..], &job.prompt.format.stops].concat()),
+            guide: Guide::new(&job.prompt.format),
+            output: Output::new(job.prompt.format.parser.clone()),
+            scored: 0,
             last_token_at: None,
             tokens,
             job,
@@ -95,6 +102,30 @@ impl Sequence {
         marks.fold(self.tokens.len(), usize::min)
     }
 
+    /// Whether it needs the logits after every token that it computes.
+    pub fn is_scoring(&self) -> bool {
+        self.job.request.prompt_logprobs.is_some() && self.usage.completion_tokens == 0
+    }
+
+    /// `rows` are the logits after the prompt's tokens from `start` on.
+    pub fn score<'a>(
+        &mut self,
+        start: usize,
+        rows: impl Iterator<Item = &'a [f32]>,
+        vocab: &Vocab,
+    ) -> Vec<TokenLogprobs> {
+        let alternatives = self.job.request.prompt_logprobs.unwrap_or(0);
+        let first = (self.scored == 0).then(|| logprobs::of_first(self.tokens[0], vocab));
+        // Rows come a second time if the sequence was parked and had to be recomputed.
+        let new = rows.zip(&self.tokens[start + 1..]).skip(self.scored.saturating_sub(start + 1));
+        let scored: Vec<_> = first
+            .into_iter()
+            .chain(new.map(|(logits, &token)| logprobs::of(logits, token, alternatives, vocab)))
+            .collect();
+        self.scored += scored.len();
+        scored
+    }
+
     /// Takes the next token from `logits`. Returns it, and the reason if it is the last.
     pub fn advance(
         &mut self,
@@ -102,27 +133,63 @@ impl Sequence {
         vocab: &Vocab,
         special: &SpecialTokens,
     ) -> Result<(Delta, Option<FinishReason>), Error> {
-        let token = self.sampler.sample(logits, &self.tokens).ok_or_else(|| {
+        let draw = |logits: &[f32]| self.sampler.sample(logits, &self.tokens);
+        let token = self.guide.choose(logits, self.text.is_between_characters(), draw);
+        // With `ignore_eos`, nothing else may follow a grammar's end.
+        let token = token.or(special
+            .end
+            .first()
+            .copied()
+            .filter(|_| self.guide.has_grammar() && !logits[0].is_nan()));
+        let token = token.ok_or_else(|| {
             Error::new(
                 ErrorKind::Internal,
                 "the model's logits are not numbers; its file may be damaged",
             )
         })?;
+        self.sampler.accept(token);
         self.tokens.push(token);
         self.usage.completion_tokens += 1;
         self.time_token();
 
+        // To a grammar or a parser, control tokens are part of the text.
+        let format = &self.job.prompt.format;
         let is_end = special.end.contains(&token);
-        let mut text = if is_end { String::new() } else { self.text.push(&vocab.piece(token)) };
-        let finish = match is_end || self.text.stopped() {
-            true => Some(FinishReason::Stop),
-            false => (self.tokens.len() >= self.limit).then_some(FinishReason::Length),
+        let bytes = match format.parser.is_some() || format.grammar.is_some() {
+            _ if is_end => Vec::new(),
+            true => vocab.spelling(token),
+            false => vocab.piece(token),
         };
-        if finish.is_some() {
-            text += &self.text.finish();
+        self.guide.accept(token, &bytes);
+        let text = self.text.push(&bytes);
+        let (pieces, finish) =
+            match is_end || self.text.stopped_at.is_some() || self.tokens.len() >= self.limit {
+                true => {
+                    (self.output.finish(&(text + &self.text.finish())), Some(self.conclude(is_end)))
+                }
+                false => (self.output.push(&text), None),
+            };
+        let logprobs =
+            self.job.request.logprobs.map(|count| logprobs::of(logits, token, count, vocab));
+        Ok((Delta { choice: self.job.choice, token, pieces, logprobs }, finish))
+    }
+
+    fn conclude(&mut self, is_end: bool) -> FinishReason {
+        self.usage.reasoning_tokens = self.guide.thinking_tokens;
+        if let Some(turn) = self.job.prompt.turn.as_ref().filter(|_| self.uses_cache()) {
+            let sampled = Sampled {
+                message: &self.output.message(),
+                tokens: &self.tokens,
+                prompt_length: self.usage.prompt_tokens,
+            };
+            turn.remember(&sampled, self.text.stopped_at.is_none());
         }
-        let logprobs = self.job.request.logprobs.map(|count| logprobs(logits, token, count, vocab));
-        Ok((Delta { choice: self.job.choice, token, text, logprobs }, finish))
+        match self.text.stopped_at.clone() {
+            None if !is_end => FinishReason::Length,
+            _ if self.output.has_calls() => FinishReason::ToolCalls,
+            None => FinishReason::End,
+            Some(stop) => FinishReason::StopString(stop),
+        }
     }
 
     /// Counts a step in which this sequence computed `tokens`, among `width` sequences.
@@ -131,6 +198,7 @@ impl Sequence {
         figures.physical_execution_width = figures.physical_execution_width.max(step.width);
         if decoded {
             figures.decode_ms += millis(step.took);
+            figures.device_ms += millis(step.on_device);
             return;
         }
         figures.prefill_ms += millis(step.took);
@@ -158,21 +226,7 @@ impl Sequence {
 #[derive(Clone, Copy)]
 pub struct Step {
     pub took: Duration,
+    pub on_device: Duration,
     pub width: usize,
     pub any_decoded: bool,
-}
-
-/// The model's own logprobs, before any sampler.
-fn logprobs(logits: &[f32], chosen: Token, alternatives: usize, vocab: &Vocab) -> TokenLogprobs {
-    /// OpenAI's stand-in for minus infinity, which JSON lacks.
-    const IMPOSSIBLE: f32 = -9999.0;
-    let total = sampler::log_sum_exp(logits);
-    let describe = |token: Token| Logprob {
-        token,
-        bytes: vocab.spelling(token),
-        logprob: (logits[token as usize] - total).max(IMPOSSIBLE),
-    };
-    let top =
-        sampler::top(logits, alternatives).into_iter().map(|candidate| describe(candidate.token));
-    TokenLogprobs { chosen: describe(chosen), top: top.collect() }
 }

@@ -47,20 +47,17 @@ impl Engine {
             Ok(rows) => rows,
             Err(error) => return self.fail_step(&parts, &error),
         };
-        self.device_time += decoding.elapsed();
+        let on_device = decoding.elapsed();
         if let Some(speculator) = self.speculator.as_mut().filter(|_| all_decode) {
             let width = parts.iter().map(|part| part.tokens.len()).sum();
-            speculator.count_step(
-                self.memory.slots.context_mut(),
-                width,
-                millis(decoding.elapsed()),
-            );
+            speculator.count_step(self.memory.slots.context_mut(), width, millis(on_device));
         }
 
         let any_decoded = parts.iter().any(|part| part.is_decoding);
-        let step = Step { took: started.elapsed(), width: parts.len(), any_decoded };
+        let step = Step { took: started.elapsed(), on_device, width: parts.len(), any_decoded };
         let mut endings = Vec::new();
         for (part, rows) in parts.iter().zip(rows) {
+            let rows = self.score(part, rows);
             self.running[part.at].1.count_step(step, part.tokens.len(), part.is_decoding);
             endings.extend(self.apply(part, rows).map(|ending| (part.at, ending)));
         }
@@ -77,9 +74,14 @@ impl Engine {
 
     fn plan(&self) -> Vec<Part> {
         let computed = |slot: SlotId| self.memory.slots[slot].tokens.len();
+        let scoring = self.running.iter().filter(|(_, sequence)| sequence.is_scoring()).count();
+        // Logits are large, so a prompt is scored a few rows at a time.
+        let longest = |sequence: &Sequence| {
+            if sequence.is_scoring() { 1 + Context::SPARE_LOGIT_ROWS / scoring } else { usize::MAX }
+        };
         let demand = |&(slot, ref sequence): &(SlotId, Sequence)| Demand {
             pending: sequence.tokens.len() - computed(slot),
-            stride: sequence.next_stop(computed(slot)) - computed(slot),
+            stride: (sequence.next_stop(computed(slot)) - computed(slot)).min(longest(sequence)),
             decoding: sequence.is_decoding(computed(slot)),
         };
         let demands: Vec<_> = self.running.iter().map(demand).collect();
@@ -94,7 +96,11 @@ impl Engine {
                 at,
                 tokens: sequence.tokens[computed(*slot)..][..grant].to_vec(),
                 drafted: 0,
-                outputs: usize::from(grant == demands[at].pending),
+                outputs: if sequence.is_scoring() {
+                    grant
+                } else {
+                    usize::from(grant == demands[at].pending)
+                },
                 is_decoding: demands[at].decoding,
             }
         };
@@ -130,6 +136,20 @@ impl Engine {
         }
     }
 
+    /// Reports the logprobs of a prompt that asked for them. Returns the rows left to sample from.
+    fn score(&mut self, part: &Part, rows: Range<usize>) -> Range<usize> {
+        let (slot, sequence) = &mut self.running[part.at];
+        if !sequence.is_scoring() {
+            return rows;
+        }
+        let (slots, vocab) = (&self.memory.slots, self.model.vocab());
+        let computed = slots[*slot].tokens.len();
+        let logits = rows.clone().map(|row| slots.context().logits(row));
+        let tokens = sequence.score(computed - rows.len(), logits, &vocab);
+        self.events.push((sequence.job.id, Event::Scored { choice: sequence.job.choice, tokens }));
+        rows.end - usize::from(computed == sequence.tokens.len())..rows.end
+    }
+
     /// Samples from the part's logits for as long as its draft was right, and drops the rest of the
     /// draft. Returns how the sequence ended, if it did.
     fn apply(&mut self, part: &Part, rows: Range<usize>) -> Option<Ending> {
@@ -144,7 +164,10 @@ impl Engine {
         }
 
         let (slot, sequence) = &mut self.running[part.at];
-        self.computed_tokens += (part.tokens.len() - part.drafted + accepted) as u64;
+        match part.is_decoding {
+            true => self.generated_tokens += 1 + accepted as u64,
+            false => self.prefilled_tokens += part.tokens.len() as u64,
+        }
         sequence.usage.draft_tokens += part.drafted;
         sequence.usage.draft_tokens_accepted += accepted;
         if let Some(speculator) = &mut self.speculator {

@@ -12,13 +12,15 @@ use std::time::{Duration, Instant};
 use anyhow::{Context as _, Result};
 
 use super::intake::Intake;
+use super::load::Crowded;
 use super::{Engine, Job};
-use crate::protocol::{Command, Event, Report, RequestId, Settings};
+use crate::protocol::{Command, Event, Report, RequestId, Settings, Token};
 use crate::{llama, signals};
 
 /// What the other threads ask of the engine's.
 enum Work {
     Submit(Vec<Job>),
+    Embed(RequestId, Vec<Vec<Token>>),
     Cancel(RequestId),
     Ledger(RequestId),
     Stop,
@@ -56,7 +58,11 @@ pub fn run() -> Result<()> {
     let (intake, mut engine) = match loaded {
         Ok(loaded) => loaded,
         Err(error) => {
-            outbox.send([Report::Fatal(format!("{error:#}"))]);
+            outbox.send([if error.is::<Crowded>() {
+                Report::Crowded
+            } else {
+                Report::Fatal(format!("{error:#}"))
+            }]);
             return Ok(());
         }
     };
@@ -65,7 +71,7 @@ pub fn run() -> Result<()> {
     // A service manager signals every process of the service, not just the server.
     let stop = sender.clone();
     signals::on_termination(move || _ = stop.send(Work::Stop))?;
-    outbox.send([Report::Ready(engine.info.clone())]);
+    outbox.send([Report::Ready(intake.info.clone())]);
     let replies = outbox.clone();
     thread::spawn(move || read_commands(lines, &intake, &sender, &replies));
     serve(&mut engine, &work, &outbox, settings.shrink_after);
@@ -106,11 +112,15 @@ fn read_commands(
                 }
                 Err(error) => answer(Err(error)),
             },
+            Command::Embed(prompts) => match intake.texts(&prompts) {
+                Ok(texts) => _ = work.send(Work::Embed(id, texts)),
+                Err(error) => answer(Err(error)),
+            },
             Command::Cancel => _ = work.send(Work::Cancel(id)),
             Command::Ledger => _ = work.send(Work::Ledger(id)),
-            Command::Tokenize(prompt) => {
-                answer(intake.encoder.encode(&prompt).map(|encoded| Event::Tokens(encoded.tokens)))
-            }
+            Command::Tokenize(prompt) => answer(
+                intake.encoder.encode(&prompt, None).map(|encoded| Event::Tokens(encoded.tokens)),
+            ),
             Command::Detokenize(tokens) => answer(intake.encoder.decode(&tokens).map(Event::Text)),
         }
     }
@@ -128,6 +138,7 @@ fn serve(engine: &mut Engine, work: &Receiver<Work>, outbox: &Outbox, shrink_aft
         };
         match work.recv_timeout(patience) {
             Ok(Work::Submit(jobs)) => jobs.into_iter().for_each(|job| engine.submit(job)),
+            Ok(Work::Embed(id, texts)) => engine.embeddings.submit(id, texts),
             Ok(Work::Cancel(id)) => engine.cancel(id),
             Ok(Work::Ledger(id)) => {
                 outbox.send_events([(id, Event::Ledger(Box::new(engine.ledger())))])

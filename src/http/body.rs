@@ -1,11 +1,14 @@
 //! A JSON body, read field by field so that every error names its field.
 
+use std::sync::Arc;
+
 use axum::body::Bytes;
 use axum::extract::{FromRequest, Request};
 use axum::http::StatusCode;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
+use super::App;
 use crate::protocol::{Error, ErrorKind};
 
 pub const LIMIT: usize = 32 << 20;
@@ -13,21 +16,23 @@ pub const LIMIT: usize = 32 << 20;
 /// Fields that nobody asks for are ignored, and null counts as absent.
 pub struct Body(Map<String, Value>);
 
-impl<S: Send + Sync> FromRequest<S> for Body {
+impl FromRequest<Arc<App>> for Body {
     type Rejection = Error;
 
     /// The content type is not checked, since `curl -d` sends the wrong one.
-    async fn from_request(request: Request, state: &S) -> Result<Self, Error> {
-        let bytes =
-            Bytes::from_request(request, state).await.map_err(|rejection| {
-                match rejection.status() {
-                    StatusCode::PAYLOAD_TOO_LARGE => Error::new(
-                        ErrorKind::TooLarge,
-                        format!("the body is over the limit of {} MiB", LIMIT >> 20),
-                    ),
-                    _ => Error::invalid("body", rejection.body_text()),
-                }
-            })?;
+    async fn from_request(request: Request, app: &Arc<App>) -> Result<Self, Error> {
+        let read =
+            tokio::time::timeout(app.options.client_timeout, Bytes::from_request(request, app));
+        let read = read.await.map_err(|_| {
+            Error::new(ErrorKind::TooSlow, "the body did not arrive within --client-timeout")
+        })?;
+        let bytes = read.map_err(|rejection| match rejection.status() {
+            StatusCode::PAYLOAD_TOO_LARGE => Error::new(
+                ErrorKind::TooLarge,
+                format!("the body is over the limit of {} MiB", LIMIT >> 20),
+            ),
+            _ => Error::invalid("body", rejection.body_text()),
+        })?;
         let mut json = serde_json::Deserializer::from_slice(
             bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes),
         );
@@ -59,6 +64,22 @@ impl Body {
             };
             Error::invalid(&path, error.inner())
         })
+    }
+
+    /// Null if it is absent.
+    pub fn value(&mut self, field: &str) -> Value {
+        self.0.swap_remove(field).unwrap_or_default()
+    }
+
+    pub fn set(&mut self, field: &str, value: Value) {
+        self.0.insert(field.to_owned(), value);
+    }
+
+    /// Lets the fields of the object in `field` be read as if they stood beside it.
+    pub fn flatten(&mut self, field: &str) -> Result<(), Error> {
+        let inner: Option<Map<_, _>> = self.take(field)?;
+        self.0.extend(inner.unwrap_or_default());
+        Ok(())
     }
 
     pub fn has(&self, field: &str) -> bool {

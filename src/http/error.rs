@@ -1,10 +1,13 @@
 //! The one place where an error becomes a status.
 
 use axum::Json;
+use axum::extract::Request;
 use axum::http::{HeaderValue, StatusCode, header};
+use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 use serde_json::{Value, json};
 
+use super::{anthropic, ollama};
 use crate::protocol::{Error, ErrorKind};
 
 /// The status, and OpenAI's `type` and `code`.
@@ -22,6 +25,8 @@ fn classify(kind: ErrorKind) -> (StatusCode, &'static str, &'static str) {
         }
         ErrorKind::Forbidden => (StatusCode::FORBIDDEN, "permission_error", "forbidden"),
         ErrorKind::NotFound => (StatusCode::NOT_FOUND, REQUEST, "not_found"),
+        ErrorKind::UnknownModel => (StatusCode::NOT_FOUND, REQUEST, "model_not_found"),
+        ErrorKind::TooSlow => (StatusCode::REQUEST_TIMEOUT, REQUEST, "client_too_slow"),
         ErrorKind::WrongMethod => (StatusCode::METHOD_NOT_ALLOWED, REQUEST, "method_not_allowed"),
         ErrorKind::QueueFull => (StatusCode::TOO_MANY_REQUESTS, "rate_limit_error", "queue_full"),
         ErrorKind::Unavailable => (StatusCode::SERVICE_UNAVAILABLE, SERVER, "unavailable"),
@@ -48,6 +53,7 @@ pub fn body(error: &Error) -> Value {
 impl IntoResponse for Error {
     fn into_response(self) -> Response {
         let mut response = (classify(self.kind).0, Json(body(&self))).into_response();
+        response.extensions_mut().insert(self.clone());
         let (name, value) = match self.kind {
             ErrorKind::QueueFull | ErrorKind::Unavailable => (header::RETRY_AFTER, "2"),
             ErrorKind::Unauthorized => (header::WWW_AUTHENTICATE, "Bearer"),
@@ -56,4 +62,19 @@ impl IntoResponse for Error {
         response.headers_mut().insert(name, HeaderValue::from_static(value));
         response
     }
+}
+
+/// Errors are written as OpenAI's, and rewritten here for the routes of the other dialects.
+pub async fn in_dialect(request: Request, next: Next) -> Response {
+    let write = match request.uri().path() {
+        path if path.starts_with("/v1/messages") => anthropic::error_body,
+        path if path.starts_with("/api/") => ollama::error_body,
+        _ => return next.run(request).await,
+    };
+    let mut response = next.run(request).await;
+    if let Some(error) = response.extensions_mut().remove::<Error>() {
+        response.headers_mut().remove(header::CONTENT_LENGTH);
+        *response.body_mut() = write(&error).to_string().into();
+    }
+    response
 }

@@ -1,47 +1,73 @@
-//! A generation from the door to its last event, whatever dialect it is answered in.
+//! A request from the door to its last event, whatever dialect it is answered in.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use super::{App, error};
-use crate::pool::Events;
-use crate::protocol::{Command, Error, ErrorKind, Event, Request, Token};
+use crate::pool::{Events, Lease, Served, Worker};
+use crate::protocol::{Command, Error, ErrorKind, Event, Prompt, Request, Token};
 
 /// Dropping it, as axum does when the client leaves, stops the work.
 pub struct Generation {
     pub prompts: Vec<Vec<Token>>,
     events: Events,
     place: Place,
+    lease: Lease,
 }
 
-/// A place in the queue, and the request's entry in the metrics.
+/// A place in a model's queue, and the request's entry in the metrics.
 struct Place {
     app: Arc<App>,
+    model: Arc<Served>,
     outcome: &'static str,
 }
 
-impl Generation {
-    /// Returns once the worker has found the request valid, so an error here precedes any stream.
-    pub async fn start(app: &Arc<App>, request: Request) -> Result<Self, Error> {
-        let ahead = app.in_flight.fetch_add(1, Ordering::Relaxed);
-        let mut place = Place { app: Arc::clone(app), outcome: "cancelled" };
-        let accepted = async {
-            let capacity = app.worker.ready().await?.parallel + app.options.max_queue;
-            if ahead >= capacity {
+impl Place {
+    async fn take(
+        app: &Arc<App>,
+        model: &Arc<Served>,
+        command: Command,
+    ) -> Result<(Self, Lease, Events), Error> {
+        let ahead = model.in_flight.fetch_add(1, Ordering::Relaxed);
+        let mut place =
+            Self { app: Arc::clone(app), model: Arc::clone(model), outcome: "cancelled" };
+        let sent = async {
+            if ahead >= model.info().map_or(1, |info| info.parallel) + app.options.max_queue {
                 let message = format!(
                     "the queue is full, with {ahead} requests; try again shortly, or raise --max-queue"
                 );
                 return Err(Error::new(ErrorKind::QueueFull, message));
             }
-            let mut events = app.worker.send(Command::Generate(Box::new(request))).await?;
-            let Event::Accepted(prompts) = events.next().await? else {
-                unreachable!("a generation is accepted first")
-            };
-            Ok((prompts, events))
+            let lease = app.pool.lease(model).await?;
+            let events = lease.worker.send(command).await?;
+            Ok((lease, events))
         };
-        let (prompts, events) =
-            accepted.await.inspect_err(|error| place.outcome = error::code(error))?;
-        Ok(Self { prompts, events, place })
+        let (lease, events) = place.note(sent.await)?;
+        Ok((place, lease, events))
+    }
+
+    fn note<T>(&mut self, result: Result<T, Error>) -> Result<T, Error> {
+        result.inspect_err(|error| self.outcome = error::code(error))
+    }
+}
+
+impl Generation {
+    /// Returns once the worker has found the request valid, so an error here precedes any stream.
+    pub async fn start(
+        app: &Arc<App>,
+        model: &Arc<Served>,
+        request: Request,
+    ) -> Result<Self, Error> {
+        let (mut place, lease, mut events) =
+            Place::take(app, model, Command::Generate(Box::new(request))).await?;
+        let Event::Accepted(prompts) = place.note(events.next().await)? else {
+            unreachable!("a generation is accepted first")
+        };
+        Ok(Self { prompts, events, place, lease })
+    }
+
+    pub fn worker(&self) -> &Arc<Worker> {
+        &self.lease.worker
     }
 
     pub fn is_complete(&self) -> bool {
@@ -53,13 +79,10 @@ impl Generation {
         if self.events.is_complete() {
             return Ok(None);
         }
-        let event = self
-            .events
-            .next()
-            .await
-            .inspect_err(|error| self.place.outcome = error::code(error))?;
+        let event = self.events.next().await;
+        let event = self.place.note(event)?;
         if let Event::Finished { usage, .. } = &event {
-            self.place.app.metrics.count_reply(usage);
+            self.place.app.metrics.count_reply(&self.place.model.name, usage);
         }
         if self.events.is_complete() {
             self.place.outcome = "completed";
@@ -68,9 +91,42 @@ impl Generation {
     }
 }
 
+/// A vector of length one for each text, cut to `dimensions` if given, and the count of tokens.
+pub async fn embed(
+    app: &Arc<App>,
+    model: &Arc<Served>,
+    texts: Vec<Prompt>,
+    dimensions: Option<usize>,
+) -> Result<(Vec<Vec<f32>>, usize), Error> {
+    const MOST_TEXTS: usize = 2048;
+    if !(1..=MOST_TEXTS).contains(&texts.len()) {
+        return Err(Error::invalid("input", format!("must hold 1 to {MOST_TEXTS} texts")));
+    }
+    let (mut place, _lease, mut events) = Place::take(app, model, Command::Embed(texts)).await?;
+    let (mut vectors, mut total) = (Vec::new(), 0);
+    while !events.is_complete() {
+        let Event::Embedding { mut vector, tokens } = place.note(events.next().await)? else {
+            unreachable!("embedding gives vectors")
+        };
+        if dimensions > Some(vector.len()) {
+            return place.note(Err(Error::invalid(
+                "dimensions",
+                format!("this model has only {}", vector.len()),
+            )));
+        }
+        vector.truncate(dimensions.unwrap_or(usize::MAX));
+        let length =
+            vector.iter().map(|value| value * value).sum::<f32>().sqrt().max(f32::MIN_POSITIVE);
+        vectors.push(vector.into_iter().map(|value| value / length).collect());
+        total += tokens;
+    }
+    place.outcome = "completed";
+    Ok((vectors, total))
+}
+
 impl Drop for Place {
     fn drop(&mut self) {
-        self.app.in_flight.fetch_sub(1, Ordering::Relaxed);
-        self.app.metrics.count_request(self.outcome);
+        self.model.in_flight.fetch_sub(1, Ordering::Relaxed);
+        self.app.metrics.count_request(&self.model.name, self.outcome);
     }
 }

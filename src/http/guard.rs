@@ -5,12 +5,12 @@ use std::net::IpAddr;
 
 use axum::extract::Request;
 use axum::http::uri::Authority;
-use axum::http::{HeaderMap, header};
+use axum::http::{HeaderMap, StatusCode, header};
 use axum::middleware::Next;
-use axum::response::Response;
+use axum::response::{IntoResponse, Response};
 use tower_http::cors::CorsLayer;
 
-use super::Shared;
+use super::{Shared, dashboard};
 use crate::protocol::{Error, ErrorKind};
 
 pub struct Access {
@@ -71,6 +71,9 @@ pub async fn check_key(app: Shared, request: Request, next: Next) -> Result<Resp
     if request.uri().path() != "/health"
         && !app.options.access.api_key.as_deref().is_none_or(is_key)
     {
+        if request.uri().path() == "/" {
+            return Ok((StatusCode::UNAUTHORIZED, dashboard::page().await).into_response());
+        }
         return Err(Error::new(
             ErrorKind::Unauthorized,
             "the API key is missing or wrong; send it as `Authorization: Bearer KEY`",

@@ -1,179 +1,202 @@
-//! Prometheus metrics: totals since the start, and the ledger as it is when they are scraped.
+//! What has been served: totals for Prometheus, and the latest replies for the dashboard.
 
-use std::borrow::Cow;
+use std::collections::VecDeque;
+use std::sync::Mutex;
 use std::sync::atomic::AtomicU64;
 
 use prometheus_client::encoding::text;
-use prometheus_client::metrics::counter::{ConstCounter, Counter};
+use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use prometheus_client::registry::Registry;
+use serde_json::{Value, json};
 
 use crate::protocol::{Ledger, SequenceState, Usage};
 
-type Labelled<Metric> = Family<Vec<(&'static str, String)>, Metric>;
+const RECENT: usize = 50;
+
+type Labels = Vec<(&'static str, String)>;
+type Counters = Family<Labels, Counter>;
+type Histograms = Family<Labels, Histogram, fn() -> Histogram>;
 
 pub struct Metrics {
-    requests: Labelled<Counter>,
-    prompt_tokens: Labelled<Counter>,
-    generated_tokens: Counter,
-    lookups: Labelled<Counter>,
-    parkings: Counter,
-    queue: Histogram,
-    first_token: Histogram,
-    between_tokens: Histogram,
+    requests: Counters,
+    prompt_tokens: Counters,
+    generated_tokens: Counters,
+    draft_tokens: Counters,
+    lookups: Counters,
+    parkings: Counters,
+    queue: Histograms,
+    first_token: Histograms,
+    between_tokens: Histograms,
+    recent: Mutex<VecDeque<Value>>,
 }
 
+/// One model, as it is when the metrics are scraped.
 pub struct Snapshot {
-    pub model: String,
+    pub name: String,
     pub ledger: Option<Ledger>,
-    pub cache_bytes: Option<u64>,
     pub in_flight: usize,
     pub restarts: u64,
 }
 
-impl Default for Metrics {
-    fn default() -> Self {
-        let seconds = |doublings| Histogram::new(exponential_buckets(0.002, 2.0, doublings));
-        Self {
-            requests: Family::default(),
-            prompt_tokens: Family::default(),
-            generated_tokens: Counter::default(),
-            lookups: Family::default(),
-            parkings: Counter::default(),
-            queue: seconds(19),
-            first_token: seconds(19),
-            between_tokens: seconds(11),
-        }
-    }
-}
-
 impl Metrics {
-    pub fn count_request(&self, outcome: &str) {
-        self.requests.get_or_create(&label("outcome", outcome)).inc();
+    pub fn new() -> Self {
+        let seconds = || {
+            Histograms::new_with_constructor(|| Histogram::new(exponential_buckets(0.002, 2.0, 19)))
+        };
+        let [requests, prompt_tokens, generated_tokens, draft_tokens, lookups, parkings] =
+            Default::default();
+        let (queue, first_token, between_tokens) = (seconds(), seconds(), seconds());
+        Self {
+            requests,
+            prompt_tokens,
+            generated_tokens,
+            draft_tokens,
+            lookups,
+            parkings,
+            queue,
+            first_token,
+            between_tokens,
+            recent: Mutex::default(),
+        }
     }
 
-    pub fn count_reply(&self, usage: &Usage) {
+    pub fn count_request(&self, model: &str, outcome: &str) {
+        self.requests.get_or_create(&labels(model, &[("outcome", outcome)])).inc();
+    }
+
+    pub fn count_reply(&self, model: &str, usage: &Usage) {
         let figures = &usage.figures;
-        for (source, tokens) in [
-            ("cache", usage.cached_tokens),
-            ("computed", usage.prompt_tokens - usage.cached_tokens),
-        ] {
-            self.prompt_tokens.get_or_create(&label("source", source)).inc_by(tokens as u64);
-        }
-        let result = match (figures.cache_hit, figures.cache_disk_hit) {
+        let found = match (figures.cache_hit, figures.cache_disk_hit) {
             (false, _) => "miss",
             (true, false) => "memory",
             (true, true) => "disk",
         };
-        self.lookups.get_or_create(&label("result", result)).inc();
-        self.generated_tokens.inc_by(usage.completion_tokens as u64);
-        self.parkings.inc_by(figures.times_parked as u64);
-        self.queue.observe(figures.queue_ms / 1e3);
-        if usage.completion_tokens > 0 {
-            self.first_token.observe(figures.ttft_ms / 1e3);
+        let counts: [(_, &[_], _); 7] = [
+            (&self.prompt_tokens, &[("source", "cache")], usage.cached_tokens),
+            (
+                &self.prompt_tokens,
+                &[("source", "computed")],
+                usage.prompt_tokens - usage.cached_tokens,
+            ),
+            (&self.generated_tokens, &[], usage.completion_tokens),
+            (&self.draft_tokens, &[("result", "accepted")], usage.draft_tokens_accepted),
+            (
+                &self.draft_tokens,
+                &[("result", "rejected")],
+                usage.draft_tokens - usage.draft_tokens_accepted,
+            ),
+            (&self.lookups, &[("result", found)], 1),
+            (&self.parkings, &[], figures.times_parked),
+        ];
+        for (counters, more, count) in counts {
+            counters.get_or_create(&labels(model, more)).inc_by(count as u64);
         }
-        if usage.completion_tokens > 1 {
-            self.between_tokens.observe(figures.mean_inter_token_ms / 1e3);
+        // A wait before the nth token exists only if the reply had that many.
+        let waits = [
+            (&self.queue, figures.queue_ms),
+            (&self.first_token, figures.ttft_ms),
+            (&self.between_tokens, figures.mean_inter_token_ms),
+        ];
+        for (histograms, millis) in waits.into_iter().take(usage.completion_tokens + 1) {
+            histograms.get_or_create(&labels(model, &[])).observe(millis / 1e3);
         }
+
+        let mut recent = self.recent.lock().expect("nothing panics while holding it");
+        recent.push_front(json!({"model": model, "time": super::unix_time(), "reuse": usage.describe_reuse(), "usage": usage}));
+        recent.truncate(RECENT);
     }
 
-    pub fn encode(&self, now: &Snapshot) -> String {
-        let model = (Cow::from("model"), Cow::from(now.model.clone()));
-        let mut registry = Registry::with_prefix_and_labels("longwick", [model].into_iter());
-        registry.register(
-            "requests",
-            "Generation requests, by how they ended",
-            self.requests.clone(),
-        );
-        registry.register(
-            "prompt_tokens",
-            "Prompt tokens, reused or computed",
-            self.prompt_tokens.clone(),
-        );
-        registry.register("generated_tokens", "Tokens generated", self.generated_tokens.clone());
-        registry.register(
-            "cache_lookups",
-            "Prompts, by where their prefix was found",
-            self.lookups.clone(),
-        );
-        registry.register(
-            "parkings",
-            "Times that a sequence made way for others",
-            self.parkings.clone(),
-        );
-        registry.register(
-            "worker_restarts",
-            "Worker processes that died",
-            ConstCounter::new(now.restarts),
-        );
-        registry.register("queue_seconds", "Wait for a slot", self.queue.clone());
-        registry.register(
-            "time_to_first_token_seconds",
-            "Wait for the first token",
-            self.first_token.clone(),
-        );
-        registry.register(
-            "inter_token_seconds",
-            "A reply's mean time between tokens",
-            self.between_tokens.clone(),
-        );
-        gauges(
-            &mut registry,
-            "requests_in_flight",
-            "Requests running or waiting",
-            [(vec![], now.in_flight as u64)],
-        );
+    /// Newest first.
+    pub fn recent(&self) -> Value {
+        json!(*self.recent.lock().expect("nothing panics while holding it"))
+    }
+
+    pub fn encode(&self, models: &[Snapshot], cache_bytes: Option<u64>) -> String {
+        let mut registry = Registry::with_prefix("longwick");
+        let restarts = Counters::default();
+        for model in models {
+            restarts.get_or_create(&labels(&model.name, &[])).inc_by(model.restarts);
+        }
+        for (name, help, counters) in [
+            ("requests", "Requests, by how they ended", &self.requests),
+            ("prompt_tokens", "Prompt tokens, reused or computed", &self.prompt_tokens),
+            ("generated_tokens", "Tokens generated", &self.generated_tokens),
+            ("draft_tokens", "Tokens drafted", &self.draft_tokens),
+            ("cache_lookups", "Prompts, by where their prefix was found", &self.lookups),
+            ("parkings", "Times that a sequence made way for others", &self.parkings),
+            ("worker_restarts", "Worker processes that died", &restarts),
+        ] {
+            registry.register(name, help, counters.clone());
+        }
+        for (name, help, histograms) in [
+            ("queue_seconds", "Wait for a slot", &self.queue),
+            ("time_to_first_token_seconds", "Wait for the first token", &self.first_token),
+            ("inter_token_seconds", "A reply's mean time between tokens", &self.between_tokens),
+        ] {
+            registry.register(name, help, histograms.clone());
+        }
+        let in_flight =
+            models.iter().map(|model| (labels(&model.name, &[]), model.in_flight as u64));
+        gauges(&mut registry, "requests_in_flight", "Requests running or waiting", in_flight);
         gauges(
             &mut registry,
             "cache_bytes",
             "Size of the prompt cache on disk",
-            now.cache_bytes.map(|bytes| (vec![], bytes)),
+            cache_bytes.map(|bytes| (vec![], bytes)),
         );
-        if let Some(ledger) = &now.ledger {
-            register_ledger(&mut registry, ledger);
-        }
+        let ledgers: Vec<_> = models
+            .iter()
+            .filter_map(|model| Some((model.name.as_str(), model.ledger.as_ref()?)))
+            .collect();
+        register_ledgers(&mut registry, &ledgers);
+
         let mut out = String::new();
         text::encode(&mut out, &registry).expect("writing to a string cannot fail");
         out
     }
 }
 
-fn register_ledger(registry: &mut Registry, ledger: &Ledger) {
-    let totals = [
-        ("kv_used_bytes", "KV that sequences fill", ledger.kv_used_bytes),
-        ("kv_allocated_bytes", "KV that is allocated", ledger.kv_allocated_bytes),
-        ("kv_budget_bytes", "The most that KV may grow to", ledger.kv_budget_bytes),
-        ("host_state_bytes", "Checkpoints and parked sequences in RAM", ledger.host_state_bytes),
-    ];
-    for (name, help, bytes) in totals {
-        gauges(registry, name, help, [(vec![], bytes)]);
-    }
-    let states = [
-        ("running", SequenceState::Running),
-        ("idle", SequenceState::Idle),
-        ("parked", SequenceState::Parked),
-    ];
-    let count =
-        |state| ledger.sequences.iter().filter(|sequence| sequence.state == state).count() as u64;
-    gauges(
-        registry,
-        "sequences",
-        "Sequences, by state",
-        states.map(|(name, state)| (label("state", name), count(state))),
-    );
-    let parts = ledger.devices.iter().flat_map(|device| {
-        let parts = [
-            ("weights", device.weights_bytes),
-            ("compute", device.compute_bytes),
-            ("kv", device.kv_bytes),
-            ("draft", device.draft_bytes),
-        ];
-        parts.map(|(part, bytes)| {
-            ([label("device", &device.name), label("part", part)].concat(), bytes)
-        })
+fn register_ledgers(registry: &mut Registry, ledgers: &[(&str, &Ledger)]) {
+    let mut total = |name, help, bytes: fn(&Ledger) -> u64| {
+        gauges(
+            registry,
+            name,
+            help,
+            ledgers.iter().map(|(model, ledger)| (labels(model, &[]), bytes(ledger))),
+        );
+    };
+    total("kv_used_bytes", "KV that sequences fill", |ledger| ledger.kv_used_bytes);
+    total("kv_allocated_bytes", "KV that is allocated", |ledger| ledger.kv_allocated_bytes);
+    total("kv_budget_bytes", "The most that KV may grow to", |ledger| ledger.kv_budget_bytes);
+    total("host_state_bytes", "Checkpoints and parked sequences in RAM", |ledger| {
+        ledger.host_state_bytes
     });
+
+    let (mut sequences, mut parts) = (Vec::new(), Vec::new());
+    for (model, ledger) in ledgers {
+        for (name, state) in [
+            ("running", SequenceState::Running),
+            ("idle", SequenceState::Idle),
+            ("parked", SequenceState::Parked),
+        ] {
+            let count = ledger.sequences.iter().filter(|sequence| sequence.state == state).count();
+            sequences.push((labels(model, &[("state", name)]), count as u64));
+        }
+        for device in &ledger.devices {
+            for (part, bytes) in [
+                ("weights", device.weights_bytes),
+                ("compute", device.compute_bytes),
+                ("kv", device.kv_bytes),
+                ("draft", device.draft_bytes),
+            ] {
+                parts.push((labels(model, &[("device", &device.name), ("part", part)]), bytes));
+            }
+        }
+    }
+    gauges(registry, "sequences", "Sequences, by state", sequences);
     gauges(registry, "device_bytes", "Memory taken, by device and part", parts);
 }
 
@@ -181,15 +204,15 @@ fn gauges(
     registry: &mut Registry,
     name: &str,
     help: &str,
-    values: impl IntoIterator<Item = (Vec<(&'static str, String)>, u64)>,
+    values: impl IntoIterator<Item = (Labels, u64)>,
 ) {
-    let family = Labelled::<Gauge<u64, AtomicU64>>::default();
+    let family = Family::<Labels, Gauge<u64, AtomicU64>>::default();
     for (labels, value) in values {
         family.get_or_create(&labels).set(value);
     }
     registry.register(name, help, family);
 }
 
-fn label(name: &'static str, value: &str) -> Vec<(&'static str, String)> {
-    vec![(name, value.to_owned())]
+fn labels(model: &str, more: &[(&'static str, &str)]) -> Labels {
+    [("model", model)].iter().chain(more).map(|&(name, value)| (name, value.to_owned())).collect()
 }

@@ -1,4 +1,4 @@
-//! `/health`, `/kv` and `/metrics`.
+//! `/health`, `/kv`, `/metrics`, and the dashboard with the `/activity` that it shows.
 
 use std::sync::atomic::Ordering;
 
@@ -9,56 +9,77 @@ use serde_json::{Value, json};
 
 use super::metrics::Snapshot;
 use super::{App, Shared};
-use crate::pool::Status;
-use crate::protocol::{Command, Error, Event, Ledger};
+use crate::cache::Store;
+use crate::pool::{Served, Status};
+use crate::protocol::{DeviceUsage, Ledger};
 
 pub async fn health(app: Shared) -> impl IntoResponse {
+    let statuses: Vec<_> =
+        app.pool.models.iter().filter_map(|model| Some(model.worker()?.status())).collect();
+    let is_starting = !app.options.has_started.load(Ordering::Relaxed);
     // This route needs no key, so it gives no reasons.
-    let (status, word) = match app.worker.status() {
-        Status::Ready(..) => (StatusCode::OK, "ok"),
-        Status::Loading => (StatusCode::SERVICE_UNAVAILABLE, "loading"),
-        Status::Failed(_) | Status::Stopped => (StatusCode::SERVICE_UNAVAILABLE, "unavailable"),
+    let (status, word) = match &statuses[..] {
+        _ if is_starting => (StatusCode::SERVICE_UNAVAILABLE, "loading"),
+        [Status::Loading] if app.pool.unload_after.is_none() => {
+            (StatusCode::SERVICE_UNAVAILABLE, "loading")
+        }
+        all if all.iter().any(|status| matches!(status, Status::Failed(_))) => {
+            (StatusCode::SERVICE_UNAVAILABLE, "unavailable")
+        }
+        _ => (StatusCode::OK, "ok"),
     };
     (status, Json(json!({"status": word})))
 }
 
-pub async fn kv(app: Shared) -> Result<Json<Value>, Error> {
-    let ledger = ledger(&app).await?;
-    let mut model = json!({"name": app.options.model_name, "context_length": app.worker.ready().await?.context_tokens});
-    super::merge(&mut model, json!(ledger));
-    let cache = match &app.options.store {
-        Some(store) => {
-            json!({"enabled": true, "used_bytes": cache_bytes(&app).await, "cap_bytes": store.cap})
-        }
-        None => json!({"enabled": false, "used_bytes": 0, "cap_bytes": 0}),
-    };
-    Ok(Json(json!({"models": [model], "devices": ledger.devices, "cache": cache})))
+pub async fn kv(app: Shared) -> Json<Value> {
+    let (mut models, mut devices) = (Vec::new(), Vec::new());
+    for model in &app.pool.models {
+        let Some(ledger) = ledger(model).await else { continue };
+        ledger
+            .devices
+            .iter()
+            .for_each(|part| DeviceUsage::named(&mut devices, &part.name).add(part));
+        let mut entry = json!({"name": model.name, "context_length": model.info().map(|info| info.context_tokens)});
+        super::merge(&mut entry, json!(ledger));
+        models.push(entry);
+    }
+    let used = read_store(&app, Store::used_bytes).await.unwrap_or(0);
+    let cap = app.options.store.as_ref().map(|store| store.cap);
+    let cache =
+        json!({"enabled": cap.is_some(), "used_bytes": used, "cap_bytes": cap.unwrap_or(0)});
+    Json(json!({"models": models, "devices": devices, "cache": cache}))
 }
 
 pub async fn metrics(app: Shared) -> impl IntoResponse {
-    let is_ready = matches!(app.worker.status(), Status::Ready(..));
-    let snapshot = Snapshot {
-        model: app.options.model_name.clone(),
-        ledger: if is_ready { ledger(&app).await.ok() } else { None },
-        cache_bytes: cache_bytes(&app).await,
-        in_flight: app.in_flight.load(Ordering::Relaxed),
-        restarts: app.worker.restarts.load(Ordering::Relaxed),
-    };
-    (
-        [(header::CONTENT_TYPE, "application/openmetrics-text; version=1.0.0; charset=utf-8")],
-        app.metrics.encode(&snapshot),
-    )
+    let mut models = Vec::new();
+    for model in &app.pool.models {
+        models.push(Snapshot {
+            name: model.name.clone(),
+            ledger: ledger(model).await,
+            in_flight: model.in_flight.load(Ordering::Relaxed),
+            restarts: model.worker().map_or(0, |worker| worker.restarts.load(Ordering::Relaxed)),
+        });
+    }
+    let text = app.metrics.encode(&models, read_store(&app, Store::used_bytes).await);
+    ([(header::CONTENT_TYPE, "application/openmetrics-text; version=1.0.0; charset=utf-8")], text)
 }
 
-async fn ledger(app: &App) -> Result<Ledger, Error> {
-    let Event::Ledger(ledger) = app.worker.ask(Command::Ledger).await? else {
-        unreachable!("that is its answer")
-    };
-    Ok(*ledger)
+pub async fn activity(app: Shared) -> Json<Value> {
+    let stored = read_store(&app, Store::summaries).await.unwrap_or_default();
+    Json(json!({"requests": app.metrics.recent(), "stored": stored}))
+}
+
+/// `None` unless the model is loaded. Looking does not keep it so.
+async fn ledger(model: &Served) -> Option<Ledger> {
+    let worker = model.worker().filter(|worker| matches!(worker.status(), Status::Ready(..)))?;
+    worker.ledger().await.ok()
 }
 
 /// Off the runtime's thread, since another process may hold the index.
-async fn cache_bytes(app: &App) -> Option<u64> {
+async fn read_store<T: Send + 'static>(
+    app: &App,
+    read: fn(&Store) -> anyhow::Result<T>,
+) -> Option<T> {
     let store = app.options.store.clone()?;
-    tokio::task::spawn_blocking(move || store.used_bytes().ok()).await.ok()?
+    tokio::task::spawn_blocking(move || read(&store).ok()).await.ok()?
 }

@@ -1,13 +1,21 @@
-//! `/tokenize` and `/detokenize`, in vLLM's form; llama-server's field names work too.
+//! `/tokenize`, `/detokenize` and `/tokenizer_info`, in vLLM's form. llama-server's names work too.
 
 use axum::Json;
+use axum::extract::Query;
+use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::body::Body;
 use super::{Shared, openai};
-use crate::protocol::{Command, Error, Event, Prompt};
+use crate::protocol::{Error, Prompt};
+
+#[derive(Deserialize)]
+pub struct Which {
+    model: Option<String>,
+}
 
 pub async fn tokenize(app: Shared, mut body: Body) -> Result<Json<Value>, Error> {
+    let model = app.model(&mut body)?;
     let prompt = match (body.take("prompt")?, body.take("content")?) {
         (Some(text), _) => {
             Prompt::Text { text, add_special: body.flag("add_special_tokens", true)? }
@@ -16,17 +24,22 @@ pub async fn tokenize(app: Shared, mut body: Body) -> Result<Json<Value>, Error>
         _ if body.has("messages") => Prompt::Chat(openai::read_chat(&mut body)?),
         _ => return Err(Error::invalid("prompt", "is required, unless `messages` is given")),
     };
-    let Event::Tokens(tokens) = app.worker.ask(Command::Tokenize(prompt)).await? else {
-        unreachable!("tokenising gives tokens")
-    };
-    let context = app.worker.ready().await?.context_tokens;
+    let tokens = app.pool.lease(&model).await?.worker.tokenize(prompt).await?;
+    let context = app.info(&model).await?.context_tokens;
     Ok(Json(json!({"count": tokens.len(), "max_model_len": context, "tokens": tokens})))
 }
 
 pub async fn detokenize(app: Shared, mut body: Body) -> Result<Json<Value>, Error> {
-    let command = Command::Detokenize(body.require("tokens")?);
-    let Event::Text(text) = app.worker.ask(command).await? else {
-        unreachable!("detokenising gives text")
-    };
+    let (model, tokens) = (app.model(&mut body)?, body.require("tokens")?);
+    let text = app.pool.lease(&model).await?.worker.detokenize(tokens).await?;
     Ok(Json(json!({"prompt": text, "content": text})))
+}
+
+pub async fn info(app: Shared, which: Query<Which>) -> Result<Json<Value>, Error> {
+    let info = app.info(app.pool.find(which.model.as_deref())?).await?;
+    let [start, end, padding] = &info.boundary_tokens;
+    Ok(Json(
+        json!({"tokenizer_class": "GGUF", "bos_token": start, "eos_token": end, "pad_token": padding,
+        "chat_template": info.chat_template, "model_max_length": info.context_tokens}),
+    ))
 }

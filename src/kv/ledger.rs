@@ -63,6 +63,8 @@ impl Slots {
             allocated_slots: shape.sequences,
             host_state_bytes: checkpoints.map(|checkpoint| checkpoint.state.len() as u64).sum(),
             waiting_sequences: 0,
+            prefilled_tokens: 0,
+            generated_tokens: 0,
             sequences,
             devices,
         }

@@ -33,7 +33,10 @@ impl Budget {
     }
 
     fn with(gpus: Vec<Gpu>, settings: &Settings) -> Self {
-        let ram_bytes = device::ram().free_bytes / 10 * 9;
+        let ram_bytes =
+            (device::ram().free_bytes / 10 * 9).min(settings.ram_budget_bytes.unwrap_or(u64::MAX));
+        // Mapped weights count as free memory, so the other models' share is taken off here.
+        let ram_bytes = ram_bytes.saturating_sub(settings.neighbours_bytes.unwrap_or(0));
         Self { gpus, utilization: settings.gpu_memory_utilization, ram_bytes }
     }
 
@@ -83,7 +86,7 @@ impl Sketch {
 }
 
 /// Without `--ctx-size`, layers leave the GPU only to make room for this much context.
-const LEAST_USEFUL_CONTEXT: usize = 8192;
+pub(super) const LEAST_USEFUL_CONTEXT: usize = 8192;
 
 /// Keeps as much on the GPUs as leaves room for the context. Experts leave first, since few of
 /// them are read for each token; then whole layers. Flags that place layers are taken as given.

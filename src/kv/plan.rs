@@ -7,7 +7,7 @@ use tracing::{info, warn};
 use super::growth::first_shape;
 use super::ledger::{Rates, kv_bytes};
 use super::models::Assistant;
-use super::placement::{Budget, Sketch, place};
+use super::placement::{Budget, LEAST_USEFUL_CONTEXT, Sketch, place};
 use crate::device;
 use crate::llama::{Placement, Shape};
 use crate::protocol::{Compute, DeviceUsage, HOST, KvType, Settings};
@@ -35,17 +35,14 @@ impl Plan {
     pub fn new(settings: &Settings, budget: Budget) -> Result<Self> {
         let assisted = Assistant::choose(settings)
             .and_then(|assistant| Self::with(settings, assistant, budget.clone()));
-        let is_good = |plan: &Self| {
-            plan.problem.is_none() && (plan.budget.gpus.is_empty() || plan.cpu_warning().is_none())
-        };
         if settings.speculation.is_required
-            || assisted.as_ref().is_ok_and(|plan| plan.assistant.is_none() || is_good(plan))
+            || assisted.as_ref().is_ok_and(|plan| plan.assistant.is_none() || plan.is_whole())
         {
             return assisted;
         }
         let alone = Self::with(settings, None, budget)?;
         match assisted {
-            Ok(plan) if plan.problem.is_none() && !is_good(&alone) => return Ok(plan),
+            Ok(plan) if plan.problem.is_none() && !alone.is_whole() => return Ok(plan),
             Ok(_) => {
                 info!("drafting by lookup only: the drafter's memory is better spent on the model")
             }
@@ -95,6 +92,19 @@ impl Plan {
         plan.most = Shape { cells, sequences: parallel };
         plan.context_tokens = wanted.min(cells);
         Ok(plan)
+    }
+
+    /// It fits with a useful context, and leaves nothing on the CPU for lack of GPU memory.
+    pub fn is_whole(&self) -> bool {
+        let is_placed_by_flags =
+            self.settings.gpu_layers.or(self.settings.cpu_moe_layers).is_some();
+        let spills =
+            !self.budget.gpus.is_empty() && !is_placed_by_flags && self.cpu_warning().is_some();
+        let useful =
+            self.settings.ctx_size.unwrap_or(LEAST_USEFUL_CONTEXT.min(self.trained_context()) / 2);
+        self.problem.is_none()
+            && !spills
+            && (self.context_tokens >= useful || self.settings.kv_budget_bytes.is_some())
     }
 
     pub fn check(&self) -> Result<()> {

@@ -16,7 +16,7 @@ use crate::protocol::{Compute, Token, common_prefix};
 pub type SlotId = usize;
 
 /// Besides the latest shared one. Older checkpoints are on disk, or not worth their RAM.
-const CHECKPOINTS_IN_RAM: usize = 2;
+const CHECKPOINTS_IN_RAM: usize = 3;
 
 pub struct Slot {
     pub tokens: Vec<Token>,

@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::ptr::{NonNull, null_mut};
 use std::sync::Arc;
 
-use anyhow::{Result, anyhow};
+use anyhow::Result;
 use llama_cpp_sys_2 as sys;
 
 use super::backend::explained;
@@ -57,6 +57,27 @@ impl Handle {
         Ok(Self { pointer, logits_bytes: (logits * size_of::<f32>()) as u64 })
     }
 
+    /// The batch must be within the context's limit.
+    pub fn decode(&mut self, batch: &mut Batch) -> Result<()> {
+        let mut owner_counts = vec![1; batch.tokens.len()];
+        let mut owners: Vec<_> = batch.sequences.iter_mut().map(std::ptr::from_mut).collect();
+        let view = sys::llama_batch {
+            n_tokens: batch.tokens.len() as i32,
+            token: batch.tokens.as_mut_ptr(),
+            embd: null_mut(),
+            pos: batch.positions.as_mut_ptr(),
+            n_seq_id: owner_counts.as_mut_ptr(),
+            seq_id: owners.as_mut_ptr(),
+            logits: batch.wants_logits.as_mut_ptr(),
+        };
+        // SAFETY: every array in the view has `n_tokens` items and outlives the call.
+        explained(|| unsafe {
+            let status = sys::llama_decode(self.as_ptr(), view);
+            sys::llama_synchronize(self.as_ptr());
+            (status == 0).then_some(())
+        })
+    }
+
     pub fn as_ptr(&self) -> *mut sys::llama_context {
         self.pointer.as_ptr()
     }
@@ -78,8 +99,6 @@ impl Context {
         let handle = Handle::new(model, params)?;
         // SAFETY: the handle was just made.
         let layout = Layout::from_shim(unsafe { shim::lw_memory_layout(handle.as_ptr()) });
-        let layout =
-            layout.ok_or_else(|| anyhow!("this model does not generate text token by token"))?;
         let head = model.head().map(|weights| Head::new(weights, &handle, params)).transpose()?;
         Ok(Self { head, handle, model: Arc::clone(model), layout, shape })
     }
@@ -115,23 +134,7 @@ impl Context {
     /// Computes the batch, and waits until the device has finished.
     pub fn decode(&mut self, batch: &mut Batch) -> Result<()> {
         assert!(batch.tokens.len() <= self.batch_limit(), "the batch is over its limit");
-        let mut owner_counts = vec![1; batch.tokens.len()];
-        let mut owners: Vec<_> = batch.sequences.iter_mut().map(std::ptr::from_mut).collect();
-        let view = sys::llama_batch {
-            n_tokens: batch.tokens.len() as i32,
-            token: batch.tokens.as_mut_ptr(),
-            embd: null_mut(),
-            pos: batch.positions.as_mut_ptr(),
-            n_seq_id: owner_counts.as_mut_ptr(),
-            seq_id: owners.as_mut_ptr(),
-            logits: batch.wants_logits.as_mut_ptr(),
-        };
-        // SAFETY: every array in the view has `n_tokens` items and outlives the call.
-        explained(|| unsafe {
-            let status = sys::llama_decode(self.handle.as_ptr(), view);
-            sys::llama_synchronize(self.handle.as_ptr());
-            (status == 0).then_some(())
-        })?;
+        self.handle.decode(batch)?;
         if let Some(head) = &mut self.head {
             head.follow(batch);
         }
@@ -148,7 +151,7 @@ impl Context {
     }
 }
 
-fn params(compute: &Compute, shape: Shape) -> sys::llama_context_params {
+pub(super) fn params(compute: &Compute, shape: Shape) -> sys::llama_context_params {
     let kv_type = match compute.kv_type {
         KvType::F16 => sys::GGML_TYPE_F16,
         KvType::Q8_0 => sys::GGML_TYPE_Q8_0,

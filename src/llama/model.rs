@@ -91,9 +91,40 @@ impl Model {
         self.weights.n_layer() + unsafe { sys::llama_model_n_layer_nextn(self.as_ptr()) } as u32 + 1
     }
 
+    pub fn architecture(&self) -> String {
+        self.metadata("general.architecture").unwrap_or_default()
+    }
+
+    /// A scalar from the metadata of the model's architecture.
+    pub(super) fn setting<T: std::str::FromStr>(&self, key: &str) -> Option<T> {
+        self.metadata(&format!("{}.{key}", self.architecture()))
+    }
+
     pub fn has_experts(&self) -> bool {
-        let architecture: String = self.metadata("general.architecture").unwrap_or_default();
-        self.metadata::<u32>(&format!("{architecture}.expert_count")) > Some(1)
+        self.setting::<u32>("expert_count") > Some(1)
+    }
+
+    pub(super) fn pooling(&self) -> Option<sys::llama_pooling_type> {
+        self.setting("pooling_type").filter(|&pooling| pooling > 0)
+    }
+
+    /// False for a model that is made for embedding.
+    pub fn generates(&self) -> bool {
+        // SAFETY: the model is alive.
+        let is_decoder = unsafe {
+            !sys::llama_model_has_encoder(self.as_ptr())
+                && !sys::llama_model_is_diffusion(self.as_ptr())
+        };
+        is_decoder && self.pooling().is_none() && self.setting("attention.causal").unwrap_or(true)
+    }
+
+    pub fn embedding_width(&self) -> usize {
+        // SAFETY: the model is alive.
+        unsafe { sys::llama_model_n_embd_out(self.as_ptr()) as usize }
+    }
+
+    pub fn parameters(&self) -> u64 {
+        self.weights.n_params()
     }
 
     /// Whether each sequence costs memory even while it is empty.
@@ -112,13 +143,11 @@ impl Model {
 
     /// Whether this file says that it has an MTP head which reads the hidden states of `target`.
     pub fn is_head_for(&self, target: &Self) -> bool {
-        // SAFETY: both models are alive.
-        let fits = unsafe {
-            sys::llama_model_n_layer_nextn(self.as_ptr()) > 0
-                && sys::llama_model_n_embd_out(self.as_ptr())
-                    == sys::llama_model_n_embd_out(target.as_ptr())
-        };
-        fits && self.vocab().size() == target.vocab().size()
+        // SAFETY: the model is alive.
+        let has_head = unsafe { sys::llama_model_n_layer_nextn(self.as_ptr()) > 0 };
+        has_head
+            && self.embedding_width() == target.embedding_width()
+            && self.vocab().size() == target.vocab().size()
     }
 
     /// Every context of this model then has the head beside it.

@@ -4,6 +4,7 @@ use std::ffi::{c_char, c_void};
 
 use llama_cpp_sys_2::{
     ggml_backend_device, ggml_backend_reg, ggml_threadpool, llama_context, llama_model,
+    llama_sampler, llama_vocab,
 };
 
 type Reply = unsafe extern "C" fn(target: *mut c_void, text: *const u8, size: usize);
@@ -30,6 +31,34 @@ unsafe extern "C" {
         reply: Reply,
         target: *mut c_void,
     ) -> bool;
+
+    pub fn lw_parser_new(
+        format: i32,
+        rules: *const c_char,
+        opening: *const c_char,
+        reply: Reply,
+        target: *mut c_void,
+    ) -> *mut c_void;
+    pub fn lw_parser_free(parser: *mut c_void);
+    pub fn lw_parser_parse(
+        parser: *const c_void,
+        text: *const u8,
+        size: usize,
+        is_partial: bool,
+        reply: Reply,
+        target: *mut c_void,
+    ) -> bool;
+
+    pub fn lw_schema_to_grammar(schema: *const c_char, reply: Reply, target: *mut c_void) -> bool;
+    pub fn lw_grammar_new(
+        vocab: *const llama_vocab,
+        rules: *const c_char,
+        patterns: *const *const c_char,
+        pattern_count: usize,
+        tokens: *const i32,
+        token_count: usize,
+    ) -> *mut llama_sampler;
+    pub fn lw_grammar_accept(grammar: *mut llama_sampler, token: i32) -> bool;
 
     pub fn lw_memory_layout(context: *const llama_context) -> i32;
     pub fn lw_memory_usage(context: *const llama_context, report: UsageReport, target: *mut c_void);
@@ -104,4 +133,12 @@ pub fn with_reply<T>(call: impl FnOnce(Reply, *mut c_void) -> T) -> (T, String) 
     let mut answer = String::new();
     let result = call(store, (&raw mut answer).cast());
     (result, answer)
+}
+
+/// For a shim function that returns whether its answer is a result or the reason for a failure.
+pub fn ask(call: impl FnOnce(Reply, *mut c_void) -> bool) -> anyhow::Result<String> {
+    let (is_result, answer) = with_reply(call);
+    // Jinja errors quote the template first and end with the reason.
+    anyhow::ensure!(is_result, "{}", answer.trim().lines().last().unwrap_or_default());
+    Ok(answer)
 }

@@ -26,8 +26,8 @@ pub enum Layout {
 }
 
 impl Layout {
-    pub(super) fn from_shim(code: i32) -> Option<Self> {
-        [Self::Plain, Self::Split, Self::Recurrent, Self::Opaque].get(code as usize).copied()
+    pub(super) fn from_shim(code: i32) -> Self {
+        [Self::Plain, Self::Split, Self::Recurrent, Self::Opaque][code as usize]
     }
 
     pub fn has_rows(self) -> bool {

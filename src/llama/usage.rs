@@ -26,7 +26,7 @@ impl Context {
 }
 
 impl Handle {
-    fn usage(&self) -> Vec<DeviceUsage> {
+    pub(super) fn usage(&self) -> Vec<DeviceUsage> {
         let mut devices = Vec::new();
         // llama.cpp leaves its buffer for logits out of the account.
         DeviceUsage::named(&mut devices, HOST).compute_bytes = self.logits_bytes;

@@ -16,6 +16,15 @@ pub struct ControlToken {
     pub strips_right: bool,
 }
 
+/// The tokens that lay out a prompt for filling in the middle.
+pub struct InfillMarks {
+    pub prefix: Token,
+    pub suffix: Token,
+    pub middle: Token,
+    pub repository: Option<Token>,
+    pub file: Option<Token>,
+}
+
 impl Vocab<'_> {
     pub fn size(&self) -> usize {
         self.0.n_tokens() as usize
@@ -39,6 +48,36 @@ impl Vocab<'_> {
     /// The bytes that a token stands for, with a control token spelled out.
     pub fn spelling(&self, token: Token) -> Vec<u8> {
         self.0.token_to_piece(self.checked(token), true, None)
+    }
+
+    pub fn spell_into(&self, token: Token, text: &mut Vec<u8>) {
+        // The crate grows a full buffer by exactly one piece, which would copy it every time.
+        text.reserve(256);
+        self.0.token_to_piece_into(self.checked(token), text, true, None);
+    }
+
+    pub fn is_end(&self, token: Token) -> bool {
+        self.0.is_eog(self.checked(token))
+    }
+
+    pub fn is_control(&self, token: Token) -> bool {
+        self.0.is_control(self.checked(token))
+    }
+
+    /// The spellings of the tokens that begin, end and pad a text.
+    pub fn boundaries(&self) -> [Option<String>; 3] {
+        [self.0.bos(), self.0.eos(), self.0.pad()]
+            .map(|token| present(token).map(|token| self.decode(&[token])))
+    }
+
+    pub fn infill_marks(&self) -> Option<InfillMarks> {
+        Some(InfillMarks {
+            prefix: present(self.0.fim_pre())?,
+            suffix: present(self.0.fim_suf())?,
+            middle: present(self.0.fim_mid())?,
+            repository: present(self.0.fim_rep()),
+            file: present(self.0.fim_sep()),
+        })
     }
 
     /// The bytes that a token adds to a reply: none for a control token.
@@ -86,4 +125,8 @@ impl Vocab<'_> {
 
 fn ids(tokens: impl IntoIterator<Item = LlamaToken>) -> Vec<Token> {
     tokens.into_iter().map(|token| token.0).collect()
+}
+
+fn present(token: LlamaToken) -> Option<Token> {
+    (token.0 >= 0).then_some(token.0)
 }

@@ -33,6 +33,10 @@ impl Installed {
         }
     }
 
+    pub fn is_head(&self) -> bool {
+        self.quant == select::HEAD
+    }
+
     pub fn is_whole(&self) -> bool {
         self.weights.iter().all(|part| part.is_file())
     }
@@ -81,20 +85,13 @@ impl Shelf {
                 model.source.eq_ignore_ascii_case(source)
             };
             same_source
-                && quant.map_or(model.quant != select::HEAD, |quant| {
-                    model.quant.eq_ignore_ascii_case(quant)
-                })
+                && quant.map_or(!model.is_head(), |quant| model.quant.eq_ignore_ascii_case(quant))
         });
         Ok(all)
     }
 
     pub fn record(&self, model: &Installed) -> Result<()> {
-        let path = self.path(model, "json");
-        files::create_parent(&path)?;
-        let staged = tempfile::NamedTempFile::new_in(&self.folder)?;
-        serde_json::to_writer_pretty(&staged, model)?;
-        staged.persist(path)?;
-        Ok(())
+        files::write_json(&self.path(model, "json"), model)
     }
 
     /// Has `convert` write the model, unless that has been done from the same files.

@@ -1,134 +1,204 @@
-//! Runs a model in a worker process, and starts another if it dies.
+//! The served models: loaded when a request needs them, unloaded when another needs their memory.
 //!
-//! llama.cpp aborts on a failed assertion or a GPU error. In a process of its own, that costs only
-//! the requests in flight.
+//! A request holds its model's gate for reading, and loading or unloading holds it for writing. The
+//! gate is fair, so an unload waits for the requests under way, and later ones wait for it.
 
 mod process;
+mod worker;
 
-use std::collections::HashMap;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard};
+use std::time::{Duration, Instant};
 
-use tokio::sync::{Notify, mpsc, watch};
+use tokio::sync::{OwnedRwLockReadGuard, RwLock};
+use tracing::info;
 
-use crate::protocol::{Command, Error, ErrorKind, Event, ModelInfo, RequestId, Settings};
+pub use self::worker::{Events, Status, Worker};
+use crate::protocol::{Error, ErrorKind, ModelInfo, Settings};
 
-#[derive(Clone)]
-pub enum Status {
-    Loading,
-    Ready(ModelInfo, mpsc::UnboundedSender<(RequestId, Command)>),
-    /// It will be tried again.
-    Failed(String),
-    Stopped,
+pub struct Pool {
+    pub models: Vec<Arc<Served>>,
+    /// Models load one at a time, so that each plans with the memory that the others left.
+    turn: tokio::sync::Mutex<()>,
+    pub unload_after: Option<Duration>,
+    is_closed: AtomicBool,
 }
 
-pub struct Worker {
-    status: watch::Sender<Status>,
-    routes: Mutex<HashMap<RequestId, mpsc::UnboundedSender<Event>>>,
-    next_id: AtomicU64,
-    stop: Notify,
-    pub restarts: AtomicU64,
+pub struct Served {
+    pub name: String,
+    pub settings: Settings,
+    /// Requests that are running or waiting.
+    pub in_flight: AtomicUsize,
+    gate: Arc<RwLock<()>>,
+    state: Mutex<State>,
 }
 
-impl Worker {
-    /// Returns at once; the model loads in the background.
-    pub fn start(settings: Settings) -> Arc<Self> {
-        let worker = Arc::new(Self {
-            status: watch::Sender::new(Status::Loading),
-            routes: Mutex::default(),
-            next_id: AtomicU64::new(1),
-            stop: Notify::new(),
-            restarts: AtomicU64::new(0),
+struct State {
+    worker: Option<Arc<Worker>>,
+    /// From the latest load.
+    info: Option<Arc<ModelInfo>>,
+    last_used: Instant,
+}
+
+/// Keeps a model loaded.
+pub struct Lease {
+    pub model: Arc<Served>,
+    pub worker: Arc<Worker>,
+    _gate: OwnedRwLockReadGuard<()>,
+}
+
+impl Pool {
+    pub fn new(models: Vec<(String, Settings)>, unload_after: Option<Duration>) -> Arc<Self> {
+        let served = |(name, settings)| {
+            let state = Mutex::new(State { worker: None, info: None, last_used: Instant::now() });
+            Arc::new(Served {
+                name,
+                settings,
+                in_flight: AtomicUsize::new(0),
+                gate: Arc::default(),
+                state,
+            })
+        };
+        let models = models.into_iter().map(served).collect();
+        let pool = Arc::new(Self {
+            models,
+            turn: Default::default(),
+            unload_after,
+            is_closed: false.into(),
         });
-        tokio::spawn(process::supervise(Arc::clone(&worker), settings));
-        worker
-    }
-
-    pub fn status(&self) -> Status {
-        self.status.borrow().clone()
-    }
-
-    /// Waits while the model loads.
-    pub async fn ready(&self) -> Result<ModelInfo, Error> {
-        self.connection().await.map(|(info, _)| info)
-    }
-
-    pub async fn send(self: &Arc<Self>, command: Command) -> Result<Events, Error> {
-        let (_, commands) = self.connection().await?;
-        let id = self.next_id.fetch_add(1, Ordering::Relaxed);
-        let (sender, receiver) = mpsc::unbounded_channel();
-        let unfinished =
-            if let Command::Generate(request) = &command { request.choices() } else { 0 };
-        self.routes().insert(id, sender);
-        if commands.send((id, command)).is_err() {
-            self.routes().remove(&id);
+        if let Some(idle) = unload_after {
+            tokio::spawn(Arc::clone(&pool).unload_idle(idle));
         }
-        Ok(Events { id, receiver, unfinished, commands, worker: Arc::clone(self) })
+        pool
     }
 
-    /// Sends a command that has a single answer.
-    pub async fn ask(self: &Arc<Self>, command: Command) -> Result<Event, Error> {
-        self.send(command).await?.next().await
+    /// With one model served, any name reaches it.
+    pub fn find(&self, name: Option<&str>) -> Result<&Arc<Served>, Error> {
+        let wanted = name.map(|name| name.strip_suffix(":latest").unwrap_or(name));
+        let is_wanted = |model: &&Arc<Served>| {
+            self.models.len() == 1
+                || wanted.is_some_and(|name| model.name.eq_ignore_ascii_case(name))
+        };
+        self.models.iter().find(is_wanted).ok_or_else(|| {
+            let names =
+                self.models.iter().map(|model| model.name.as_str()).collect::<Vec<_>>().join(", ");
+            match name {
+                None => Error::invalid("model", format!("is required, to choose among {names}")),
+                Some(name) => Error::new(
+                    ErrorKind::UnknownModel,
+                    format!("the model '{name:.200}' is not served; there are {names}"),
+                ),
+            }
+        })
     }
 
-    /// Fails what is running, and waits until the worker has saved its sequences and left.
-    pub async fn stop(&self) {
-        self.stop.notify_one();
-        _ = self.status.subscribe().wait_for(|status| matches!(status, Status::Stopped)).await;
+    pub async fn lease(self: &Arc<Self>, model: &Arc<Served>) -> Result<Lease, Error> {
+        if let Some(lease) = model.lease_if_loaded().await {
+            return Ok(lease);
+        }
+        // In a task of its own, so that a client that leaves cannot stop a load half-way.
+        let load = tokio::spawn(Arc::clone(self).load(Arc::clone(model)));
+        load.await.expect("loading does not panic")
     }
 
-    async fn connection(
-        &self,
-    ) -> Result<(ModelInfo, mpsc::UnboundedSender<(RequestId, Command)>), Error> {
-        _ = self.status.subscribe().wait_for(|status| !matches!(status, Status::Loading)).await;
-        match self.status() {
-            Status::Ready(info, commands) => Ok((info, commands)),
-            Status::Failed(reason) => Err(Error::new(ErrorKind::Unavailable, reason)),
-            Status::Loading | Status::Stopped => Err(shutting_down()),
+    /// Fails what is running, and waits until every worker has saved its sequences and left.
+    pub async fn close(&self) {
+        self.is_closed.store(true, Ordering::Relaxed);
+        let workers: Vec<_> = self.models.iter().filter_map(|model| model.worker()).collect();
+        futures_util::future::join_all(workers.iter().map(|worker| worker.stop())).await;
+    }
+
+    async fn load(self: Arc<Self>, model: Arc<Served>) -> Result<Lease, Error> {
+        let _turn = self.turn.lock().await;
+        if let Some(lease) = model.lease_if_loaded().await {
+            return Ok(lease);
+        }
+        let gate = Arc::clone(&model.gate).write_owned().await;
+        loop {
+            if self.is_closed.load(Ordering::Relaxed) {
+                return Err(worker::shutting_down());
+            }
+            let others: Vec<_> =
+                self.models.iter().filter(|other| other.worker().is_some()).collect();
+            let taken = others
+                .iter()
+                .filter_map(|other| other.info())
+                .map(|info| info.host_bytes)
+                .reduce(|a, b| a + b);
+            let worker =
+                Worker::start(Settings { neighbours_bytes: taken, ..model.settings.clone() });
+            model.state().worker = Some(Arc::clone(&worker));
+            let error = match worker.ready().await {
+                Ok(info) => {
+                    model.state().info = Some(info);
+                    return Ok(Lease { model, worker, _gate: gate.downgrade() });
+                }
+                Err(error) => error,
+            };
+            let least_used =
+                others.iter().min_by_key(|other| (other.is_busy(), other.state().last_used));
+            match (worker.status(), least_used) {
+                (Status::Stopped, Some(other)) => {
+                    other.unload(&format!("to make room for {}", model.name)).await
+                }
+                _ => {
+                    worker.stop().await;
+                    return Err(error);
+                }
+            }
         }
     }
 
-    fn routes(&self) -> MutexGuard<'_, HashMap<RequestId, mpsc::UnboundedSender<Event>>> {
-        self.routes.lock().expect("nothing panics while holding the routes")
-    }
-}
-
-fn shutting_down() -> Error {
-    Error::new(ErrorKind::Unavailable, "the server is shutting down")
-}
-
-/// The answers to one command. Dropping it stops a generation that is still under way.
-pub struct Events {
-    id: RequestId,
-    receiver: mpsc::UnboundedReceiver<Event>,
-    unfinished: usize,
-    commands: mpsc::UnboundedSender<(RequestId, Command)>,
-    worker: Arc<Worker>,
-}
-
-impl Events {
-    /// Whether every choice has finished, so that no more events will come.
-    pub fn is_complete(&self) -> bool {
-        self.unfinished == 0
-    }
-
-    pub async fn next(&mut self) -> Result<Event, Error> {
-        match self.receiver.recv().await {
-            None => Err(shutting_down()),
-            Some(Event::Failed(error)) => Err(error),
-            Some(event) => {
-                self.unfinished -= usize::from(matches!(event, Event::Finished { .. }));
-                Ok(event)
+    async fn unload_idle(self: Arc<Self>, idle: Duration) {
+        loop {
+            tokio::time::sleep((idle / 4).min(Duration::from_secs(5))).await;
+            for model in &self.models {
+                if !model.is_busy() && model.idle_time() > idle {
+                    model.unload("since it is idle").await;
+                }
             }
         }
     }
 }
 
-impl Drop for Events {
-    fn drop(&mut self) {
-        self.worker.routes().remove(&self.id);
-        if !self.is_complete() {
-            _ = self.commands.send((self.id, Command::Cancel));
+impl Served {
+    pub fn worker(&self) -> Option<Arc<Worker>> {
+        self.state().worker.clone().filter(|worker| !matches!(worker.status(), Status::Stopped))
+    }
+
+    pub fn info(&self) -> Option<Arc<ModelInfo>> {
+        self.state().info.clone()
+    }
+
+    pub fn idle_time(&self) -> Duration {
+        self.state().last_used.elapsed()
+    }
+
+    /// Its sequences go to the prompt cache, from which they resume when it is loaded again.
+    pub async fn unload(&self, why: &str) {
+        let _gate = self.gate.write().await;
+        if let Some(worker) = self.worker() {
+            worker.stop().await;
+            info!("unloaded {}, {why}", self.name);
         }
+    }
+
+    fn is_busy(&self) -> bool {
+        self.gate.try_write().is_err()
+    }
+
+    async fn lease_if_loaded(self: &Arc<Self>) -> Option<Lease> {
+        let gate = Arc::clone(&self.gate).read_owned().await;
+        Some(Lease { worker: self.worker()?, model: Arc::clone(self), _gate: gate })
+    }
+
+    fn state(&self) -> MutexGuard<'_, State> {
+        self.state.lock().expect("nothing panics while holding the state")
+    }
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        self.model.state().last_used = Instant::now();
     }
 }

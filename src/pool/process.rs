@@ -17,7 +17,7 @@ use tokio::sync::mpsc;
 use tracing::error;
 
 use super::{Status, Worker};
-use crate::protocol::{Error, ErrorKind, Event, Report, Settings};
+use crate::protocol::{self, Error, ErrorKind, Event, Report, Settings};
 
 const LONGEST_PAUSE: Duration = Duration::from_secs(30);
 
@@ -44,7 +44,7 @@ pub(super) async fn supervise(worker: Arc<Worker>, settings: Settings) {
                 worker.restarts.fetch_add(1, Ordering::Relaxed);
                 worker.status.send_replace(Status::Loading);
                 for (_, route) in worker.routes().drain() {
-                    _ = route.send(Event::Failed(Error::new(ErrorKind::WorkerDied, &message)));
+                    _ = route.try_send(Event::Failed(Error::new(ErrorKind::WorkerDied, &message)));
                 }
             }
             Ending::DidNotLoad(reason) => {
@@ -100,10 +100,15 @@ async fn run(worker: &Worker, settings: &Settings) -> io::Result<Ending> {
         match report {
             Report::Ready(info) => {
                 was_ready = true;
-                worker.status.send_replace(Status::Ready(info, commands.clone()));
+                worker.status.send_replace(Status::Ready(Arc::new(info), commands.clone()));
             }
             Report::Fatal(reason) => last_words = Some(reason),
-            Report::Event(id, event) => _ = worker.routes().get(&id).map(|route| route.send(event)),
+            Report::Crowded => is_stopping = true,
+            Report::Event(id, event) => {
+                if !worker.deliver(id, event) {
+                    _ = commands.send((id, protocol::Command::Cancel));
+                }
+            }
         }
     }
     writing.abort();

@@ -9,15 +9,29 @@ pub enum Report {
     Ready(ModelInfo),
     /// Why the worker is about to exit.
     Fatal(String),
+    /// It is about to exit, and asks to be started again when other models have made room.
+    Crowded,
     Event(RequestId, Event),
 }
 
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct ModelInfo {
     /// The longest context of one request.
     pub context_tokens: usize,
     pub trained_context_tokens: usize,
     pub parallel: usize,
+    pub architecture: String,
+    pub parameters: u64,
+    pub embedding_width: usize,
+    /// What it takes of RAM and of the GPUs once it is loaded.
+    pub host_bytes: u64,
+    pub gpu_bytes: u64,
+    pub generates: bool,
+    pub thinks: bool,
+    pub infills: bool,
+    pub chat_template: String,
+    /// The spellings of the tokens that begin, end and pad a text.
+    pub boundary_tokens: [Option<String>; 3],
 }
 
 /// A generation is `Accepted`, then each choice has `Delta`s and one `Finished`.
@@ -26,7 +40,17 @@ pub struct ModelInfo {
 pub enum Event {
     /// The request is valid, and these are its prompts.
     Accepted(Vec<Vec<Token>>),
+    /// The next of the prompt's tokens, if their logprobs were asked for.
+    Scored {
+        choice: usize,
+        tokens: Vec<TokenLogprobs>,
+    },
     Delta(Delta),
+    /// One for each text of `Command::Embed`, in order.
+    Embedding {
+        vector: Vec<f32>,
+        tokens: usize,
+    },
     Finished {
         choice: usize,
         reason: FinishReason,
@@ -43,14 +67,28 @@ pub enum Event {
 pub struct Delta {
     pub choice: usize,
     pub token: Token,
-    /// The text that became final with it: none while a character or a stop string is half formed.
-    pub text: String,
+    /// What became certain with it: nothing while a character, a tag or a stop string is half formed.
+    pub pieces: Vec<Piece>,
     pub logprobs: Option<TokenLogprobs>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Piece {
+    Text(String),
+    Reasoning(String),
+    Call {
+        id: String,
+        name: String,
+    },
+    /// More of the latest call's JSON.
+    Arguments(String),
 }
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct TokenLogprobs {
     pub chosen: Logprob,
+    /// The chosen token's place among all, from 1; or 0 for a prompt's first, which has no logprob.
+    pub rank: usize,
     pub top: Vec<Logprob>,
 }
 
@@ -61,9 +99,10 @@ pub struct Logprob {
     pub logprob: f32,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub enum FinishReason {
-    Stop,
+    End,
+    StopString(String),
+    ToolCalls,
     Length,
 }

@@ -19,6 +19,9 @@ pub struct Ledger {
     /// Checkpoints and parked sequences, held in RAM outside the context.
     pub host_state_bytes: u64,
     pub waiting_sequences: usize,
+    /// Since the model was loaded.
+    pub prefilled_tokens: u64,
+    pub generated_tokens: u64,
     pub sequences: Vec<SequenceUsage>,
     pub devices: Vec<DeviceUsage>,
 }
@@ -41,6 +44,15 @@ pub struct DeviceUsage {
 impl DeviceUsage {
     pub fn total_bytes(&self) -> u64 {
         self.weights_bytes + self.compute_bytes + self.kv_bytes + self.draft_bytes
+    }
+
+    pub fn add(&mut self, other: &Self) {
+        self.weights_bytes += other.weights_bytes;
+        self.compute_bytes += other.compute_bytes;
+        self.kv_bytes += other.kv_bytes;
+        self.fixed_state_bytes += other.fixed_state_bytes;
+        self.draft_bytes += other.draft_bytes;
+        self.free_bytes = other.free_bytes;
     }
 
     /// The device's account, which is opened if it is new.

@@ -1,5 +1,6 @@
 //! The vocabulary that the layers share. It imports none of them.
 
+mod chat;
 mod error;
 mod event;
 mod ledger;
@@ -7,10 +8,11 @@ mod request;
 mod settings;
 mod usage;
 
+pub use chat::{Chat, Message, Role, Thinking, ToolCall, ToolChoice};
 pub use error::{Error, ErrorKind};
-pub use event::{Delta, Event, FinishReason, Logprob, ModelInfo, Report, TokenLogprobs};
+pub use event::{Delta, Event, FinishReason, Logprob, ModelInfo, Piece, Report, TokenLogprobs};
 pub use ledger::{DeviceUsage, HOST, Ledger, SequenceState, SequenceUsage};
-pub use request::{Chat, Command, Message, Prompt, Request, Role, Sampling, ToolCall};
+pub use request::{Command, Constraint, Infill, Prompt, Request, Sampling};
 pub use settings::{
     CacheSettings, Compute, FlashAttention, KvType, RopeScaling, Settings, Speculate, Speculation,
 };

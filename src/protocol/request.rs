@@ -1,15 +1,16 @@
 //! What the server asks of a worker.
 
 use serde::{Deserialize, Serialize};
-use serde_json::{Map, Value};
+use serde_json::Value;
 
-use super::{Error, Token};
+use super::{Chat, Error, Token};
 
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Command {
     Generate(Box<Request>),
     /// Stops the request that has this command's id.
     Cancel,
+    Embed(Vec<Prompt>),
     Tokenize(Prompt),
     Detokenize(Vec<Token>),
     Ledger,
@@ -29,15 +30,20 @@ pub struct Request {
     pub stop: Vec<String>,
     /// Report each token's logprob, with this many of the likeliest alternatives.
     pub logprobs: Option<usize>,
+    /// The same for the prompt's tokens.
+    pub prompt_logprobs: Option<usize>,
+    pub constraint: Option<Constraint>,
     pub cache_prompt: bool,
     /// Who sent it; the queue is fair between clients.
     pub client: String,
 }
 
 impl Request {
-    pub fn new(prompt: Prompt) -> Self {
+    pub fn new(prompts: impl Into<Vec<Prompt>>) -> Self {
         Self {
-            prompts: vec![prompt],
+            prompts: prompts.into(),
+            prompt_logprobs: None,
+            constraint: None,
             replies: 1,
             max_tokens: None,
             sampling: Sampling::default(),
@@ -61,51 +67,28 @@ pub enum Prompt {
     Chat(Chat),
     Text { text: String, add_special: bool },
     Tokens(Vec<Token>),
+    Infill(Infill),
 }
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
-pub struct Chat {
-    pub messages: Vec<Message>,
-    /// Function definitions in OpenAI's form, which is what templates read.
-    pub tools: Vec<Value>,
-    /// Further variables for the template.
-    pub variables: Map<String, Value>,
+pub struct Infill {
+    pub prefix: String,
+    pub suffix: String,
+    /// The names and texts of other files that may help.
+    pub files: Vec<(String, String)>,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct Message {
-    pub role: Role,
-    pub content: String,
-    pub reasoning: Option<String>,
-    pub name: Option<String>,
-    pub tool_calls: Vec<ToolCall>,
-    pub tool_call_id: Option<String>,
+pub enum Constraint {
+    Schema(Value),
+    /// GBNF.
+    Grammar(String),
 }
 
-impl Message {
-    pub fn new(role: Role, content: impl Into<String>) -> Self {
-        let content = content.into();
-        Self { role, content, reasoning: None, name: None, tool_calls: vec![], tool_call_id: None }
+impl Constraint {
+    pub fn schema(&self) -> Option<&Value> {
+        if let Self::Schema(schema) = self { Some(schema) } else { None }
     }
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Role {
-    #[serde(alias = "developer")]
-    System,
-    User,
-    Assistant,
-    #[serde(alias = "function")]
-    Tool,
-}
-
-#[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct ToolCall {
-    pub id: String,
-    pub name: String,
-    /// JSON text.
-    pub arguments: String,
 }
 
 /// Sampler settings. What a request leaves out comes from the catalogue, then from the GGUF.

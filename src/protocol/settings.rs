@@ -22,6 +22,10 @@ pub struct Settings {
     pub nodes: Vec<String>,
     pub gpu_memory_utilization: f64,
     pub kv_budget_bytes: Option<u64>,
+    /// For all models together.
+    pub ram_budget_bytes: Option<u64>,
+    /// What the other loaded models take of RAM, if there are any.
+    pub neighbours_bytes: Option<u64>,
     /// Tokens of KV that are allocated at the start and kept.
     pub kv_reserve: usize,
     pub shrink_after: Duration,

@@ -12,6 +12,8 @@ pub struct Usage {
     pub prompt_tokens: usize,
     pub cached_tokens: usize,
     pub completion_tokens: usize,
+    /// Part of `completion_tokens`.
+    pub reasoning_tokens: usize,
     pub draft_tokens: usize,
     pub draft_tokens_accepted: usize,
     pub figures: Figures,
@@ -54,6 +56,8 @@ pub struct Figures {
     pub queue_ms: f64,
     pub prefill_ms: f64,
     pub decode_ms: f64,
+    /// The part of `decode_ms` inside llama.cpp's decode of the model itself.
+    pub device_ms: f64,
     pub ttft_ms: f64,
     pub mean_inter_token_ms: f64,
     pub max_inter_token_ms: f64,
@@ -77,6 +81,40 @@ pub enum MissReason {
 pub struct Divergence {
     pub index: usize,
     pub role: Role,
+}
+
+impl Usage {
+    /// What was reused, or why not, in words.
+    pub fn describe_reuse(&self) -> String {
+        let figures = &self.figures;
+        let reused = match (self.cached_tokens, figures.cache_disk_hit) {
+            (0, _) => "none reused".to_owned(),
+            (tokens, true) => {
+                format!("{tokens} reused from disk in {:.0} ms", figures.cache_restore_ms)
+            }
+            (tokens, false) => format!("{tokens} reused from memory"),
+        };
+        let common = figures.cache_common_prefix_tokens;
+        let why = match figures.cache_miss_reason {
+            None => return reused,
+            Some(MissReason::Disabled) => "cache_prompt is false".to_owned(),
+            Some(MissReason::NoCheckpoint) => "nothing is stored for this model".to_owned(),
+            Some(MissReason::PrefixChanged) => format!("diverged at token {common}"),
+            Some(MissReason::NoCompatibleBoundary) => {
+                format!("{common} tokens agree, but no checkpoint lies there")
+            }
+            Some(MissReason::Corrupt) => "a stored entry was corrupt".to_owned(),
+        };
+        match figures.cache_diverged_at {
+            Some(Divergence { index, role }) => {
+                format!(
+                    "{reused} ({why}, in message {index}, {})",
+                    format!("{role:?}").to_lowercase()
+                )
+            }
+            None => format!("{reused} ({why})"),
+        }
+    }
 }
 
 pub fn millis(duration: Duration) -> f64 {

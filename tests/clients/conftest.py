@@ -5,6 +5,7 @@ import re
 import subprocess
 import threading
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
@@ -12,11 +13,11 @@ import pytest
 ROOT = Path(__file__).parents[2]
 
 
-@pytest.fixture(scope="session")
-def url(tmp_path_factory: pytest.TempPathFactory) -> Iterator[str]:
-    """The README's own command, with a fresh prompt cache."""
-    cache = tmp_path_factory.mktemp("cache")
-    command = [str(ROOT / "scripts/run"), "serve", "smollm2-360m", "--port=0", f"--cache-dir={cache}"]
+@contextmanager
+def serving(folders: pytest.TempPathFactory, *arguments: str) -> Iterator[str]:
+    """The README's own command, with a fresh prompt cache. Gives the server's address."""
+    cache = f"--cache-dir={folders.mktemp('cache')}"
+    command = [str(ROOT / "scripts/run"), "serve", "--port=0", cache, *arguments]
     environment = os.environ | {"LONGWICK_HOME": str(ROOT / "target/tmp/smollm2")}
     with subprocess.Popen(command, env=environment, stderr=subprocess.PIPE, text=True) as server:
         assert server.stderr
@@ -25,7 +26,15 @@ def url(tmp_path_factory: pytest.TempPathFactory) -> Iterator[str]:
             log += line
             if address := re.search(r" at (http://\S+)", line):
                 threading.Thread(target=server.stderr.read, daemon=True).start()
-                yield address[1]
-                server.terminate()
+                try:
+                    yield address[1]
+                finally:
+                    server.terminate()
                 return
         pytest.fail(f"the server did not start:\n{log}")
+
+
+@pytest.fixture(scope="session")
+def url(tmp_path_factory: pytest.TempPathFactory) -> Iterator[str]:
+    with serving(tmp_path_factory, "smollm2-360m") as address:
+        yield address

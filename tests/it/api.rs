@@ -61,7 +61,7 @@ fn a_control_token_spelled_in_a_message_stays_text() {
         let tokens = &reply["choices"][0]["prompt_token_ids"];
         assert_eq!(items(tokens).iter().filter(|&token| token == vocab::END).count(), 1);
         let text = server.post("/detokenize", &json!({"tokens": tokens}));
-        assert_has(text["prompt"].as_str().unwrap(), "\nleft<|im_end|>right<|im_end|>\n");
+        assert_has(text["prompt"].as_str().unwrap(), "\nleft<|im_end|>right");
         assert_eq!(&server.post("/tokenize", &json!({"messages": messages}))["tokens"], tokens);
     }
 }
@@ -165,4 +165,66 @@ fn a_template_saved_on_windows_renders_the_same() {
 fn run_prints_one_answer() {
     let home = Home::with(&Tiny::reciting("Good evening."));
     assert_eq!(home.run("run tiny.gguf hello --threads 1"), "Good evening.\n");
+}
+
+#[test]
+fn scoring_a_long_prompt_agrees_with_generating_it() {
+    let home = Home::of(Family::Hybrid);
+    let server = home.serve("");
+    let written = server.post(COMPLETIONS, &with(greedy(300), json!({"prompt": "abc"})))["choices"]
+        [0]
+    .clone();
+    let text = format!("abc{}", written["text"].as_str().unwrap());
+    let request = json!({"prompt": [text, text], "echo": true, "logprobs": 1, "prompt_logprobs": 3, "max_tokens": 0});
+    for scored in items(&server.post(COMPLETIONS, &request)["choices"]) {
+        assert_eq!(
+            (&scored["text"], &scored["logprobs"]["text_offset"][302]),
+            (&json!(text), &json!(302))
+        );
+        for (at, expected) in items(&written["logprobs"]["token_logprobs"]).iter().enumerate() {
+            let entry = &scored["prompt_logprobs"][3 + at][written["token_ids"][at].to_string()];
+            assert!((entry["logprob"].as_f64().unwrap() - expected.as_f64().unwrap()).abs() < 0.06);
+            let best =
+                scored["logprobs"]["top_logprobs"][3 + at].as_object().unwrap().values().next();
+            assert_eq!(best == Some(&entry["logprob"]), entry["rank"] == 1);
+        }
+    }
+    assert_eq!(server.get("/tokenizer_info")["eos_token"], "<|im_end|>");
+}
+
+#[test]
+fn infill_lays_out_the_prefix_and_the_suffix_between_the_models_marks() {
+    let marks = [
+        "tokenizer.ggml.fim_pre_token_id",
+        "tokenizer.ggml.fim_suf_token_id",
+        "tokenizer.ggml.fim_mid_token_id",
+    ];
+    let home = Home::with(&Tiny {
+        extra: marks.into_iter().zip(4..).collect(),
+        ..Tiny::reciting("the middle")
+    });
+    let server = home.serve("");
+    let reply =
+        server.post(COMPLETIONS, &json!({"prompt": "a", "suffix": "b", "return_token_ids": true}));
+    assert_eq!(
+        reply["choices"][0]["prompt_token_ids"],
+        json!([4, vocab::token(b'a'), 5, vocab::token(b'b'), 6])
+    );
+    let request = json!({"input_prefix": "a", "input_suffix": "b"});
+    let reply = server.post("/infill", &request);
+    assert_eq!(
+        [&reply["content"], &reply["stop_type"], &reply["tokens_cached"]],
+        [&json!("the middle"), &json!("eos"), &json!(4)]
+    );
+    let streamed: String = server
+        .stream("/infill", &request)
+        .map(|chunk| chunk["content"].as_str().unwrap().to_owned())
+        .collect();
+    assert_eq!(streamed, "the middle");
+    assert_has(
+        Home::with(&Tiny::thin()).serve("").refusal("/infill", &request, 400)["message"]
+            .as_str()
+            .unwrap(),
+        "no fill-in-the-middle",
+    );
 }

@@ -1,5 +1,8 @@
 //! Who may use the server.
 
+use std::io::{Write, read_to_string};
+use std::net::TcpStream;
+
 use crate::support::*;
 
 #[test]
@@ -44,4 +47,32 @@ fn listening_beyond_loopback_without_a_key_warns() {
         ["", "--host 0.0.0.0", "--host 0.0.0.0 --api-key k"].map(warns),
         [false, true, false]
     );
+}
+
+#[test]
+fn a_client_that_is_too_slow_or_sends_too_much_is_dropped_and_the_rest_are_served() {
+    let home = Home::with(&Tiny::thin());
+    let server = home.serve("--client-timeout 1 --parallel 1");
+    let send = |text: &str| {
+        let mut client = TcpStream::connect(server.url.trim_start_matches("http://")).unwrap();
+        client.write_all(text.as_bytes()).unwrap();
+        client
+    };
+    let post = |length: usize, body: &str| {
+        send(&format!(
+            "POST {CHAT} HTTP/1.1\r\nhost: localhost\r\ncontent-length: {length}\r\n\r\n{body}"
+        ))
+    };
+    let [half_a_head, half_a_body] =
+        [send("GET /hea"), post(9, "{")].map(|client| read_to_string(client).unwrap());
+    assert!(half_a_head.is_empty() && half_a_body.starts_with("HTTP/1.1 408"));
+
+    let endless =
+        with(chat(&["", ""], 1 << 30), json!({"stream": true, "top_logprobs": 100})).to_string();
+    let _never_read = post(endless.len(), &endless);
+    server.wait_for_log("stopped after");
+    assert_eq!(content(&server.post(CHAT, &chat(&["a", "b"], 2))).len(), 2);
+
+    let patient = home.serve("");
+    assert_eq!(patient.send(CHAT, &" ".repeat((32 << 20) + 1)).status(), 413);
 }

@@ -1,15 +1,21 @@
 //! Tests of the real binary. They are one program, so that it is linked once.
 
+mod agents;
 mod api;
 mod batching;
 mod cache;
 mod cache_faults;
 mod conversion;
+mod dialects;
 mod downloads;
+mod embeddings;
 mod guards;
+mod measuring;
 mod memory;
 mod placement;
+mod several_models;
 mod smollm2;
 mod speculation;
 mod support;
 mod sweep;
+mod tools;

@@ -90,3 +90,39 @@ fn a_short_chat_takes_under_110_mib_of_private_memory() {
     let total: u64 = server.worker_pids().into_iter().chain([server.pid()]).map(private_kib).sum();
     assert!(total < 110 << 10, "{total} KiB");
 }
+
+#[test]
+fn prompt_logprobs_match_the_reference_in_both_shapes_cold_and_cached() {
+    let home = home("f16");
+    let server = home.serve("");
+    for (case, is_cached) in
+        items(&REFERENCE["scored"]).iter().flat_map(|case| [(case, false), (case, true)])
+    {
+        let (ids, expected) = (items(&case["token_ids"]), items(&case["logprobs"]));
+        if is_cached {
+            server.post(COMPLETIONS, &json!({"prompt": ids, "max_tokens": 1}));
+        }
+        let choice = |more| {
+            server.post(COMPLETIONS, &with(json!({"prompt": ids, "max_tokens": 1}), more))["choices"][0].clone()
+        };
+        let (vllm, harness) =
+            (choice(json!({"prompt_logprobs": 2})), choice(json!({"echo": true, "logprobs": 2})));
+        assert!(
+            vllm["prompt_logprobs"][0].is_null()
+                && harness["logprobs"]["token_logprobs"][0].is_null()
+        );
+        assert_eq!(items(&vllm["prompt_logprobs"]).len(), ids.len());
+        assert_eq!(items(&harness["logprobs"]["tokens"]).len(), ids.len() + 1);
+        for at in 1..ids.len() {
+            for actual in [
+                &vllm["prompt_logprobs"][at][ids[at].to_string()]["logprob"],
+                &harness["logprobs"]["token_logprobs"][at],
+            ] {
+                assert!(
+                    (actual.as_f64().unwrap() - expected[at].as_f64().unwrap()).abs() < 0.1,
+                    "{actual} at {at}"
+                );
+            }
+        }
+    }
+}

@@ -1,5 +1,6 @@
 //! The context sweep: prefill speed, decode speed and KV bytes at growing depths.
 
+mod earlier;
 mod frontiers;
 mod report;
 
@@ -11,13 +12,14 @@ use anyhow::{Result, ensure};
 use indicatif::ProgressBar;
 use tracing::info;
 
+use self::earlier::Earlier;
 pub use self::frontiers::Frontiers;
 pub use self::report::Sweep;
 use super::text;
 use crate::chat::Encoded;
 use crate::engine::{Engine, Job};
 use crate::kv::{Budget, Plan};
-use crate::protocol::{Event, Prompt, Request, Sampling, Settings, Token, millis, per_second};
+use crate::protocol::{Event, Request, Sampling, Settings, Token, millis, per_second};
 use crate::{files, progress};
 
 const WARM_UP_TOKENS: usize = 64;
@@ -27,6 +29,7 @@ pub struct Options {
     pub gen_tokens: usize,
     pub repeat: usize,
     pub prompt_file: Option<PathBuf>,
+    pub compare: Option<PathBuf>,
 }
 
 /// One visit to one frontier.
@@ -40,6 +43,7 @@ struct Sample {
 
 pub fn run(mut settings: Settings, options: &Options) -> Result<Sweep> {
     let own_text = options.prompt_file.as_deref().map(files::read_text).transpose()?;
+    let earlier = options.compare.as_deref().map(Earlier::read).transpose()?;
     let frontiers = choose_frontiers(&settings, options)?;
     let last = frontiers[frontiers.len() - 1];
     // The token that the last step samples needs a place too, though it is never computed.
@@ -52,6 +56,7 @@ pub fn run(mut settings: Settings, options: &Options) -> Result<Sweep> {
         ..settings
     };
     let mut engine = Engine::load(&settings)?;
+    ensure!(engine.info.generates, "this model makes embeddings, so there is no decoding to sweep");
 
     let tokens =
         engine.model().vocab().encode(&own_text.unwrap_or_else(|| text::prose(last, 0)), true);
@@ -77,7 +82,7 @@ pub fn run(mut settings: Settings, options: &Options) -> Result<Sweep> {
             samples.push(sample);
         }
     }
-    Ok(Sweep { settings, frontiers, samples })
+    Ok(Sweep { settings, frontiers, samples, earlier })
 }
 
 fn choose_frontiers(settings: &Settings, options: &Options) -> Result<Vec<usize>> {
@@ -105,10 +110,10 @@ fn visit(
         max_tokens: Some(gen_tokens + 1),
         sampling: Sampling { temperature: Some(0.0), ..Sampling::default() },
         ignore_eos: true,
-        ..Request::new(Prompt::Tokens(Vec::new()))
+        ..Request::new([])
     };
-    let encoded =
-        Encoded { tokens: prompt.to_vec(), history_end: Some(prompt.len()), ..Encoded::default() };
+    let mut encoded = Encoded { tokens: prompt.to_vec(), ..Encoded::default() };
+    encoded.landmarks.history_end = Some(prompt.len());
     engine.submit(Job {
         id: 0,
         choice: 0,
@@ -119,9 +124,10 @@ fn visit(
 
     let (mut steps, mut is_decoding) = (Vec::new(), false);
     loop {
-        let (started, computed) = (Instant::now(), engine.computed_tokens);
+        let (started, computed) =
+            (Instant::now(), engine.prefilled_tokens + engine.generated_tokens);
         let events = engine.step();
-        let tokens = engine.computed_tokens - computed;
+        let tokens = engine.prefilled_tokens + engine.generated_tokens - computed;
         steps.extend(is_decoding.then(|| (tokens as usize, millis(started.elapsed()))));
         bar.inc(tokens);
         for (_, event) in events {

@@ -6,7 +6,8 @@ use anyhow::Result;
 use serde_json::{Value, json};
 
 use super::Sample;
-use crate::bench::plot::{self, Panel};
+use super::earlier::{Earlier, Row};
+use crate::bench::plot::{self, Line, Panel};
 use crate::bench::{Spread, describe_run};
 use crate::protocol::Settings;
 use crate::report::{self, Cell, Format, Table};
@@ -29,6 +30,7 @@ pub struct Sweep {
     pub(super) frontiers: Vec<usize>,
     /// For each frontier, one from each repeat.
     pub(super) samples: Vec<Vec<Sample>>,
+    pub(super) earlier: Option<Earlier>,
 }
 
 #[derive(serde::Serialize)]
@@ -53,7 +55,28 @@ impl Rates {
 
 impl Sweep {
     pub fn print(&self, model: &str, format: Format) -> Result<()> {
-        let table = self.table();
+        let mut table = self.table();
+        // The CSV keeps its nine columns, so that it can be compared with in turn.
+        if let Some(earlier) = self.earlier.as_ref().filter(|_| format != Format::Csv) {
+            table.columns.extend(["prefill_ratio", "gen_ratio"]);
+            for ((row, &frontier), samples) in
+                table.rows.iter_mut().zip(&self.frontiers).zip(&self.samples)
+            {
+                let (now, before) = (
+                    Rates::of(samples),
+                    earlier.rows.iter().find(|row| row.ctx_tokens == frontier),
+                );
+                let ratios = before.map(|before| {
+                    [
+                        now.prefill_tps.median / before.prefill_tps,
+                        now.gen_tps.median / before.gen_tps,
+                    ]
+                });
+                row.extend(
+                    ratios.map_or([Cell::Empty, Cell::Empty], |ratios| ratios.map(Cell::Decimal)),
+                );
+            }
+        }
         if format != Format::Json {
             return table.print(format);
         }
@@ -69,11 +92,39 @@ impl Sweep {
     }
 
     pub fn plot(&self, model: &str, path: &Path) -> Result<()> {
-        let panel = |title, figure| Panel { title, points: self.points(figure) };
+        const MIB: f64 = (1 << 20) as f64;
+        let panel = |title, figure, before: fn(&Row) -> f64| {
+            let earlier = self.earlier.iter().map(|earlier| {
+                let points = earlier.rows.iter().map(|row| (row.ctx_tokens as f64, before(row)));
+                Line {
+                    name: earlier.name.clone(),
+                    points: points.filter(|&(_, value)| value > 0.0).collect(),
+                }
+            });
+            Panel {
+                title,
+                lines: [Line { name: "this run".into(), points: self.points(figure) }]
+                    .into_iter()
+                    .chain(earlier)
+                    .collect(),
+            }
+        };
         let panels = [
-            panel("prefill, tokens/s", |samples| Rates::of(samples).prefill_tps.median),
-            panel("decode, tokens/s", |samples| Rates::of(samples).gen_tps.median),
-            panel("KV, MiB", |samples| samples[0].kv_bytes as f64 / f64::from(1 << 20)),
+            panel(
+                "prefill, tokens/s",
+                |samples| Rates::of(samples).prefill_tps.median,
+                |row| row.prefill_tps,
+            ),
+            panel(
+                "decode, tokens/s",
+                |samples| Rates::of(samples).gen_tps.median,
+                |row| row.gen_tps,
+            ),
+            panel(
+                "KV, MiB",
+                |samples| samples[0].kv_bytes as f64 / MIB,
+                |row| row.kvcache_bytes / MIB,
+            ),
         ];
         plot::write(path, &format!("{model}: context sweep"), "context, tokens", &panels)
     }

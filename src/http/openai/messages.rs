@@ -1,90 +1,63 @@
-//! Chat messages as clients really send them.
+//! Chat messages as clients really send them. Ollama's differ only in a few names, read here too.
 
-use serde::Deserialize;
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use crate::http::body::Body;
-use crate::protocol::{Chat, Error, Message, Role, ToolCall};
-
-#[derive(Deserialize)]
-struct Incoming {
-    role: Role,
-    #[serde(default)]
-    content: Value,
-    name: Option<String>,
-    reasoning_content: Option<String>,
-    tool_calls: Option<Vec<IncomingCall>>,
-    tool_call_id: Option<String>,
-}
-
-#[derive(Deserialize)]
-struct IncomingCall {
-    id: Option<String>,
-    function: IncomingFunction,
-}
-
-#[derive(Deserialize)]
-struct IncomingFunction {
-    name: String,
-    #[serde(default)]
-    arguments: Value,
-}
+use crate::http::transcript::{Transcript, each, role, text};
+use crate::protocol::{Chat, Error, Thinking};
 
 pub fn read_chat(body: &mut Body) -> Result<Chat, Error> {
-    let incoming: Vec<Incoming> = body.require("messages")?;
-    if incoming.is_empty() {
-        return Err(Error::invalid("messages", "must hold at least one message"));
-    }
-    let tools: Vec<Value> = body.take("tools")?.unwrap_or_default();
-    if let Some(at) = tools
-        .iter()
-        .position(|tool| tool["type"] != "function" || !tool["function"]["name"].is_string())
-    {
-        return Err(Error::invalid(&format!("tools[{at}]"), "must be a function with a name"));
-    }
-    Ok(Chat {
-        messages: incoming.into_iter().enumerate().map(read_message).collect::<Result<_, _>>()?,
-        variables: body.take("chat_template_kwargs")?.unwrap_or_default(),
-        tools,
-    })
-}
-
-fn read_message((index, incoming): (usize, Incoming)) -> Result<Message, Error> {
-    let read_call = |call: IncomingCall| ToolCall {
-        id: call.id.unwrap_or_default(),
-        name: call.function.name,
-        arguments: match call.function.arguments {
-            Value::String(text) => text,
-            Value::Null => "{}".into(),
-            parsed => parsed.to_string(),
-        },
-    };
-    Ok(Message {
-        role: incoming.role,
-        content: read_content(incoming.content, &format!("messages[{index}].content"))?,
-        reasoning: incoming.reasoning_content,
-        name: incoming.name,
-        tool_calls: incoming.tool_calls.into_iter().flatten().map(read_call).collect(),
-        tool_call_id: incoming.tool_call_id,
-    })
-}
-
-/// Parts are joined by a line break, as llama-server and vLLM join them.
-fn read_content(content: Value, field: &str) -> Result<String, Error> {
-    let read_part = |(index, part): (usize, &Value)| {
-        let text = part.as_str().or(part["text"].as_str()).or(part["refusal"].as_str());
-        text.map(String::from).ok_or_else(|| {
-            let problem =
-                format!("has the type {} and no text; only text is supported", part["type"]);
-            Error::invalid(&format!("{field}[{index}]"), problem)
-        })
-    };
-    match content {
-        Value::Null => Ok(String::new()),
-        Value::String(text) => Ok(text),
-        Value::Array(parts) => {
-            Ok(parts.iter().enumerate().map(read_part).collect::<Result<Vec<_>, _>>()?.join("\n"))
+    let mut transcript = Transcript::default();
+    for (incoming, field) in each(&body.value("messages"), "messages")? {
+        let either = |names: &[&str]| names.iter().find_map(|&name| text(&incoming[name]));
+        let content = match incoming["images"].as_array().filter(|images| !images.is_empty()) {
+            Some(_) => {
+                &json!([incoming["content"].as_str().unwrap_or_default(), {"type": "image"}])
+            }
+            None => &incoming["content"],
+        };
+        let message =
+            transcript.push(role(incoming, &field)?, content, &format!("{field}.content"))?;
+        message.reasoning = either(&["reasoning_content", "reasoning", "thinking"]);
+        message.name = either(&["name", "tool_name"]);
+        message.tool_call_id = either(&["tool_call_id"]);
+        for (call, field) in each(&incoming["tool_calls"], &format!("{field}.tool_calls"))? {
+            transcript.add_call(
+                &call["id"],
+                &call["function"]["name"],
+                &call["function"]["arguments"],
+                &field,
+            )?;
         }
-        _ => Err(Error::invalid(field, "must be text, a list of parts, or null")),
     }
+    for (tool, field) in each(&body.value("tools"), "tools")? {
+        let function = &tool["function"];
+        transcript.add_tool(
+            &function["name"],
+            &function["description"],
+            &function["parameters"],
+            &field,
+        )?;
+    }
+    let choice = body.value("tool_choice");
+    transcript.choose_tool(&choice, &choice["function"]["name"])?;
+    Ok(Chat {
+        parallel_calls: body.flag("parallel_tool_calls", true)?,
+        thinking: read_thinking(body)?,
+        continues: body.flag("continue_final_message", false)?,
+        variables: body.take("chat_template_kwargs")?.unwrap_or_default(),
+        ..transcript.finish("messages")?
+    })
+}
+
+fn read_thinking(body: &mut Body) -> Result<Option<Thinking>, Error> {
+    let budget = body
+        .bounded("budget_tokens", 0..=i64::MAX)?
+        .map(|tokens| Thinking::Budget(tokens as usize));
+    let effort = body.take("reasoning_effort")?.map(Thinking::with_effort);
+    let think = match body.value("think") {
+        Value::Bool(thinks) => Some(if thinks { Thinking::On } else { Thinking::Off }),
+        other => text(&other).map(Thinking::with_effort),
+    };
+    Ok(budget.or(effort).or(think))
 }

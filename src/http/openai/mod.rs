@@ -1,55 +1,96 @@
-//! OpenAI's dialect: `/v1/chat/completions`, `/v1/completions` and `/v1/models`.
+//! OpenAI's dialect: chat and text completions, embeddings, and the list of models.
 
+mod logprobs;
 mod messages;
 mod reply;
 mod request;
-mod usage;
-
-use std::net::SocketAddr;
+pub mod usage;
 
 use axum::Json;
-use axum::extract::ConnectInfo;
+use axum::extract::Path;
 use axum::response::Response;
+use base64::prelude::*;
 use serde_json::{Value, json};
 
 pub use self::messages::read_chat;
-use self::reply::Flavour;
-use super::Shared;
+use self::reply::{Flavour, Reply};
 use super::body::Body;
+use super::generation::{self, Generation};
+use super::{App, Peer, Shared, dialect, fields};
+use crate::pool::Served;
 use crate::protocol::Error;
 
-pub async fn chat(
+pub async fn chat(app: Shared, peer: Peer, body: Body) -> Result<Response, Error> {
+    complete(app, peer, body, Flavour::Chat).await
+}
+
+pub async fn completions(app: Shared, peer: Peer, body: Body) -> Result<Response, Error> {
+    complete(app, peer, body, Flavour::Text).await
+}
+
+async fn complete(
     app: Shared,
-    peer: ConnectInfo<SocketAddr>,
-    body: Body,
+    peer: Peer,
+    mut body: Body,
+    flavour: Flavour,
 ) -> Result<Response, Error> {
-    let (request, shape) = request::read(body, Flavour::Chat, peer.ip())?;
-    reply::respond(&app, request, shape).await
+    let model = app.model(&mut body)?;
+    let (request, shape) = request::read(body, flavour, *peer)?;
+    let (replies, streams) = (request.replies, shape.streams);
+    let mut generation = Generation::start(&app, &model, request).await?;
+    let mut echoes = Vec::new();
+    for prompt in generation.prompts.iter().filter(|_| shape.echoes) {
+        echoes.push(generation.worker().detokenize(prompt.clone()).await?);
+    }
+    let reply =
+        Reply::new(&model.name, shape, std::mem::take(&mut generation.prompts), replies, &echoes);
+    dialect::respond(&app, generation, reply, streams).await
 }
 
-pub async fn completions(
-    app: Shared,
-    peer: ConnectInfo<SocketAddr>,
-    body: Body,
-) -> Result<Response, Error> {
-    let (request, shape) = request::read(body, Flavour::Text, peer.ip())?;
-    reply::respond(&app, request, shape).await
-}
-
-pub async fn models(app: Shared) -> Result<Json<Value>, Error> {
-    Ok(Json(json!({"object": "list", "data": [model(app).await?.0]})))
-}
-
-/// With one model served, any name reaches it.
-pub async fn model(app: Shared) -> Result<Json<Value>, Error> {
-    let info = app.worker.ready().await?;
+pub async fn embeddings(app: Shared, mut body: Body) -> Result<Json<Value>, Error> {
+    let (model, texts) = (app.model(&mut body)?, fields::prompts(&mut body, "input")?);
+    let is_base64 = match body.take::<String>("encoding_format")?.as_deref() {
+        None | Some("float") => false,
+        Some("base64") => true,
+        Some(_) => return Err(Error::invalid("encoding_format", "must be float or base64")),
+    };
+    let dimensions = body.bounded("dimensions", 1..=i64::MAX)?.map(|count| count as usize);
+    let (vectors, tokens) = generation::embed(&app, &model, texts, dimensions).await?;
+    let item = |(index, vector): (usize, Vec<f32>)| {
+        let bytes = || vector.iter().flat_map(|value| value.to_le_bytes()).collect::<Vec<_>>();
+        let embedding =
+            if is_base64 { json!(BASE64_STANDARD.encode(bytes())) } else { json!(vector) };
+        json!({"object": "embedding", "index": index, "embedding": embedding})
+    };
     Ok(Json(json!({
-        "id": app.options.model_name,
+        "object": "list",
+        "model": model.name,
+        "data": vectors.into_iter().enumerate().map(item).collect::<Value>(),
+        "usage": {"prompt_tokens": tokens, "total_tokens": tokens},
+    })))
+}
+
+pub async fn models(app: Shared) -> Json<Value> {
+    Json(
+        json!({"object": "list", "data": app.pool.models.iter().map(|model| describe(&app, model)).collect::<Value>()}),
+    )
+}
+
+pub async fn model(app: Shared, name: Path<String>) -> Result<Json<Value>, Error> {
+    Ok(Json(describe(&app, app.pool.find(Some(&name))?)))
+}
+
+/// A model's context is known once it has been loaded.
+fn describe(app: &App, model: &Served) -> Value {
+    let info = model.info();
+    let context = info.as_ref().map(|info| info.context_tokens);
+    json!({
+        "id": model.name,
         "object": "model",
         "created": app.started_at,
         "owned_by": "longwick",
-        "context_length": info.context_tokens,
-        "max_model_len": info.context_tokens,
-        "trained_context_length": info.trained_context_tokens,
-    })))
+        "context_length": context,
+        "max_model_len": context,
+        "trained_context_length": info.map(|info| info.trained_context_tokens),
+    })
 }

@@ -1,21 +1,12 @@
-//! Writes a generation's events as a completion. A stream sends what each choice has gathered
-//! after every event, and a whole reply sends it once, so the two cannot differ.
+//! Writes a generation as a completion. A stream sends what each choice has gathered after every
+//! event, and a whole reply sends it once.
 
-use std::convert::Infallible;
-use std::sync::Arc;
-use std::time::Duration;
+use serde_json::{Value, json};
 
-use axum::Json;
-use axum::body::Body;
-use axum::http::header;
-use axum::response::{IntoResponse, Response};
-use futures_util::{StreamExt, stream};
-use serde_json::{Map, Value, json};
-
-use super::usage;
-use crate::http::generation::Generation;
-use crate::http::{App, error, merge, unix_time};
-use crate::protocol::{Error, Event, FinishReason, Logprob, Request, Token, TokenLogprobs, Usage};
+use super::{logprobs, usage};
+use crate::http::dialect::{Framing, Writer, append, new_id};
+use crate::http::{error, merge, unix_time};
+use crate::protocol::{Error, Event, FinishReason, Piece, Token, TokenLogprobs, Usage};
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Flavour {
@@ -30,123 +21,62 @@ pub struct Shape {
     /// Usage comes in a chunk of its own, without choices. Otherwise it rides on the last one.
     pub has_usage_chunk: bool,
     pub has_token_ids: bool,
+    pub echoes: bool,
+    pub alternatives: Option<usize>,
+    pub prompt_alternatives: Option<usize>,
 }
 
 /// What a choice has gathered and not yet sent.
 #[derive(Default)]
 struct Choice {
     text: String,
+    reasoning: String,
+    calls: Vec<Value>,
     tokens: Vec<Token>,
     logprobs: Vec<TokenLogprobs>,
-    finish: Option<FinishReason>,
+    prompt_logprobs: Vec<Value>,
+    finish: Option<&'static str>,
     has_begun: bool,
-    /// Characters of all the tokens whose logprobs have been sent.
+    call_count: usize,
     text_offset: usize,
 }
 
-struct Reply {
-    generation: Generation,
+pub struct Reply {
     shape: Shape,
     /// The fields that every chunk repeats.
     envelope: Value,
+    prompts: Vec<Vec<Token>>,
     replies: usize,
-    has_logprobs: bool,
     choices: Vec<Choice>,
     usages: Vec<Usage>,
 }
 
-pub async fn respond(app: &Arc<App>, request: Request, shape: Shape) -> Result<Response, Error> {
-    let (prefix, object) = match (shape.flavour, shape.streams) {
-        (Flavour::Chat, false) => ("chatcmpl", "chat.completion"),
-        (Flavour::Chat, true) => ("chatcmpl", "chat.completion.chunk"),
-        (Flavour::Text, _) => ("cmpl", "text_completion"),
-    };
-    let id = format!("{prefix}-{:032x}", rand::random::<u128>());
-    let reply = Reply {
-        envelope: json!({"id": id, "object": object, "created": unix_time(), "model": app.options.model_name}),
-        replies: request.replies,
-        has_logprobs: request.logprobs.is_some(),
-        choices: std::iter::repeat_with(Choice::default).take(request.choices()).collect(),
-        usages: vec![Usage::default(); request.choices()],
-        generation: Generation::start(app, request).await?,
-        shape,
-    };
-    match reply.shape.streams {
-        true => Ok(reply.stream(app.options.keep_alive)),
-        false => Ok(Json(reply.whole().await?).into_response()),
-    }
-}
-
 impl Reply {
-    async fn whole(mut self) -> Result<Value, Error> {
-        while let Some(event) = self.generation.next().await? {
-            self.gather(event);
-        }
-        let mut body = self.flush(0..self.choices.len());
-        merge(&mut body, usage::report(&self.usages, self.replies));
-        Ok(body)
-    }
-
-    fn stream(mut self, keep_alive: Duration) -> Response {
-        let roles = if self.shape.flavour == Flavour::Chat { self.choices.len() } else { 0 };
-        let opening: Vec<_> =
-            (0..roles).map(|index| frame(&self.flush(index..index + 1))).collect();
-        let rest = stream::unfold(Some(self), move |reply| async move {
-            let mut reply = reply?;
-            Some(match reply.next_chunk(keep_alive).await {
-                Ok(chunk) if !reply.generation.is_complete() => (frame(&chunk), Some(reply)),
-                Ok(last) => (reply.closing_frames(last), None),
-                Err(failure) => (frame(&error::body(&failure)), None),
-            })
-        });
-        let headers =
-            [(header::CONTENT_TYPE, "text/event-stream"), (header::CACHE_CONTROL, "no-cache")];
-        let frames = stream::iter(opening).chain(rest).map(Ok::<_, Infallible>);
-        (headers, [("x-accel-buffering", "no")], Body::from_stream(frames)).into_response()
-    }
-
-    /// After a silence, an empty chunk: some clients choke on SSE comments.
-    async fn next_chunk(&mut self, keep_alive: Duration) -> Result<Value, Error> {
-        let deadline = tokio::time::Instant::now() + keep_alive;
-        let index = loop {
-            let Ok(event) = tokio::time::timeout_at(deadline, self.generation.next()).await else {
-                break self.choices.iter().position(|choice| choice.finish.is_none()).unwrap_or(0);
-            };
-            let index = self.gather(event?.expect("the stream ends with its last choice"));
-            let Choice { text, finish, .. } = &self.choices[index];
-            if !text.is_empty() || finish.is_some() {
-                break index;
-            }
+    /// `echoes` holds each prompt's text, if it is to be repeated.
+    pub fn new(
+        model: &str,
+        shape: Shape,
+        prompts: Vec<Vec<Token>>,
+        replies: usize,
+        echoes: &[String],
+    ) -> Self {
+        let (prefix, object) = match (shape.flavour, shape.streams) {
+            (Flavour::Chat, false) => ("chatcmpl-", "chat.completion"),
+            (Flavour::Chat, true) => ("chatcmpl-", "chat.completion.chunk"),
+            (Flavour::Text, _) => ("cmpl-", "text_completion"),
         };
-        Ok(self.flush(index..index + 1))
-    }
-
-    fn closing_frames(&mut self, last: Value) -> String {
-        let (before, mut carrier) = if self.shape.has_usage_chunk {
-            (frame(&last), self.flush(0..0))
-        } else {
-            (String::new(), last)
+        let count = prompts.len() * replies;
+        let choice = |at: usize| Choice {
+            text: echoes.get(at / replies).cloned().unwrap_or_default(),
+            ..Choice::default()
         };
-        merge(&mut carrier, usage::report(&self.usages, self.replies));
-        before + &frame(&carrier) + "data: [DONE]\n\n"
-    }
-
-    /// Returns the choice that the event belongs to.
-    fn gather(&mut self, event: Event) -> usize {
-        match event {
-            Event::Delta(delta) => {
-                let choice = &mut self.choices[delta.choice];
-                choice.text += &delta.text;
-                choice.tokens.push(delta.token);
-                choice.logprobs.extend(delta.logprobs);
-                delta.choice
-            }
-            Event::Finished { choice, reason, usage } => {
-                self.choices[choice].finish = Some(reason);
-                self.usages[choice] = *usage;
-                choice
-            }
-            other => unreachable!("{other:?} is not part of a generation"),
+        Self {
+            envelope: json!({"id": new_id(prefix), "object": object, "created": unix_time(), "model": model}),
+            choices: (0..count).map(choice).collect(),
+            usages: vec![Usage::default(); count],
+            shape,
+            prompts,
+            replies,
         }
     }
 
@@ -157,73 +87,150 @@ impl Reply {
     }
 
     fn flush_choice(&mut self, index: usize) -> Value {
-        let choice = &mut self.choices[index];
+        let (choice, shape) = (&mut self.choices[index], &self.shape);
         let is_first = !std::mem::replace(&mut choice.has_begun, true);
-        let (text, tokens) = (std::mem::take(&mut choice.text), std::mem::take(&mut choice.tokens));
-        let logprobs = std::mem::take(&mut choice.logprobs);
-        let has_logprobs = self.has_logprobs && !(self.shape.streams && logprobs.is_empty());
-
         let mut value = json!({"index": index});
-        let message = if self.shape.streams { "delta" } else { "message" };
-        match self.shape.flavour {
-            Flavour::Chat if is_first => {
-                value[message] = json!({"role": "assistant", "content": text})
+        match shape.flavour {
+            Flavour::Chat => {
+                value[if shape.streams { "delta" } else { "message" }] =
+                    choice.take_message(is_first)
             }
-            Flavour::Chat if text.is_empty() && choice.finish.is_some() => {
-                value[message] = json!({})
-            }
-            Flavour::Chat => value[message] = json!({"content": text}),
-            Flavour::Text => value["text"] = text.into(),
+            Flavour::Text => value["text"] = std::mem::take(&mut choice.text).into(),
         }
-        value["logprobs"] = json!(has_logprobs.then(|| match self.shape.flavour {
-            Flavour::Chat => chat_logprobs(&logprobs),
-            Flavour::Text => text_logprobs(&logprobs, &mut choice.text_offset),
+        let tokens = std::mem::take(&mut choice.logprobs);
+        let count = shape.alternatives.filter(|_| !(shape.streams && tokens.is_empty()));
+        value["logprobs"] = json!(count.map(|count| match shape.flavour {
+            Flavour::Chat => logprobs::of_chat(&tokens),
+            Flavour::Text => logprobs::of_text(&tokens, count, &mut choice.text_offset),
         }));
         value["finish_reason"] = json!(choice.finish);
-        if self.shape.has_token_ids {
-            value["token_ids"] = tokens.into();
+        if !choice.prompt_logprobs.is_empty() {
+            value["prompt_logprobs"] = std::mem::take(&mut choice.prompt_logprobs).into();
+        }
+        let ids = std::mem::take(&mut choice.tokens);
+        if shape.has_token_ids {
+            value["token_ids"] = ids.into();
             if is_first {
-                value["prompt_token_ids"] = json!(self.generation.prompts[index / self.replies]);
+                value["prompt_token_ids"] = json!(self.prompts[index / self.replies]);
             }
         }
         value
     }
+
+    fn with_usage(&self, mut body: Value) -> Value {
+        merge(&mut body, usage::report(&self.usages, self.replies));
+        body
+    }
 }
 
-fn frame(chunk: &Value) -> String {
-    format!("data: {chunk}\n\n")
+impl Choice {
+    fn add(&mut self, piece: Piece) {
+        match piece {
+            Piece::Text(text) => self.text += &text,
+            Piece::Reasoning(text) => self.reasoning += &text,
+            Piece::Call { id, name } => {
+                let function = json!({"name": name, "arguments": ""});
+                self.calls.push(json!({"index": self.call_count, "id": id, "type": "function", "function": function}));
+                self.call_count += 1;
+            }
+            Piece::Arguments(text) => match self.calls.last_mut() {
+                Some(call) => append(&mut call["function"]["arguments"], &text),
+                None => self
+                    .calls
+                    .push(json!({"index": self.call_count - 1, "function": {"arguments": text}})),
+            },
+        }
+    }
+
+    fn take_message(&mut self, is_first: bool) -> Value {
+        let mut message =
+            if is_first { json!({"role": "assistant", "content": null}) } else { json!({}) };
+        let has_other = !self.calls.is_empty()
+            || !is_first && (self.finish.is_some() || !self.reasoning.is_empty());
+        if !self.text.is_empty() || !has_other {
+            message["content"] = std::mem::take(&mut self.text).into();
+        }
+        if !self.reasoning.is_empty() {
+            message["reasoning_content"] = std::mem::take(&mut self.reasoning).into();
+        }
+        if !self.calls.is_empty() {
+            message["tool_calls"] = std::mem::take(&mut self.calls).into();
+        }
+        message
+    }
 }
 
-/// Part of a character is written as OpenAI writes it, so that two tokens never look alike.
-fn spell(token: &Logprob) -> String {
-    String::from_utf8(token.bytes.clone())
-        .unwrap_or_else(|_| format!("bytes:{}", token.bytes.escape_ascii()))
-}
+impl Writer for Reply {
+    const FRAMING: Framing = Framing::EventsThenDone;
 
-fn chat_logprobs(tokens: &[TokenLogprobs]) -> Value {
-    let describe = |token: &Logprob| json!({"id": token.token, "token": spell(token), "logprob": token.logprob, "bytes": token.bytes});
-    let entry = |token: &TokenLogprobs| {
-        let mut entry = describe(&token.chosen);
-        entry["top_logprobs"] = token.top.iter().map(describe).collect();
-        entry
-    };
-    json!({"content": tokens.iter().map(entry).collect::<Value>()})
-}
+    fn open(&mut self) -> Vec<Value> {
+        let roles = if self.shape.streams && self.shape.flavour == Flavour::Chat {
+            self.choices.len()
+        } else {
+            0
+        };
+        (0..roles).map(|index| self.flush(index..index + 1)).collect()
+    }
 
-fn text_logprobs(tokens: &[TokenLogprobs], offset: &mut usize) -> Value {
-    let alternatives = |token: &TokenLogprobs| {
-        let all = token.top.iter().chain([&token.chosen]);
-        all.map(|token| (spell(token), token.logprob.into())).collect::<Map<_, _>>()
-    };
-    let offsets = tokens.iter().map(|token| {
-        let is_character_start = |byte: &&u8| !(0x80..0xc0).contains(*byte);
-        let characters = token.chosen.bytes.iter().filter(is_character_start).count();
-        std::mem::replace(offset, *offset + characters)
-    });
-    json!({
-        "text_offset": offsets.collect::<Value>(),
-        "tokens": tokens.iter().map(|token| spell(&token.chosen)).collect::<Value>(),
-        "token_logprobs": tokens.iter().map(|token| token.chosen.logprob).collect::<Value>(),
-        "top_logprobs": tokens.iter().map(alternatives).collect::<Value>(),
-    })
+    fn event(&mut self, event: Event) -> Vec<Value> {
+        let (index, has_news) = match event {
+            Event::Scored { choice: index, tokens } => {
+                let choice = &mut self.choices[index];
+                if let Some(count) = self.shape.prompt_alternatives {
+                    choice
+                        .prompt_logprobs
+                        .extend(tokens.iter().map(|token| logprobs::of_prompt_token(token, count)));
+                }
+                choice.logprobs.extend(tokens.into_iter().filter(|_| self.shape.echoes));
+                (index, false)
+            }
+            Event::Delta(delta) => {
+                let (choice, has_news) =
+                    (&mut self.choices[delta.choice], !delta.pieces.is_empty());
+                delta.pieces.into_iter().for_each(|piece| choice.add(piece));
+                choice.tokens.push(delta.token);
+                choice.logprobs.extend(delta.logprobs);
+                (delta.choice, has_news)
+            }
+            Event::Finished { choice, reason, usage } => {
+                self.choices[choice].finish = Some(match reason {
+                    FinishReason::End | FinishReason::StopString(_) => "stop",
+                    FinishReason::ToolCalls => "tool_calls",
+                    FinishReason::Length => "length",
+                });
+                self.usages[choice] = *usage;
+                (choice, true)
+            }
+            other => unreachable!("{other:?} is not part of a generation"),
+        };
+        if !has_news || !self.shape.streams {
+            return Vec::new();
+        }
+        let chunk = self.flush(index..index + 1);
+        match (
+            self.choices.iter().all(|choice| choice.finish.is_some()),
+            self.shape.has_usage_chunk,
+        ) {
+            (false, _) => vec![chunk],
+            (true, false) => vec![self.with_usage(chunk)],
+            (true, true) => {
+                let empty = self.flush(0..0);
+                vec![chunk, self.with_usage(empty)]
+            }
+        }
+    }
+
+    fn keep_alive(&mut self) -> Value {
+        let index = self.choices.iter().position(|choice| choice.finish.is_none()).unwrap_or(0);
+        self.flush(index..index + 1)
+    }
+
+    fn fail(&mut self, error: &Error) -> Value {
+        error::body(error)
+    }
+
+    fn whole(mut self) -> Value {
+        let body = self.flush(0..self.choices.len());
+        self.with_usage(body)
+    }
 }

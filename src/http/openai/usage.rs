@@ -11,6 +11,7 @@ pub fn report(choices: &[Usage], replies: usize) -> Value {
     let prompt_tokens: usize = prompts().map(|usage| usage.prompt_tokens).sum();
     let cached_tokens: usize = prompts().map(|usage| usage.cached_tokens).sum();
     let completion_tokens: usize = choices.iter().map(|usage| usage.completion_tokens).sum();
+    let reasoning_tokens: usize = choices.iter().map(|usage| usage.reasoning_tokens).sum();
     let drafted: usize = choices.iter().map(|usage| usage.draft_tokens).sum();
     let accepted: usize = choices.iter().map(|usage| usage.draft_tokens_accepted).sum();
     let computed = prompt_tokens - cached_tokens;
@@ -27,6 +28,7 @@ pub fn report(choices: &[Usage], replies: usize) -> Value {
             "completion_tokens": completion_tokens,
             "total_tokens": prompt_tokens + completion_tokens,
             "prompt_tokens_details": {"cached_tokens": cached_tokens},
+            "completion_tokens_details": {"reasoning_tokens": reasoning_tokens},
             "cached_tokens": cached_tokens,
             "prompt_tokens_per_second": per_second(computed, prompt_ms),
             "completion_tokens_per_second": per_second(completion_tokens, predicted_ms),

@@ -1,23 +1,59 @@
 // llama.cpp's Jinja chat layer, as JSON in and JSON out. No exception leaves this file.
 
 #include "chat.h"
+#include "log.h"
+#include "reply.h"
 
-#include <exception>
-#include <string>
+#include <ctime>
+#include <map>
+#include <regex>
 
 namespace {
 
-// Hands a string to Rust, which copies it.
-using Reply = void (*)(void *target, const char *text, size_t size);
+struct Template {
+    common_chat_templates_ptr parsed;
+    // Variables that stand for the time, with their strftime formats.
+    std::map<std::string, std::string> times;
+};
 
-void send(Reply reply, void *target, const std::string &text) {
-    reply(target, text.data(), text.size());
+// The chat layer reads the clock itself. Turning each reading into a variable lets a conversation
+// keep the date that it began with.
+std::string name_times(std::string source, std::map<std::string, std::string> &times) {
+    static const std::regex reading(R"(strftime_now\(\s*['"]([^'"]*)['"]\s*\))");
+    std::string named;
+    for (std::smatch found; std::regex_search(source, found, reading);
+         source = found.suffix().str()) {
+        const std::string name = "longwick_time_" + std::to_string(times.size());
+        times[name] = found[1];
+        named += found.prefix().str() + "(" + name + " | default(" + found.str() + "))";
+    }
+    return named + source;
 }
 
-common_chat_templates_inputs read_inputs(const common_json &request) {
+std::string json_time(std::time_t time, const std::string &format) {
+    std::tm parts{};
+    char text[256] = {};
+    std::strftime(text, sizeof text, format.c_str(), localtime_r(&time, &parts));
+    common_json quoted = common_json::object();
+    quoted["time"] = std::string(text);
+    return quoted.at("time").dump();
+}
+
+common_chat_templates_inputs read_inputs(const Template &self, const common_json &request) {
     common_chat_templates_inputs inputs;
     inputs.messages = common_chat_msgs_parse_oaicompat(request.at("messages"));
     inputs.tools = common_chat_tools_parse_oaicompat(request.at("tools"));
+    inputs.tool_choice =
+        common_chat_tool_choice_parse_oaicompat(request.at("tool_choice").get<std::string>());
+    inputs.parallel_tool_calls = request.at("parallel_calls").get<bool>();
+    inputs.json_schema = request.at("schema").is_null() ? "" : request.at("schema").dump();
+    inputs.reasoning_format = COMMON_REASONING_FORMAT_DEEPSEEK;
+    if (request.at("continues").get<bool>()) {
+        inputs.continue_final_message = COMMON_CHAT_CONTINUATION_AUTO;
+    }
+    for (const auto &[name, format] : self.times) {
+        inputs.chat_template_kwargs[name] = json_time(request.at("time").get<int64_t>(), format);
+    }
     for (const auto &[name, value] : request.at("variables").items()) {
         inputs.chat_template_kwargs[name] = value.dump();
         if (name == "enable_thinking" && value.is_boolean()) {
@@ -27,40 +63,102 @@ common_chat_templates_inputs read_inputs(const common_json &request) {
     return inputs;
 }
 
+common_json describe(const common_chat_params &rendered) {
+    std::vector<std::string> words, patterns;
+    for (const auto &trigger : rendered.grammar_triggers) {
+        const bool is_whole = trigger.type == COMMON_GRAMMAR_TRIGGER_TYPE_PATTERN_FULL;
+        if (is_whole || trigger.type == COMMON_GRAMMAR_TRIGGER_TYPE_PATTERN) {
+            patterns.push_back(is_whole ? "^" + trigger.value + "$" : trigger.value);
+        } else {
+            words.push_back(trigger.value);
+        }
+    }
+    common_json result = common_json::object();
+    result["text"] = rendered.prompt;
+    result["opening"] = rendered.generation_prompt;
+    result["stops"] = rendered.additional_stops;
+    result["grammar"] = rendered.grammar;
+    result["is_lazy"] = rendered.grammar_lazy;
+    result["trigger_words"] = words;
+    result["trigger_patterns"] = patterns;
+    result["thinks"] = rendered.supports_thinking;
+    result["thinking_start"] = rendered.thinking_start_tag;
+    result["thinking_ends"] = rendered.thinking_end_tags;
+    result["format"] = static_cast<int>(rendered.format);
+    result["parser"] = rendered.parser;
+    return result;
+}
+
 } // namespace
 
 extern "C" {
 
-// An empty `source` means the model's own template. Replies with the reason for a null result.
-common_chat_templates *lw_template_new(const llama_model *model, const char *source, Reply reply,
-                                       void *target) noexcept {
-    try {
-        return common_chat_templates_init(model, source).release();
-    } catch (const std::exception &error) {
-        send(reply, target, error.what());
-        return nullptr;
-    }
-}
-
-void lw_template_free(common_chat_templates *templates) noexcept {
-    common_chat_templates_free(templates);
-}
-
-// Replies with the rendered chat as JSON or, returning false, with the reason for the failure.
-bool lw_template_render(const common_chat_templates *templates, const char *request, Reply reply,
-                        void *target) noexcept {
-    try {
-        const auto inputs = read_inputs(common_json::parse(request));
-        const auto rendered = common_chat_templates_apply(templates, inputs);
+// An empty `source` means the model's own template. Replies with what the template can do.
+Template *lw_template_new(const llama_model *model, const char *source, Reply reply,
+                          void *target) noexcept {
+    // Its warnings quote users' text, and what matters of them comes back as an error.
+    common_log_set_verbosity_thold(-1);
+    auto made = std::make_unique<Template>();
+    const bool is_made = answer(reply, target, [&] {
+        made->parsed = common_chat_templates_init(model, source);
+        const std::string original = common_chat_templates_source(made->parsed.get());
+        if (const std::string named = name_times(original, made->times); named != original) {
+            made->parsed = common_chat_templates_init(model, named);
+        }
+        for (const auto &[name, format] :
+             {std::pair{"date_string", "%d %b %Y"}, {"datetime", "%b %d %Y"}}) {
+            if (original.find(name) != std::string::npos) {
+                made->times[name] = format;
+            }
+        }
+        auto abilities = common_chat_templates_get_caps(made->parsed.get());
         common_json result = common_json::object();
-        result["text"] = rendered.prompt;
-        result["opening"] = rendered.generation_prompt;
-        result["stops"] = rendered.additional_stops;
-        send(reply, target, result.dump());
-        return true;
-    } catch (const std::exception &error) {
-        send(reply, target, error.what());
-        return false;
-    }
+        result["source"] = original;
+        result["calls_tools"] = abilities["supports_tools"] && abilities["supports_tool_calls"];
+        result["reads_effort"] = abilities["supports_reasoning_effort"];
+        result["is_dated"] = !made->times.empty();
+        return result.dump();
+    });
+    return is_made ? made.release() : nullptr;
+}
+
+void lw_template_free(Template *self) noexcept { delete self; }
+
+bool lw_template_render(const Template *self, const char *request, Reply reply,
+                        void *target) noexcept {
+    return answer(reply, target, [&] {
+        const auto inputs = read_inputs(*self, common_json::parse(request));
+        return describe(common_chat_templates_apply(self->parsed.get(), inputs)).dump();
+    });
+}
+
+common_chat_parser_params *lw_parser_new(int32_t format, const char *rules, const char *opening,
+                                         Reply reply, void *target) noexcept {
+    auto made = std::make_unique<common_chat_parser_params>();
+    const bool is_made = answer(reply, target, [&] {
+        made->format = static_cast<common_chat_format>(format);
+        made->reasoning_format = COMMON_REASONING_FORMAT_DEEPSEEK;
+        made->generation_prompt = opening;
+        made->parser.load(rules);
+        return "";
+    });
+    return is_made ? made.release() : nullptr;
+}
+
+void lw_parser_free(common_chat_parser_params *parser) noexcept { delete parser; }
+
+// Replies with a list: the reasoning, the content, then the name and arguments of each call.
+bool lw_parser_parse(const common_chat_parser_params *parser, const char *text, size_t size,
+                     bool is_partial, Reply reply, void *target) noexcept {
+    return answer(reply, target, [&] {
+        const common_chat_msg message = common_chat_parse({text, size}, is_partial, *parser);
+        std::vector<std::string> parts = {message.reasoning_content, message.content};
+        for (const auto &call : message.tool_calls) {
+            parts.insert(parts.end(), {call.name, call.arguments});
+        }
+        common_json result = common_json::object();
+        result["parts"] = parts;
+        return result.at("parts").dump();
+    });
 }
 }

@@ -129,11 +129,9 @@ extern "C" {
 
 // Mirrored by `Layout` in state.rs.
 int32_t lw_memory_layout(const llama_context *context) noexcept {
-    enum { PLAIN, SPLIT, RECURRENT, OPAQUE, NONE };
+    enum { PLAIN, SPLIT, RECURRENT, OPAQUE };
     llama_memory_i *memory = llama_get_memory(context);
-    if (!memory) {
-        return NONE;
-    }
+
     if (const llama_kv_cache *cache = full_attention(context)) {
         return cache == memory ? PLAIN : SPLIT;
     }

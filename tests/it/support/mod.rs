@@ -7,6 +7,7 @@ pub mod hub;
 mod models;
 mod replies;
 mod server;
+pub mod tools;
 pub mod vocab;
 
 use std::time::{Duration, Instant};

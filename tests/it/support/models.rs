@@ -20,6 +20,8 @@ pub enum Family {
     Delta,
     Recurrent,
     Experts,
+    /// Sees the whole text at once, and only embeds.
+    Encoder,
 }
 
 impl Family {
@@ -33,6 +35,7 @@ impl Family {
             Self::Hybrid => "lfm2",
             Self::Delta => "qwen35",
             Self::Recurrent => "mamba",
+            Self::Encoder => "bert",
         }
     }
 }
@@ -51,6 +54,8 @@ pub struct Tiny {
     pub script: Vec<Vec<u8>>,
     /// Leaves the weights as a hole in the file, for a large model that is only planned.
     pub is_hollow: bool,
+    /// More metadata.
+    pub extra: Vec<(&'static str, usize)>,
 }
 
 struct Part {
@@ -73,6 +78,7 @@ impl Tiny {
             context: 65_536,
             script: Vec::new(),
             is_hollow: false,
+            extra: Vec::new(),
         }
     }
 
@@ -80,6 +86,15 @@ impl Tiny {
     pub fn thin() -> Self {
         let plain = Self::of(Family::Plain);
         Self { layers: 1, width: 32, feed_forward: 32, heads: 1, kv_heads: 1, ..plain }
+    }
+
+    pub fn encoder() -> Self {
+        Self {
+            context: 512,
+            kv_heads: 4,
+            extra: vec![("tokenizer.ggml.token_type_count", 2)],
+            ..Self::of(Family::Encoder)
+        }
     }
 
     /// Each token leads to the next, so the text is cut into the shortest pieces that all differ.
@@ -175,6 +190,11 @@ impl Tiny {
                 ("rope.dimension_sections", Value::List([6, 5, 5, 0].map(Value::I32).into())),
             ])),
             Family::Recurrent => fields.extend(state(2 * self.width, 16, 8)),
+            Family::Encoder => fields.extend([
+                ("attention.causal", Value::Bool(false)),
+                ("attention.layer_norm_epsilon", Value::F32(1e-5)),
+                ("pooling_type", count(1)),
+            ]),
             Family::Experts => {
                 fields.extend([("expert_count", count(8)), ("expert_used_count", count(2))]);
             }
@@ -183,7 +203,13 @@ impl Tiny {
         let fields =
             fields.into_iter().map(|(key, value)| (format!("{architecture}.{key}"), value));
         let general = ("general.architecture".into(), Value::Text(architecture.into()));
-        [general].into_iter().chain(fields).chain(vocab::metadata(&self.script)).collect()
+        let extra = self.extra.iter().map(|&(key, value)| (key.into(), count(value)));
+        [general]
+            .into_iter()
+            .chain(fields)
+            .chain(extra)
+            .chain(vocab::metadata(&self.script))
+            .collect()
     }
 
     fn parts(&self) -> Vec<Part> {
@@ -193,6 +219,11 @@ impl Tiny {
         let mut parts =
             vec![matrix("token_embd", &[tokens, width]), matrix("output", &[tokens, width])];
         parts.push(norm(last_norm, width));
+        if self.family == Family::Encoder {
+            parts.truncate(1);
+            parts.push(matrix("position_embd", &[self.context, width]));
+            parts.extend(biased_norm("token_embd_norm", width));
+        }
         for layer in 0..self.blocks() {
             let named = |part: Part| Part { name: format!("blk.{layer}.{}", part.name), ..part };
             parts.extend(self.mixer(layer).into_iter().chain(self.rest(layer)).map(named));
@@ -212,7 +243,7 @@ impl Tiny {
                     matrix("attn_v", &[self.kv_heads * head, width]),
                     matrix("attn_output", &[width, self.heads * head]),
                 ];
-                if family.architecture() != "llama" {
+                if !["llama", "bert"].contains(&family.architecture()) {
                     parts.extend([norm("attn_q_norm", head), norm("attn_k_norm", head)]);
                 }
                 parts
@@ -251,6 +282,14 @@ impl Tiny {
         let (width, wide) = (self.width, self.feed_forward);
         let norms: &[&str] = match self.family {
             Family::Recurrent => return vec![norm("attn_norm", width)],
+            Family::Encoder => {
+                let norms = ["attn_output_norm", "layer_output_norm"]
+                    .into_iter()
+                    .flat_map(|name| biased_norm(name, width));
+                return norms
+                    .chain([matrix("ffn_up", &[wide, width]), matrix("ffn_down", &[width, wide])])
+                    .collect();
+            }
             Family::Window => &["attn_norm", "ffn_norm", "post_attention_norm", "post_ffw_norm"],
             Family::Delta => &["attn_norm", "post_attention_norm"],
             _ => &["attn_norm", "ffn_norm"],
@@ -307,6 +346,10 @@ fn matrix(name: &str, shape: &[usize]) -> Part {
 
 fn norm(name: &str, width: usize) -> Part {
     filled(&format!("{name}.weight"), &[width], 1.0)
+}
+
+fn biased_norm(name: &str, width: usize) -> [Part; 2] {
+    [norm(name, width), filled(&format!("{name}.bias"), &[width], 0.0)]
 }
 
 fn filled(name: &str, shape: &[usize], value: f32) -> Part {

@@ -1,14 +1,17 @@
 //! `bench`.
 
+mod servers;
+
 use std::path::{Path, PathBuf};
 
-use anyhow::{Result, anyhow};
+use anyhow::{Result, anyhow, ensure};
 use clap::ValueEnum;
 
 use super::flags::{EngineFlags, MODEL_HELP, MOST_TOKENS, Output, count};
+use super::models::installed_models;
 use crate::bench::speculation;
 use crate::paths::Paths;
-use crate::{bench, signals};
+use crate::{bench, files, signals};
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -16,6 +19,47 @@ pub enum Command {
     Cache(CacheArgs),
     /// Plain against assisted decoding, for each drafter
     Speculation(SpeculationArgs),
+    /// Throughput and latency with 1, 2, 4 ... 128 prompts at once
+    Concurrency(servers::ConcurrencyArgs),
+    /// Streamed requests of several sizes, and an agent's turns
+    Requests(servers::RequestsArgs),
+    /// How well a model predicts a text, with each type of KV
+    Perplexity(PerplexityArgs),
+    /// The time for each token that is spent outside llama.cpp
+    Overhead(OverheadArgs),
+}
+
+#[derive(clap::Args)]
+#[command(allow_missing_positional = true)]
+pub struct PerplexityArgs {
+    #[arg(help = format!("{MODEL_HELP} [default: the installed model, if there is just one]"))]
+    model: Option<String>,
+    file: PathBuf,
+    /// The text is scored in parts of this length
+    #[arg(long, value_name = "TOKENS", default_value_t = 512, value_parser = count(2, MOST_TOKENS))]
+    chunk: usize,
+    #[command(flatten)]
+    output: Output,
+    #[command(flatten)]
+    engine: EngineFlags,
+}
+
+#[derive(clap::Args)]
+pub struct OverheadArgs {
+    #[arg(help = MODEL_HELP)]
+    model: String,
+    /// Lengths of context
+    #[arg(long, value_name = "TOKENS", value_delimiter = ',', default_value = "1000", value_parser = count(1, MOST_TOKENS))]
+    depths: Vec<usize>,
+    #[arg(long, value_name = "N", default_value_t = 512, value_parser = count(1, MOST_TOKENS))]
+    gen_tokens: usize,
+    /// Replies to take the median of
+    #[arg(long, value_name = "N", default_value_t = 3, value_parser = count(1, 1000))]
+    repeat: usize,
+    #[command(flatten)]
+    output: Output,
+    #[command(flatten)]
+    engine: EngineFlags,
 }
 
 #[derive(clap::Args)]
@@ -63,6 +107,10 @@ pub fn run(command: &Command, paths: &Paths) -> Result<()> {
     match command {
         Command::Cache(args) => cache(args, paths),
         Command::Speculation(args) => speculation(args, paths),
+        Command::Concurrency(args) => servers::concurrency(args, paths),
+        Command::Requests(args) => servers::requests(args, paths),
+        Command::Perplexity(args) => perplexity(args, paths),
+        Command::Overhead(args) => overhead(args, paths),
     }
 }
 
@@ -90,14 +138,44 @@ fn speculation(args: &SpeculationArgs, paths: &Paths) -> Result<()> {
     bench::print(&table, bench::describe_run(&name, &placements[0]), args.output.format)
 }
 
+fn perplexity(args: &PerplexityArgs, paths: &Paths) -> Result<()> {
+    let text = files::read_text(&args.file)?;
+    let models =
+        args.model.clone().map_or_else(|| installed_models(paths), |model| Ok(vec![model]))?;
+    ensure!(models.len() == 1, "name a model before the file: {}", models.join(", "));
+    let (name, settings) = args.engine.resolve(&models[0], paths)?;
+    let report = bench::describe_run(&name, &settings);
+    bench::print(
+        &measure(bench::perplexity::run(settings, &text, args.chunk))?,
+        report,
+        args.output.format,
+    )
+}
+
+fn overhead(args: &OverheadArgs, paths: &Paths) -> Result<()> {
+    let (name, settings) = args.engine.resolve(&args.model, paths)?;
+    let (report, folder) = (bench::describe_run(&name, &settings), args.engine.cache.path(paths));
+    let table = measure(bench::overhead::run(
+        settings,
+        &folder,
+        &args.depths,
+        args.gen_tokens,
+        args.repeat,
+    ))?;
+    bench::print(&table, report, args.output.format)
+}
+
 /// Dropping a benchmark deletes its files, which a signal's default action would not.
 fn measure<T>(benchmark: impl Future<Output = Result<T>>) -> Result<T> {
-    signals::runtime()?.block_on(async {
+    let runtime = signals::runtime()?;
+    let outcome = runtime.block_on(async {
         tokio::select! {
             results = benchmark => results,
             () = signals::termination()? => Err(anyhow!("interrupted")),
         }
-    })
+    });
+    runtime.shutdown_background();
+    outcome
 }
 
 /// Finds a bad path before the measurement, not after it.

@@ -1,0 +1,119 @@
+//! The kinds of text that speculation is measured on.
+
+use clap::ValueEnum;
+
+use crate::bench::text;
+use crate::protocol::{Chat, Message, Prompt, Role};
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, ValueEnum)]
+pub enum Case {
+    /// Free prose
+    Open,
+    Summary,
+    /// Renames a variable in a function
+    CodeEdit,
+    /// Copies a list exactly
+    Repetitive,
+    /// Copies a list without its numbers
+    ListEdit,
+}
+
+const TOPICS: [&str; 8] = [
+    "a lighthouse keeper",
+    "the first winter on Mars",
+    "a lost dog",
+    "an old piano",
+    "a mountain village",
+    "a forgotten library",
+    "two rival bakers",
+    "a night train",
+];
+
+const CHORES: [&str; 18] = [
+    "Water the tomatoes before the sun reaches the greenhouse.",
+    "Return three overdue books to the library on Mill Street.",
+    "Ask Maria whether she still needs the folding ladder.",
+    "Replace the battery in the smoke alarm upstairs.",
+    "Buy flour, eggs and a small jar of honey at the market.",
+    "Send photographs from the wedding to Uncle Peter.",
+    "Oil the bicycle chain and check both brakes.",
+    "Book a dentist appointment for early next month.",
+    "Sweep fallen leaves off the path behind the garage.",
+    "Pay the electricity bill, which is due on Friday.",
+    "Take old newspapers and glass bottles to be recycled.",
+    "Find out when the last train leaves for the coast.",
+    "Sew a new button onto my grey winter coat.",
+    "Write a short note to thank our neighbours for dinner.",
+    "Defrost the freezer while it is nearly empty.",
+    "Measure the kitchen window for a wooden blind.",
+    "Practise the second movement slowly with a metronome.",
+    "Back up every file on the laptop to a spare disk.",
+];
+
+const CODE: &str = r#"def summarise(items, limit):
+    total = 0
+    largest = None
+    skipped = []
+    for item in items:
+        if item.price is None or item.quantity <= 0:
+            skipped.append(item.name)
+            continue
+        cost = item.price * item.quantity
+        total += cost
+        if largest is None or cost > largest.price * largest.quantity:
+            largest = item
+    if total > limit:
+        raise ValueError(f"the order costs {total}, which is over {limit}")
+    return {"total": total, "largest": largest, "skipped": skipped}
+"#;
+
+impl Case {
+    /// The prompt and, for an edit, the one right reply. That is enforced, so that every model is
+    /// timed on the same text, even one too small to do as it is told.
+    pub fn task(self, seed: u64) -> (Prompt, Option<String>) {
+        let list = |skipped: usize, count, numbered: bool| {
+            let line = |(at, line)| {
+                if numbered { format!("{}. {line}\n", at + 1) } else { format!("{line}\n") }
+            };
+            CHORES
+                .iter()
+                .cycle()
+                .skip(seed as usize + skipped)
+                .take(count)
+                .enumerate()
+                .map(line)
+                .collect::<String>()
+        };
+        let copy = |order: &str, numbered| {
+            let ask = |skipped, count| format!("{order}\n\n{}", list(skipped, count, true));
+            (
+                vec![ask(0, 3), list(0, 3, numbered).trim().into(), ask(3, 15)],
+                Some(list(3, 15, numbered).trim().into()),
+            )
+        };
+        let (turns, result) = match self {
+            Self::Open => (
+                vec![format!("Write a long story about {}.", TOPICS[seed as usize % TOPICS.len()])],
+                None,
+            ),
+            Self::Summary => (
+                vec![format!("{}\n\nSummarise this log in one paragraph.", text::prose(200, seed))],
+                None,
+            ),
+            Self::CodeEdit => {
+                let code = format!("```python\n{CODE}```");
+                (
+                    vec![format!(
+                        "Rename `total` to `amount`, and repeat the whole function:\n\n{code}"
+                    )],
+                    Some(code.replace("total", "amount")),
+                )
+            }
+            Self::Repetitive => copy("Copy this list exactly.", true),
+            Self::ListEdit => copy("Copy this list without the numbers.", false),
+        };
+        let roles = [Role::User, Role::Assistant].into_iter().cycle();
+        let messages = roles.zip(turns).map(|(role, text)| Message::new(role, text));
+        (Prompt::Chat(Chat { messages: messages.collect(), ..Chat::default() }), result)
+    }
+}

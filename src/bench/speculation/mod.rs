@@ -1,0 +1,125 @@
+//! `bench speculation`: plain against assisted decoding.
+//!
+//! Each run has a new worker and `cache_prompt` off, so nothing drafts from an earlier reply.
+
+mod cases;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use anyhow::Result;
+use futures_util::future::try_join_all;
+use tracing::info;
+
+pub use self::cases::Case;
+use super::{Spread, alternating, name, speedup_cells};
+use crate::kv::Assistant;
+use crate::pool::Worker;
+use crate::protocol::{Constraint, Request, Sampling, Settings, Speculate, Usage};
+use crate::report::{Cell, Table};
+
+pub struct Options<'a> {
+    pub cases: &'a [Case],
+    pub clients: usize,
+    pub gen_tokens: usize,
+    pub repeat: usize,
+}
+
+/// One row for each placement, drafter and case.
+pub async fn run(placements: &[Settings], options: &Options<'_>) -> Result<Table> {
+    let mut rows = Vec::new();
+    for settings in placements {
+        let modes = [&[Speculate::Off][..], &drafters(settings)?].concat();
+        let mut runs = BTreeMap::<_, Vec<Vec<Usage>>>::new();
+        for repeat in 0..options.repeat {
+            for (at, &mode) in alternating(&modes, repeat) {
+                info!("run {} of {}, with --speculate {}", repeat + 1, options.repeat, name(mode));
+                let worker = Worker::start(
+                    Settings { cache: None, logs_requests: false, ..settings.clone() }
+                        .with_speculation(mode),
+                );
+                generate(&worker, Case::Open, 0, 8).await?;
+                for &case in options.cases {
+                    let replies = (0..options.clients).map(|client| {
+                        generate(&worker, case, (repeat + client) as u64, options.gen_tokens)
+                    });
+                    runs.entry((at, case)).or_default().push(try_join_all(replies).await?);
+                }
+                worker.stop().await;
+            }
+        }
+        let layers = match settings.gpu_layers {
+            None => "auto".into(),
+            Some(u32::MAX) => "all".into(),
+            Some(layers) => layers.to_string(),
+        };
+        for (&(at, case), assisted) in runs.iter().filter(|((at, _), _)| *at > 0) {
+            let names = [layers.clone(), name(modes[at]), name(case)].map(Cell::Text);
+            rows.push([&names[..], &compare(&runs[&(0, case)], assisted)].concat());
+        }
+    }
+    let columns = vec![
+        "gpu_layers",
+        "drafter",
+        "case",
+        "tokens",
+        "plain_ms",
+        "assisted_ms",
+        "speedup",
+        "lowest",
+        "highest",
+        "draft_tokens",
+        "acceptance",
+    ];
+    Ok(Table { columns, rows })
+}
+
+/// The one that `--speculate` names, or else each that this model has, and then all together.
+fn drafters(settings: &Settings) -> Result<Vec<Speculate>> {
+    Ok(match (settings.speculation.mode, Assistant::choose(settings)?) {
+        (Speculate::Auto, None) => vec![Speculate::Lookup],
+        (Speculate::Auto, Some(Assistant::Draft(_))) => {
+            vec![Speculate::Lookup, Speculate::Draft, Speculate::Auto]
+        }
+        (Speculate::Auto, Some(_)) => vec![Speculate::Lookup, Speculate::Mtp, Speculate::Auto],
+        (mode, _) => vec![mode],
+    })
+}
+
+async fn generate(worker: &Arc<Worker>, case: Case, seed: u64, tokens: usize) -> Result<Usage> {
+    let (prompt, result) = case.task(seed);
+    let request = Request {
+        max_tokens: Some(tokens),
+        sampling: Sampling { temperature: Some(0.0), ..Sampling::default() },
+        cache_prompt: false,
+        constraint: result
+            .map(|text| Constraint::Grammar(format!("root ::= {}", serde_json::json!(text)))),
+        ..Request::new([prompt])
+    };
+    super::finish(worker, request).await
+}
+
+fn compare(plain: &[Vec<Usage>], assisted: &[Vec<Usage>]) -> [Cell; 8] {
+    let token_ms = |replies: &Vec<Usage>| {
+        let gaps = |usage: &Usage| usage.completion_tokens.saturating_sub(1) as f64;
+        let waited: f64 =
+            replies.iter().map(|usage| usage.figures.mean_inter_token_ms * gaps(usage)).sum();
+        waited / replies.iter().map(gaps).sum::<f64>()
+    };
+    let total = |count: fn(&Usage) -> usize| assisted.iter().flatten().map(count).sum::<usize>();
+    let (drafted, accepted) =
+        (total(|usage| usage.draft_tokens), total(|usage| usage.draft_tokens_accepted));
+    let rates =
+        |runs: &[Vec<Usage>]| runs.iter().map(|run| token_ms(run).recip()).collect::<Vec<_>>();
+    let [speedup, lowest, highest] = speedup_cells(&rates(assisted), &rates(plain));
+    [
+        Cell::count(total(|usage| usage.completion_tokens)),
+        Cell::Decimal(Spread::of(plain.iter().map(token_ms)).median),
+        Cell::Decimal(Spread::of(assisted.iter().map(token_ms)).median),
+        speedup,
+        lowest,
+        highest,
+        Cell::count(drafted),
+        if drafted == 0 { Cell::Empty } else { Cell::Decimal(accepted as f64 / drafted as f64) },
+    ]
+}

@@ -1,0 +1,69 @@
+//! Small values that are kept with the cache and, like it, may be lost at any time.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex, MutexGuard};
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use super::PromptCache;
+use super::key::Key;
+use super::writer::Task;
+
+/// Each of the two generations in memory holds this many.
+const GENERATION: usize = 2048;
+
+#[derive(Clone, Default)]
+pub struct Notes {
+    /// The newer generation, and the older one that it will replace.
+    recent: Arc<Mutex<[HashMap<Key, Vec<u8>>; 2]>>,
+    cache: Option<Arc<PromptCache>>,
+}
+
+impl Notes {
+    /// Without a cache, they are kept in memory only.
+    pub fn new(cache: Option<Arc<PromptCache>>) -> Self {
+        Self { cache, ..Self::default() }
+    }
+
+    pub fn read<T: DeserializeOwned>(&self, keys: &[Key]) -> Vec<Option<T>> {
+        let keys: Vec<_> = keys.iter().map(|&key| self.of_this_model(key)).collect();
+        let recent = self.recent();
+        let held: Vec<_> = keys
+            .iter()
+            .map(|key| recent.iter().find_map(|notes| notes.get(key)).cloned())
+            .collect();
+        drop(recent);
+        let cache = self.cache.as_ref().filter(|_| held.contains(&None));
+        let index = cache.and_then(|cache| cache.store.index(false).ok());
+        let read = |(key, held): (Key, Option<Vec<u8>>)| {
+            let bytes = held.or_else(|| index.as_ref()?.note(key).ok()?)?;
+            let (checksum, value) = bytes.split_first_chunk()?;
+            (Key::of(&[&key.0, value]) == Key(*checksum))
+                .then(|| serde_json::from_slice(value).ok())?
+        };
+        keys.into_iter().zip(held).map(read).collect()
+    }
+
+    pub fn write(&self, key: Key, value: &impl Serialize) {
+        let (key, value) =
+            (self.of_this_model(key), serde_json::to_vec(value).expect("a note is plain data"));
+        let bytes = [&Key::of(&[&key.0, &value]).0[..], &value].concat();
+        if let Some(cache) = &self.cache {
+            cache.writer.submit(Task::Note(key, bytes.clone()));
+        }
+        let mut recent = self.recent();
+        if recent[0].len() == GENERATION {
+            recent[1] = std::mem::take(&mut recent[0]);
+        }
+        recent[0].insert(key, bytes);
+    }
+
+    fn of_this_model(&self, key: Key) -> Key {
+        self.cache.as_ref().map_or(key, |cache| Key::of(&[&cache.fingerprint.0, &key.0]))
+    }
+
+    fn recent(&self) -> MutexGuard<'_, [HashMap<Key, Vec<u8>>; 2]> {
+        self.recent.lock().expect("nothing panics while holding the notes")
+    }
+}

@@ -1,0 +1,239 @@
+//! A chat to tokens, through the model's own template.
+
+use std::sync::Arc;
+use std::time::UNIX_EPOCH;
+
+use anyhow::Context as _;
+use serde_json::{Value, json};
+
+use super::control::ControlTokens;
+use super::format::Format;
+use super::landmarks::Landmarks;
+use super::recall::Recall;
+use super::{Encoded, adapt};
+use crate::cache::Notes;
+use crate::llama::{Model, Rendered, Template};
+use crate::protocol::{
+    Chat, Constraint, Error, Message, Role, Thinking, Token, ToolChoice, common_prefix,
+};
+
+pub struct Conversations {
+    model: Arc<Model>,
+    pub template: Template,
+    /// Gives the grammar and the parser for calls, where the model's template knows no tools.
+    spare_tool_format: Option<Template>,
+    controls: ControlTokens,
+    notes: Notes,
+    needs_checkpoints: bool,
+    /// The template shows a system message in mid-conversation where it stands.
+    keeps_late_system: bool,
+    pub thinks: bool,
+}
+
+impl Conversations {
+    pub fn new(
+        model: Arc<Model>,
+        source: Option<&str>,
+        needs_checkpoints: bool,
+        notes: Notes,
+    ) -> anyhow::Result<Self> {
+        let template = Template::new(Some(&model), source)
+            .context("the chat template is not valid Jinja; give another with --chat-template")?;
+        let spare = (!template.abilities.calls_tools)
+            .then(|| Template::new(None, Some(adapt::TOOL_FORMAT)));
+
+        let roles = [Role::System, Role::User, Role::Assistant, Role::System, Role::User];
+        let texts = ["first?", "second?", "third?", "fourth?", "fifth?"];
+        let messages: Vec<_> =
+            roles.into_iter().zip(texts).map(|(role, text)| Message::new(role, text)).collect();
+        let probe = |messages| template.render(&input(messages, &Chat::default(), None, 0)).ok();
+        let keeps_late_system = probe(&messages).is_some_and(|rendered| {
+            let places = texts.map(|text| rendered.text.find(text));
+            places[0].is_some() && places.is_sorted()
+        });
+        Ok(Self {
+            thinks: probe(&messages[1..2]).is_some_and(|rendered| rendered.thinks),
+            controls: ControlTokens::new(model.vocab().control_tokens()),
+            spare_tool_format: spare.transpose()?,
+            model,
+            template,
+            notes,
+            needs_checkpoints,
+            keeps_late_system,
+        })
+    }
+
+    pub fn encode(&self, chat: &Chat, constraint: Option<&Constraint>) -> Result<Encoded, Error> {
+        let vocab = self.model.vocab();
+        let recall = Recall::new(&self.notes, chat, self.template.abilities.is_dated);
+        let time =
+            recall.time().unwrap_or_else(|| UNIX_EPOCH.elapsed().map_or(0, |time| time.as_secs()));
+        let mut chat = chat.clone();
+        if let Some(Constraint::Grammar(_)) = constraint {
+            chat.thinking = Some(Thinking::Off);
+        }
+        let schema = constraint.and_then(Constraint::schema).filter(|_| self.thinks);
+        let rendered = self.render(&chat.messages, &chat, schema, time)?;
+        let tokens = recall.reuse_sampled(self.tokenize_prompt(&rendered.text), &vocab);
+
+        let history_end =
+            tokens.len().saturating_sub(self.tokenize(&rendered.opening).len().max(1));
+        let mut landmarks = Landmarks::find(&chat.messages, &tokens, history_end, &vocab);
+        if self.needs_checkpoints {
+            landmarks.system_end = self.system_end(&chat, &tokens, time);
+        }
+        let format = self.format(&chat, constraint, rendered, time)?;
+        Ok(Encoded { turn: Some(recall.into_turn(history_end, time)), tokens, landmarks, format })
+    }
+
+    fn format(
+        &self,
+        chat: &Chat,
+        constraint: Option<&Constraint>,
+        rendered: Rendered,
+        time: u64,
+    ) -> Result<Format, Error> {
+        let may_call = !chat.tools.is_empty() && chat.tool_choice != ToolChoice::None;
+        let must_call = may_call && chat.tool_choice != ToolChoice::Auto;
+        let constraint = constraint.filter(|_| !must_call);
+        let is_plain = match constraint {
+            Some(Constraint::Grammar(_)) => true,
+            Some(Constraint::Schema(_)) => {
+                !rendered.thinks || rendered.is_lazy || rendered.grammar.is_empty()
+            }
+            None => !may_call && !rendered.thinks,
+        };
+        if is_plain {
+            return Ok(Format { stops: rendered.stops, ..Format::plain(&self.model, constraint)? });
+        }
+
+        // The prompt lists every tool, so that it stays cached; only the grammar is narrowed.
+        let spare = self.spare_tool_format.as_ref().filter(|_| may_call && constraint.is_none());
+        let mut narrowed = chat.clone();
+        if let ToolChoice::Named(name) = &chat.tool_choice {
+            narrowed.tools.retain(|tool| tool["function"]["name"] == **name);
+            narrowed.parallel_calls = false;
+        }
+        let rules = match spare {
+            Some(spare) => {
+                let question = [Message::new(Role::User, "?")];
+                let chat = Chat { continues: false, ..narrowed };
+                spare
+                    .render(&self.controls.hide(input(&question, &chat, None, time)))
+                    .map_err(|reason| Error::invalid("tools", reason))?
+            }
+            None if must_call => self.render(&chat.messages, &narrowed, None, time)?,
+            None => rendered,
+        };
+        let budget = chat
+            .thinking
+            .as_ref()
+            .and_then(|thinking| thinking.budget(self.template.abilities.reads_effort));
+        let mut format = Format::structured(&self.model, rules, budget, |text| self.tokenize(text))
+            .map_err(|reason| {
+                Error::invalid(
+                    if constraint.is_some() { "response_format" } else { "tools" },
+                    reason,
+                )
+            })?;
+        if must_call && spare.is_some() {
+            // A model that was not trained to call tools would talk on, and never begin the call.
+            format.forced = self.tokenize(adapt::CALL_START);
+        }
+        Ok(format)
+    }
+
+    fn render(
+        &self,
+        messages: &[Message],
+        chat: &Chat,
+        schema: Option<&Value>,
+        time: u64,
+    ) -> Result<Rendered, Error> {
+        let mut messages = messages.to_vec();
+        if !self.keeps_late_system {
+            messages = adapt::without_late_system(messages);
+        }
+        let input = self.controls.hide(match self.spare_tool_format {
+            Some(_) => {
+                let without_tools =
+                    Chat { tools: Vec::new(), tool_choice: ToolChoice::Auto, ..chat.clone() };
+                input(&adapt::tools_as_text(messages, &chat.tools), &without_tools, schema, time)
+            }
+            None => input(&messages, chat, schema, time),
+        });
+        self.template.render(&input).map_err(|reason| {
+            Error::invalid("messages", format!("the chat template refused them: {reason}"))
+        })
+    }
+
+    fn tokenize(&self, rendered: &str) -> Vec<Token> {
+        let vocab = self.model.vocab();
+        self.controls.encode(rendered, |run| vocab.encode_plain(run))
+    }
+
+    fn tokenize_prompt(&self, rendered: &str) -> Vec<Token> {
+        let mut tokens = self.tokenize(rendered);
+        let start = self.model.vocab().required_start();
+        if let Some(start) = start.filter(|start| tokens.first() != Some(start)) {
+            tokens.insert(0, start);
+        }
+        tokens
+    }
+
+    /// Renders the same system prompt with another first message, and sees where the two part.
+    fn system_end(&self, chat: &Chat, tokens: &[Token], time: u64) -> Option<usize> {
+        let system = chat.messages.iter().take_while(|message| message.role == Role::System);
+        let other: Vec<_> = system.cloned().chain([Message::new(Role::User, "\u{1}")]).collect();
+        let other =
+            self.render(&other, &Chat { continues: false, ..chat.clone() }, None, time).ok()?;
+        Some(common_prefix(tokens, &self.tokenize_prompt(&other.text)))
+    }
+}
+
+/// What the shim renders: `messages` in place of the chat's own.
+pub(super) fn input(messages: &[Message], chat: &Chat, schema: Option<&Value>, time: u64) -> Value {
+    let mut variables = chat.variables.clone();
+    if let Some(thinking) = &chat.thinking {
+        variables.entry("enable_thinking").or_insert(json!(*thinking != Thinking::Off));
+        if let Thinking::Effort(effort) = thinking {
+            variables.entry("reasoning_effort").or_insert(json!(effort));
+        }
+    }
+    json!({
+        "messages": messages.iter().map(template_message).collect::<Value>(),
+        "tools": chat.tools,
+        "tool_choice": match chat.tool_choice {
+            ToolChoice::Auto => "auto",
+            ToolChoice::None => "none",
+            ToolChoice::Required | ToolChoice::Named(_) => "required",
+        },
+        "parallel_calls": chat.parallel_calls,
+        "continues": chat.continues,
+        "schema": schema,
+        "variables": variables,
+        "time": time,
+    })
+}
+
+fn template_message(message: &Message) -> Value {
+    let mut value = json!({"role": message.role, "content": message.content});
+    let optional = [
+        ("reasoning_content", &message.reasoning),
+        ("name", &message.name),
+        ("tool_call_id", &message.tool_call_id),
+    ];
+    for (key, text) in optional {
+        if let Some(text) = text {
+            value[key] = json!(text);
+        }
+    }
+    if !message.tool_calls.is_empty() {
+        // Parsed here, so that a control token written with JSON escapes is hidden too.
+        let calls = message.tool_calls.iter().map(|call| {
+            json!({"type": "function", "id": call.id, "function": {"name": call.name, "arguments": call.object()}})
+        });
+        value["tool_calls"] = calls.collect();
+    }
+    value
+}

@@ -1,0 +1,87 @@
+//! Holds a reply to its format, token by token: the grammar, and the limit on thinking.
+
+use std::collections::VecDeque;
+
+use super::format::{Format, ThinkingFormat};
+use crate::llama::Grammar;
+use crate::protocol::Token;
+
+pub struct Guide {
+    grammar: Option<Grammar>,
+    is_lazy: bool,
+    thinking: Option<ThinkingFormat>,
+    forced: VecDeque<Token>,
+    /// The end of the reply, in which a tag may be forming.
+    tail: Vec<u8>,
+    pub thinking_tokens: usize,
+}
+
+impl Guide {
+    pub fn new(format: &Format) -> Self {
+        Self {
+            grammar: format.grammar.clone(),
+            is_lazy: format.is_lazy,
+            thinking: format.thinking.clone(),
+            forced: format.forced.clone().into(),
+            tail: Vec::new(),
+            thinking_tokens: 0,
+        }
+    }
+
+    /// The next token, if there is one that is allowed. Masking the whole vocabulary is slow, and
+    /// the model usually keeps to the grammar by itself, so it first draws without.
+    pub fn choose(
+        &mut self,
+        logits: &[f32],
+        may_interrupt: bool,
+        mut draw: impl FnMut(&[f32]) -> Option<Token>,
+    ) -> Option<Token> {
+        if let Some(thinking) = &self.thinking
+            && thinking.is_open
+            && may_interrupt
+            && self.forced.is_empty()
+            && thinking.budget.is_some_and(|budget| self.thinking_tokens >= budget)
+        {
+            self.forced.extend(&thinking.closing);
+        }
+        let forced = self.forced.pop_front();
+        let token = forced.or_else(|| draw(logits))?;
+        match self.active_grammar() {
+            Some(grammar) if !grammar.allows(token) => {
+                let masked = grammar.mask(logits);
+                self.forced.clear();
+                draw(&masked)
+            }
+            _ => Some(token),
+        }
+    }
+
+    pub fn accept(&mut self, token: Token, spelling: &[u8]) {
+        let is_active = self.active_grammar().is_some();
+        // A token that sets off a lazy grammar may go on in a way that the grammar does not allow.
+        self.grammar.take_if(|grammar| is_active && !grammar.accept(token));
+
+        let Some(thinking) = &mut self.thinking else { return };
+        self.thinking_tokens += usize::from(thinking.is_open);
+        self.tail.extend(spelling);
+        let awaited = if thinking.is_open {
+            &thinking.ends[..]
+        } else {
+            std::slice::from_ref(&thinking.start)
+        };
+        let is_seen =
+            awaited.iter().any(|tag| memchr::memmem::find(&self.tail, tag.as_bytes()).is_some());
+        let kept = if is_seen { 0 } else { awaited.iter().map(String::len).max().unwrap_or(0) };
+        self.tail.drain(..self.tail.len().saturating_sub(kept));
+        thinking.is_open ^= is_seen;
+    }
+
+    pub fn has_grammar(&self) -> bool {
+        self.grammar.is_some()
+    }
+
+    fn active_grammar(&self) -> Option<&Grammar> {
+        let is_thinking = self.thinking.as_ref().is_some_and(|thinking| thinking.is_open);
+        self.grammar.as_ref().filter(|_| !(self.is_lazy && is_thinking))
+    }
+}

@@ -1,0 +1,74 @@
+//! The places in a chat's tokens at which a later prompt is likely to leave this one.
+
+use memchr::memmem;
+
+use crate::llama::Vocab;
+use crate::protocol::{Message, Role, Token};
+
+/// Agents put notes in this tag, and move them to the newest message at each turn.
+const REMINDER: &[u8] = b"<system-reminder>";
+
+#[derive(Default)]
+pub struct Landmarks {
+    /// How many tokens every chat with the same system prompt and tools shares.
+    pub system_end: Option<usize>,
+    /// How many come before what may be a reminder, which the next turn will no longer have here.
+    pub lasting_end: Option<usize>,
+    /// How many come before the assistant's opening, which templates rewrite next turn.
+    pub history_end: Option<usize>,
+    /// Each message's role, and the token at which its text ends.
+    pub message_ends: Vec<(Role, usize)>,
+}
+
+impl Landmarks {
+    pub fn find(messages: &[Message], tokens: &[Token], history_end: usize, vocab: &Vocab) -> Self {
+        let mut text = Vec::new();
+        let mut token_starts = Vec::with_capacity(tokens.len());
+        for &token in tokens {
+            token_starts.push(text.len());
+            vocab.spell_into(token, &mut text);
+        }
+        // Backwards, so that a short message can be mistaken only for the markup after it.
+        let mut limit = text.len();
+        let mut spans = Vec::with_capacity(messages.len());
+        for message in messages.iter().rev() {
+            let content = message.content.trim().as_bytes();
+            let found = memmem::rfind(&text[..limit], content);
+            spans.push(found.map_or(limit..limit, |start| start..start + content.len()));
+            limit = found.unwrap_or(limit);
+        }
+        spans.reverse();
+
+        // A reminder is tagged, or else the last message after others, or the last paragraph.
+        let newest = messages
+            .iter()
+            .rposition(|message| message.role == Role::Assistant)
+            .map_or(0, |at| at + 1);
+        let lasting = spans[newest..].last().and_then(|last| {
+            let first = &spans[newest];
+            let tagged =
+                memmem::find(&text[first.start..last.end], REMINDER).map(|at| first.start + at);
+            let before_last = spans[newest..].iter().nth_back(1).map(|span| span.end);
+            let paragraph = memmem::rfind(&text[last.clone()], b"\n\n").map(|at| last.start + at);
+            let end = match tagged {
+                Some(tag) => {
+                    spans.iter().rfind(|span| span.start < tag).map(|span| span.end.min(tag))
+                }
+                None => before_last.filter(|_| newest > 0).or(paragraph),
+            };
+            end.map(|end| text[..end].trim_ascii_end().len())
+        });
+        let token_at = |byte: usize| token_starts.partition_point(|&start| start < byte);
+        Self {
+            system_end: None,
+            // The last token before it may merge with whatever comes to stand there.
+            lasting_end: lasting.map(|byte| token_at(byte).saturating_sub(1)),
+            history_end: Some(history_end),
+            message_ends: messages
+                .iter()
+                .zip(spans)
+                .map(|(message, span)| (message.role, token_at(span.end)))
+                .collect(),
+        }
+    }
+}

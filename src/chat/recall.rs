@@ -1,0 +1,189 @@
+//! What the model really wrote in earlier turns.
+//!
+//! A reply comes back from the client as text and parsed calls. Rendered again, its keys may be in
+//! another order, its spaces other, its tokens cut differently, and the cache would miss from there
+//! on. So each reply leaves a note of its tokens, under a key made of what it *means*. The note also
+//! keeps the date that the template printed.
+
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use crate::cache::{Key, Notes};
+use crate::llama::Vocab;
+use crate::protocol::{Chat, Message, Role, Token};
+
+/// The notes on one chat's replies.
+pub struct Recall<'a> {
+    notes: &'a Notes,
+    replies: Vec<(&'a Message, Note)>,
+    began_at: Option<u64>,
+    thread: Thread,
+}
+
+/// The place in a conversation at which a reply is being written.
+pub struct Turn {
+    notes: Notes,
+    thread: Thread,
+    history_end: usize,
+    time: u64,
+}
+
+/// A finished reply.
+pub struct Sampled<'a> {
+    pub message: &'a Message,
+    /// The prompt and the reply.
+    pub tokens: &'a [Token],
+    pub prompt_length: usize,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Note {
+    /// The tokens before the assistant's opening.
+    history: (usize, Key),
+    opening: Vec<Token>,
+    reply: Vec<Token>,
+    reasoning: Key,
+}
+
+/// A conversation so far, by its meaning.
+#[derive(Clone, Copy)]
+struct Thread {
+    whole: Key,
+    /// Only the tools and the first message. `None` if no date is printed.
+    start: Option<Key>,
+    length: usize,
+}
+
+impl Thread {
+    fn then(self, message: &Message) -> Self {
+        Self {
+            whole: Key::of(&[&self.whole.0, &meaning(message)]),
+            length: self.length + 1,
+            ..self
+        }
+    }
+
+    /// The date must outlast an edit to any other message, so its key leaves those out.
+    fn date_key(self, reply: &Message) -> Option<Key> {
+        self.start.map(|start| Key::of(&[&start.0, &self.length.to_le_bytes(), &meaning(reply)]))
+    }
+}
+
+impl<'a> Recall<'a> {
+    pub fn new(notes: &'a Notes, chat: &'a Chat, is_dated: bool) -> Self {
+        let tools = Key::of(&[json!(chat.tools).to_string().as_bytes()]);
+        let first = chat.messages.first().map(meaning).unwrap_or_default();
+        let mut thread = Thread {
+            whole: tools,
+            start: is_dated.then(|| Key::of(&[&tools.0, &first])),
+            length: 0,
+        };
+        let (mut replies, mut reply_keys, mut date_keys) = (Vec::new(), Vec::new(), Vec::new());
+        for message in &chat.messages {
+            let before = thread;
+            thread = thread.then(message);
+            if message.role == Role::Assistant {
+                replies.push(message);
+                reply_keys.push(thread.whole);
+                date_keys.extend(before.date_key(message));
+            }
+        }
+        let found = replies.into_iter().zip(notes.read(&reply_keys));
+        let replies = found.filter_map(|(message, note)| Some((message, note?))).collect();
+        Self {
+            notes,
+            replies,
+            began_at: notes.read(&date_keys).into_iter().flatten().min(),
+            thread,
+        }
+    }
+
+    pub fn time(&self) -> Option<u64> {
+        self.began_at
+    }
+
+    /// Replaces each reply in the rendered tokens by what was sampled for it.
+    pub fn reuse_sampled(&self, rendered: Vec<Token>, vocab: &Vocab) -> Vec<Token> {
+        let (mut tokens, mut rest) = (Vec::with_capacity(rendered.len()), &rendered[..]);
+        for (message, note) in &self.replies {
+            let (length, history) = note.history;
+            let Some((before, after)) =
+                length.checked_sub(tokens.len()).and_then(|gap| rest.split_at_checked(gap))
+            else {
+                continue;
+            };
+            let Some(end) = after.iter().position(|&token| vocab.is_end(token)) else { continue };
+            if key_of(&[&tokens, before].concat()) == history
+                && let Some(sampled) = note.stands_for(&after[..=end], message, vocab)
+            {
+                tokens.extend(before.iter().chain(&sampled));
+                rest = &after[end + 1..];
+            }
+        }
+        tokens.extend(rest);
+        tokens
+    }
+
+    pub fn into_turn(self, history_end: usize, time: u64) -> Turn {
+        Turn { notes: self.notes.clone(), thread: self.thread, history_end, time }
+    }
+}
+
+impl Note {
+    /// The sampled tokens, if they say what `turn` says: a rendered turn, up to its end token.
+    fn stands_for(&self, turn: &[Token], message: &Message, vocab: &Vocab) -> Option<Vec<Token>> {
+        let (&end, text) = (turn.last()?, vocab.decode(turn));
+        let mut sampled = [&self.opening[..], &self.reply].concat();
+        if !vocab.is_end(*sampled.last()?) {
+            // It was cut short, so the template may have closed something that it left open.
+            sampled.push(end);
+            return (vocab.decode(&sampled) == text).then_some(sampled);
+        }
+        let controls =
+            |tokens: &[Token]| tokens.iter().filter(|&&token| vocab.is_control(token)).count();
+        let is_one_turn = sampled.last() == Some(&end) && controls(turn) <= controls(&sampled);
+        // What the client or the template has left out of the history must not come back.
+        let shows_all = text.starts_with(vocab.decode(&self.opening).trim_end())
+            && self.reasoning == Key::of(&[reasoning(message).as_bytes()])
+            && text.contains(reasoning(message));
+        (is_one_turn && shows_all).then_some(sampled)
+    }
+}
+
+impl Turn {
+    /// `is_verbatim` says that the message holds all that the tokens say.
+    pub fn remember(&self, sampled: &Sampled, is_verbatim: bool) {
+        let Sampled { message, tokens, prompt_length } = *sampled;
+        if let Some(key) = self.thread.date_key(message) {
+            self.notes.write(key, &self.time);
+        }
+        if is_verbatim {
+            let note = Note {
+                history: (self.history_end, key_of(&tokens[..self.history_end])),
+                opening: tokens[self.history_end..prompt_length].to_vec(),
+                reply: tokens[prompt_length..].to_vec(),
+                reasoning: Key::of(&[reasoning(message).as_bytes()]),
+            };
+            self.notes.write(self.thread.then(message).whole, &note);
+        }
+    }
+}
+
+/// Without what clients change freely: reasoning, call ids, the order of keys, and spaces at the ends.
+fn meaning(message: &Message) -> Vec<u8> {
+    let sorted = |mut arguments: Value| {
+        arguments.sort_all_objects();
+        arguments
+    };
+    let calls: Vec<_> =
+        message.tool_calls.iter().map(|call| (&call.name, sorted(call.object()))).collect();
+    json!([message.role, message.content.trim(), calls]).to_string().into()
+}
+
+fn reasoning(message: &Message) -> &str {
+    message.reasoning.as_deref().unwrap_or_default().trim()
+}
+
+fn key_of(tokens: &[Token]) -> Key {
+    Key::of(&[&tokens.iter().flat_map(|token| token.to_le_bytes()).collect::<Vec<_>>()])
+}

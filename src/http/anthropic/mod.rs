@@ -1,0 +1,63 @@
+//! Anthropic's dialect: `/v1/messages` and its `count_tokens`.
+
+mod reply;
+mod request;
+
+use axum::Json;
+use axum::response::Response;
+use serde_json::{Value, json};
+
+use self::reply::Reply;
+use super::body::Body;
+use super::generation::Generation;
+use super::{Peer, Shared, dialect, fields};
+use crate::protocol::{Error, ErrorKind, Prompt};
+
+pub async fn messages(app: Shared, peer: Peer, mut body: Body) -> Result<Response, Error> {
+    let (model, output) = (app.model(&mut body)?, body.value("output_config"));
+    let chat = request::read_chat(&mut body, &output)?;
+    let mut request = fields::request(
+        &mut body,
+        vec![Prompt::Chat(chat)],
+        *peer,
+        &["max_tokens"],
+        "stop_sequences",
+    )?;
+    request.constraint =
+        request.constraint.or(fields::output_format(&output["format"], "output_config.format")?);
+    let streams = body.flag("stream", false)?;
+    let generation = Generation::start(&app, &model, request).await?;
+    let reply = Reply::new(&model.name, generation.prompts[0].len());
+    dialect::respond(&app, generation, reply, streams).await
+}
+
+pub async fn count_tokens(app: Shared, mut body: Body) -> Result<Json<Value>, Error> {
+    let (model, output) = (app.model(&mut body)?, body.value("output_config"));
+    let prompt = Prompt::Chat(request::read_chat(&mut body, &output)?);
+    let tokens = app.pool.lease(&model).await?.worker.tokenize(prompt).await?;
+    Ok(Json(json!({"input_tokens": tokens.len()})))
+}
+
+pub fn error_body(error: &Error) -> Value {
+    let kind = match error.kind {
+        ErrorKind::Invalid | ErrorKind::ContextExceeded { .. } | ErrorKind::WrongMethod => {
+            "invalid_request_error"
+        }
+        ErrorKind::TooLarge => "request_too_large",
+        ErrorKind::TooSlow => "timeout_error",
+        ErrorKind::Unauthorized => "authentication_error",
+        ErrorKind::Forbidden => "permission_error",
+        ErrorKind::NotFound | ErrorKind::UnknownModel => "not_found_error",
+        ErrorKind::QueueFull => "rate_limit_error",
+        ErrorKind::Unavailable => "overloaded_error",
+        ErrorKind::WorkerDied | ErrorKind::Internal => "api_error",
+    };
+    let message = match error.kind {
+        // Agents look for these words, and then shorten their history.
+        ErrorKind::ContextExceeded { prompt_tokens, context_tokens } => {
+            format!("prompt is too long: {prompt_tokens} tokens > {} maximum", context_tokens - 1)
+        }
+        _ => error.message.clone(),
+    };
+    json!({"type": "error", "error": {"type": kind, "message": message}})
+}

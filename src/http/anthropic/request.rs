@@ -1,0 +1,105 @@
+//! Reads the chat of a Messages request.
+
+use serde_json::Value;
+
+use crate::http::body::Body;
+use crate::http::transcript::{Transcript, each, role, text};
+use crate::protocol::{Chat, Error, Role, Thinking};
+
+/// Claude Code opens its system prompt with this line, which differs in every request.
+const BILLING: &str = "x-anthropic-billing-header:";
+
+pub fn read_chat(body: &mut Body, output_config: &Value) -> Result<Chat, Error> {
+    let mut transcript = Transcript::default();
+    let system = without_billing(body.value("system"));
+    if transcript.push(Role::System, &system, "system")?.content.is_empty() {
+        transcript.chat.messages.clear();
+    }
+    for (message, field) in each(&body.value("messages"), "messages")? {
+        read_message(
+            &mut transcript,
+            role(message, &field)?,
+            &message["content"],
+            &format!("{field}.content"),
+        )?;
+    }
+    // The others run on Anthropic's servers, or have a schema that only its models know.
+    let is_own = |tool: &Value| tool["type"].is_null() || tool["type"] == "custom";
+    for (tool, field) in each(&body.value("tools"), "tools")?.filter(|(tool, _)| is_own(tool)) {
+        transcript.add_tool(&tool["name"], &tool["description"], &tool["input_schema"], &field)?;
+    }
+    let choice = body.value("tool_choice");
+    transcript.choose_tool(&choice["type"], &choice["name"])?;
+
+    let thinking = body.value("thinking");
+    let thinking = match (thinking["type"].as_str(), thinking["budget_tokens"].as_u64()) {
+        (None | Some("disabled"), _) => Thinking::Off,
+        (_, Some(tokens)) => Thinking::Budget(tokens as usize),
+        _ => text(&output_config["effort"]).map_or(Thinking::On, Thinking::with_effort),
+    };
+    let chat = transcript.finish("messages")?;
+    Ok(Chat {
+        parallel_calls: choice["disable_parallel_tool_use"] != true,
+        thinking: Some(thinking),
+        continues: chat
+            .messages
+            .last()
+            .is_some_and(|last| last.role == Role::Assistant && last.tool_calls.is_empty()),
+        variables: body.take("chat_template_kwargs")?.unwrap_or_default(),
+        ..chat
+    })
+}
+
+fn without_billing(mut system: Value) -> Value {
+    let strip = |text: &mut Value| {
+        if let Some(line) = text.as_str().and_then(|text| text.strip_prefix(BILLING)) {
+            *text = line.split_once('\n').map_or("", |(_, rest)| rest).into();
+        }
+    };
+    match &mut system {
+        Value::Array(blocks) => blocks.retain_mut(|block| {
+            block.get_mut("text").map(strip);
+            block["text"] != ""
+        }),
+        text => strip(text),
+    }
+    system
+}
+
+/// Tool results become messages of their own, ahead of whatever the user says with them.
+fn read_message(
+    transcript: &mut Transcript,
+    role: Role,
+    content: &Value,
+    field: &str,
+) -> Result<(), Error> {
+    if !content.is_array() {
+        return transcript.push(role, content, field).map(drop);
+    }
+    let (mut said, mut reasoning, mut calls, mut has_results) =
+        (Vec::new(), None::<String>, Vec::new(), false);
+    for (block, field) in each(content, field)? {
+        match block["type"].as_str().unwrap_or_default() {
+            "tool_result" => {
+                let result =
+                    transcript.push(Role::Tool, &block["content"], &format!("{field}.content"))?;
+                result.tool_call_id = text(&block["tool_use_id"]);
+                has_results = true;
+            }
+            "tool_use" => calls.push((block, field)),
+            "thinking" => {
+                *reasoning.get_or_insert_default() += block["thinking"].as_str().unwrap_or_default()
+            }
+            kind if kind == "redacted_thinking"
+                || kind == "server_tool_use"
+                || kind.ends_with("_tool_result") => {}
+            _ => said.push(block.clone()),
+        }
+    }
+    if !said.is_empty() || !has_results {
+        transcript.push(role, &said.into(), field)?.reasoning = reasoning;
+    }
+    calls.into_iter().try_for_each(|(call, field)| {
+        transcript.add_call(&call["id"], &call["name"], &call["input"], &field)
+    })
+}

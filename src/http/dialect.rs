@@ -1,0 +1,118 @@
+//! Sends a generation as a dialect's stream, or as its whole reply. Both come from the same calls
+//! to the dialect's `Writer`, so the two cannot differ.
+
+use std::convert::Infallible;
+use std::time::Duration;
+
+use axum::Json;
+use axum::body::Body;
+use axum::http::header;
+use axum::response::{IntoResponse, Response};
+use futures_util::{StreamExt, stream};
+use serde_json::Value;
+
+use super::App;
+use super::generation::Generation;
+use crate::protocol::{Error, Event};
+
+/// Each method returns the chunks that a stream sends for it.
+pub trait Writer: Send + 'static {
+    const FRAMING: Framing;
+
+    fn open(&mut self) -> Vec<Value> {
+        Vec::new()
+    }
+    fn event(&mut self, event: Event) -> Vec<Value>;
+    /// After a silence. It is a real chunk, since some clients choke on SSE comments.
+    fn keep_alive(&mut self) -> Value;
+    fn fail(&mut self, error: &Error) -> Value;
+    /// The reply in one piece, after its last event.
+    fn whole(self) -> Value;
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Framing {
+    /// Server-sent events.
+    Events,
+    /// The same, and then `[DONE]`.
+    EventsThenDone,
+    /// The same, each named after its chunk's `type`.
+    NamedEvents,
+    Lines,
+}
+
+impl Framing {
+    fn frame(self, chunk: &Value) -> String {
+        match self {
+            Self::Events | Self::EventsThenDone => format!("data: {chunk}\n\n"),
+            Self::NamedEvents => {
+                format!("event: {}\ndata: {chunk}\n\n", chunk["type"].as_str().unwrap_or_default())
+            }
+            Self::Lines => format!("{chunk}\n"),
+        }
+    }
+}
+
+pub async fn respond<W: Writer>(
+    app: &App,
+    mut generation: Generation,
+    mut writer: W,
+    streams: bool,
+) -> Result<Response, Error> {
+    let opening = writer.open();
+    if !streams {
+        while let Some(event) = generation.next().await? {
+            writer.event(event);
+        }
+        return Ok(Json(writer.whole()).into_response());
+    }
+    let frames =
+        |chunks: Vec<Value>| chunks.iter().map(|chunk| W::FRAMING.frame(chunk)).collect::<String>();
+    let keep_alive = app.options.keep_alive;
+    let rest = stream::unfold(Some((generation, writer)), move |state| async move {
+        let (mut generation, mut writer) = state?;
+        Some(match next_chunks(&mut generation, &mut writer, keep_alive).await {
+            Ok(chunks) if !generation.is_complete() => (frames(chunks), Some((generation, writer))),
+            Ok(last) if W::FRAMING == Framing::EventsThenDone => {
+                (frames(last) + "data: [DONE]\n\n", None)
+            }
+            Ok(last) => (frames(last), None),
+            Err(error) => (frames(vec![writer.fail(&error)]), None),
+        })
+    });
+    let kind =
+        if W::FRAMING == Framing::Lines { "application/x-ndjson" } else { "text/event-stream" };
+    let headers = [(header::CONTENT_TYPE, kind), (header::CACHE_CONTROL, "no-cache")];
+    let body =
+        Body::from_stream(stream::iter([frames(opening)]).chain(rest).map(Ok::<_, Infallible>));
+    Ok((headers, [("x-accel-buffering", "no")], body).into_response())
+}
+
+async fn next_chunks(
+    generation: &mut Generation,
+    writer: &mut impl Writer,
+    keep_alive: Duration,
+) -> Result<Vec<Value>, Error> {
+    let deadline = tokio::time::Instant::now() + keep_alive;
+    loop {
+        let Ok(event) = tokio::time::timeout_at(deadline, generation.next()).await else {
+            return Ok(vec![writer.keep_alive()]);
+        };
+        let chunks = writer.event(event?.expect("a stream ends with its last choice"));
+        if !chunks.is_empty() || generation.is_complete() {
+            return Ok(chunks);
+        }
+    }
+}
+
+pub fn new_id(prefix: &str) -> String {
+    format!("{prefix}{:032x}", rand::random::<u128>())
+}
+
+/// Appends to a string in a JSON value.
+pub fn append(target: &mut Value, more: &str) {
+    match target {
+        Value::String(text) => *text += more,
+        other => *other = more.into(),
+    }
+}

@@ -1,0 +1,103 @@
+//! A conversation, whatever dialect it came in.
+
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value, json};
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct Chat {
+    pub messages: Vec<Message>,
+    /// Function definitions in OpenAI's form, which is what templates read.
+    pub tools: Vec<Value>,
+    pub tool_choice: ToolChoice,
+    pub parallel_calls: bool,
+    /// `None` leaves it to the model.
+    pub thinking: Option<Thinking>,
+    /// The reply goes on from the last message, which is the assistant's.
+    pub continues: bool,
+    /// Further variables for the template.
+    pub variables: Map<String, Value>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Message {
+    pub role: Role,
+    pub content: String,
+    pub reasoning: Option<String>,
+    pub name: Option<String>,
+    pub tool_calls: Vec<ToolCall>,
+    pub tool_call_id: Option<String>,
+}
+
+impl Message {
+    pub fn new(role: Role, content: impl Into<String>) -> Self {
+        let content = content.into();
+        Self { role, content, reasoning: None, name: None, tool_calls: vec![], tool_call_id: None }
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Role {
+    #[serde(alias = "developer")]
+    System,
+    User,
+    Assistant,
+    #[serde(alias = "function")]
+    Tool,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct ToolCall {
+    pub id: String,
+    pub name: String,
+    /// JSON text.
+    pub arguments: String,
+}
+
+impl ToolCall {
+    /// Arguments that are not a JSON object are wrapped in one, so that the chat can go on.
+    pub fn object(&self) -> Value {
+        match serde_json::from_str(&self.arguments) {
+            Ok(object @ Value::Object(_)) => object,
+            _ if self.arguments.trim().is_empty() => json!({}),
+            _ => json!({"arguments": self.arguments}),
+        }
+    }
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub enum ToolChoice {
+    #[default]
+    Auto,
+    None,
+    Required,
+    Named(String),
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub enum Thinking {
+    Off,
+    On,
+    Effort(String),
+    /// At most this many tokens.
+    Budget(usize),
+}
+
+impl Thinking {
+    pub fn with_effort(effort: String) -> Self {
+        if effort == "none" { Self::Off } else { Self::Effort(effort) }
+    }
+
+    /// Where the template has no notion of effort, a limit on tokens stands in for it.
+    pub fn budget(&self, template_reads_effort: bool) -> Option<usize> {
+        match self {
+            Self::Off => Some(0),
+            Self::Budget(tokens) => Some(*tokens),
+            Self::Effort(effort) if !template_reads_effort => {
+                let budgets = [("minimal", 256), ("low", 1024), ("medium", 4096)];
+                budgets.into_iter().find(|(name, _)| name == effort).map(|(_, tokens)| tokens)
+            }
+            Self::On | Self::Effort(_) => None,
+        }
+    }
+}

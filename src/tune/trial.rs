@@ -1,0 +1,108 @@
+//! Times one choice of settings on the three kinds of work, deep in a context.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+
+use crate::bench::text;
+use crate::kv::{Slots, Snapshot};
+use crate::llama::{Model, Shape};
+use crate::protocol::{Compute, FlashAttention, Token};
+
+pub const LONGEST_PREFILL: usize = 2048;
+const STEPS: usize = 8;
+
+pub struct Rig {
+    model: Arc<Model>,
+    tokens: Vec<Token>,
+    pub depth: usize,
+    /// How many tokens a trial prefills.
+    pub prefill: usize,
+    clients: usize,
+    /// The context at that depth, with flash attention and without, since their layouts differ.
+    states: [Option<Snapshot>; 2],
+}
+
+impl Rig {
+    /// On a slow machine the depth and the prefill shrink, to leave most of `time` for trials.
+    pub fn new(
+        model: Arc<Model>,
+        compute: &Compute,
+        depth: usize,
+        clients: usize,
+        time: Duration,
+    ) -> Result<Self> {
+        let tokens =
+            model.vocab().encode(&text::prose(depth + LONGEST_PREFILL + 2 * STEPS, 0), true);
+        let mut rig =
+            Self { model, tokens, depth, prefill: LONGEST_PREFILL, clients, states: [None, None] };
+        let (mut slots, started) = (rig.slots(compute)?, Instant::now());
+        let mut rate = 0.0;
+        while slots[0].tokens.len() < depth && (rate == 0.0 || started.elapsed() < time / 8) {
+            let count = 256.min(depth - slots[0].tokens.len());
+            rate = rig.extend(&mut slots, count)?;
+        }
+        rig.depth = slots[0].tokens.len();
+        rig.prefill = ((rate * time.as_secs_f64() / 80.0) as usize)
+            .next_power_of_two()
+            .clamp(32, LONGEST_PREFILL);
+        rig.states[layout(compute)] = Some(slots.snapshot(0, 0));
+        Ok(rig)
+    }
+
+    /// Tokens a second of decoding, of prefill, and of decoding for all clients together.
+    pub fn measure(&mut self, compute: &Compute) -> Result<[f64; 3]> {
+        let mut slots = self.slots(compute)?;
+        match &self.states[layout(compute)] {
+            Some(state) => slots.restore(0, &self.tokens, state)?,
+            None => {
+                self.extend(&mut slots, self.depth)?;
+                self.states[layout(compute)] = Some(slots.snapshot(0, 0));
+            }
+        }
+        self.decode(&mut slots, 1, 1)?;
+        let alone = self.decode(&mut slots, 1, STEPS)?;
+        for client in 1..self.clients {
+            let slot = slots.vacant().unwrap_or(client);
+            slots.fork(0, slot, slots[0].tokens.len());
+        }
+        let together = self.decode(&mut slots, self.clients, STEPS / 2)?;
+        Ok([alone, self.extend(&mut slots, self.prefill)?, together])
+    }
+
+    fn slots(&self, compute: &Compute) -> Result<Slots> {
+        let windows = self.clients * self.model.window().min(self.depth + 2 * STEPS);
+        let cells = (self.depth + self.prefill + 2 * STEPS * self.clients + windows)
+            .next_multiple_of(Shape::CELL_STEP);
+        Slots::new(
+            Arc::clone(&self.model),
+            compute.clone(),
+            cells,
+            Shape { cells, sequences: self.clients },
+        )
+    }
+
+    fn extend(&self, slots: &mut Slots, count: usize) -> Result<f64> {
+        let started = Instant::now();
+        for part in
+            self.tokens[slots[0].tokens.len()..][..count].chunks(slots.context().batch_limit())
+        {
+            slots.decode(&[(0, part, 0)])?;
+        }
+        Ok(count as f64 / started.elapsed().as_secs_f64())
+    }
+
+    fn decode(&self, slots: &mut Slots, clients: usize, steps: usize) -> Result<f64> {
+        let started = Instant::now();
+        for _ in 0..steps {
+            let next = &self.tokens[slots[0].tokens.len()..][..1];
+            slots.decode(&(0..clients).map(|slot| (slot, next, 1)).collect::<Vec<_>>())?;
+        }
+        Ok((clients * steps) as f64 / started.elapsed().as_secs_f64())
+    }
+}
+
+fn layout(compute: &Compute) -> usize {
+    usize::from(compute.flash_attention == FlashAttention::Off)
+}

@@ -1,0 +1,63 @@
+//! `/v1/embeddings` and `/api/embed`.
+
+use base64::prelude::*;
+
+use crate::support::*;
+
+const EMBEDDINGS: &str = "/v1/embeddings";
+
+fn vector(value: &Value) -> Vec<f32> {
+    serde_json::from_value(value.clone()).unwrap()
+}
+
+fn dot(a: &[f32], b: &[f32]) -> f32 {
+    a.iter().zip(b).map(|(a, b)| a * b).sum()
+}
+
+#[test]
+fn a_batch_gives_what_each_text_gives_alone_in_every_encoding() {
+    let last_token = Tiny { extra: vec![("llama.pooling_type", 3)], ..Tiny::of(Family::Plain) };
+    for model in [Tiny::encoder(), Tiny::of(Family::Plain), Tiny::of(Family::Hybrid), last_token] {
+        let home = Home::with(&model);
+        let server = home.serve("");
+        let texts = [letters(0, 10), letters(1, 400), "aaaa".into()];
+        let batch = server.post(EMBEDDINGS, &json!({"input": texts}));
+        assert_eq!(batch["usage"]["prompt_tokens"], 414);
+        let vectors: Vec<_> =
+            items(&batch["data"]).iter().map(|item| vector(&item["embedding"])).collect();
+        assert!(dot(&vectors[0], &vectors[2]) < 0.999);
+        for (text, expected) in texts.iter().zip(&vectors) {
+            let packed =
+                server.post(EMBEDDINGS, &json!({"input": text, "encoding_format": "base64"}));
+            let bytes =
+                BASE64_STANDARD.decode(packed["data"][0]["embedding"].as_str().unwrap()).unwrap();
+            let unpacked: Vec<_> =
+                bytes.as_chunks().0.iter().map(|&value| f32::from_le_bytes(value)).collect();
+            let ollama =
+                vector(&server.post("/api/embed", &json!({"input": text}))["embeddings"][0]);
+            for actual in [unpacked, ollama] {
+                assert!(actual.len() == 128 && (dot(&actual, expected) - 1.0).abs() < 1e-4);
+            }
+        }
+        let short = vector(
+            &server.post(EMBEDDINGS, &json!({"input": "a", "dimensions": 8}))["data"][0]["embedding"],
+        );
+        assert!(short.len() == 8 && (dot(&short, &short) - 1.0).abs() < 1e-4);
+    }
+}
+
+#[test]
+fn an_embedding_model_neither_truncates_nor_chats() {
+    let home = Home::with(&Tiny::encoder());
+    let server = home.serve("");
+    server.post(EMBEDDINGS, &json!({"input": letters(0, 512)}));
+    assert_eq!(
+        server.refusal(EMBEDDINGS, &json!({"input": letters(0, 513)}), 400)["code"],
+        "context_length_exceeded"
+    );
+    assert_eq!(server.refusal(EMBEDDINGS, &json!({"input": []}), 400)["param"], "input");
+    assert_has(
+        server.refusal(CHAT, &ask("a"), 400)["message"].as_str().unwrap(),
+        "cannot generate",
+    );
+}

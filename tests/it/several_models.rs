@@ -1,0 +1,66 @@
+//! Models that are loaded by request and unloaded for room or when idle.
+
+use crate::support::hub::Hub;
+use crate::support::*;
+
+fn three_models() -> Home {
+    let home = Home::new();
+    for (name, seed) in [("a.gguf", 1), ("b.gguf", 2), ("c.gguf", 3)] {
+        Tiny { seed, ..Tiny::of(Family::Plain) }.write(&home.path(name));
+    }
+    home
+}
+
+fn loaded(server: &Server) -> String {
+    items(&server.get("/api/ps")["models"])
+        .iter()
+        .map(|model| model["name"].as_str().unwrap())
+        .collect()
+}
+
+fn request(model: &str) -> Value {
+    with(chat(&["", &letters(0, 200)], 8), json!({"model": model}))
+}
+
+#[test]
+fn the_least_recently_used_makes_room_and_resumes_from_the_cache() {
+    let home = three_models();
+    let each = number(&home.json("plan a.gguf --ctx-size 512")["devices"][0]["total_bytes"]);
+    let server = Server::start(
+        &home,
+        &format!("a.gguf b.gguf c.gguf --ctx-size 512 --ram-budget {}", each * 5 / 2),
+    );
+    assert_eq!(loaded(&server), "bc");
+    let first = server.post(CHAT, &request("B:latest"));
+    assert_eq!(first["model"], "b");
+    server.post(CHAT, &request("a"));
+    assert_eq!(loaded(&server), "ab");
+    server.post(CHAT, &request("c"));
+    assert_eq!(loaded(&server), "ac");
+
+    let again = server.post(CHAT, &request("b"));
+    assert_eq!((cached(&again), content(&again)), (prompt_tokens(&first) - 1, content(&first)));
+    assert_eq!(items(&server.get("/kv")["models"]).len(), 2);
+    assert_eq!(server.refusal(CHAT, &request("d"), 404)["code"], "model_not_found");
+
+    let names = ["a", "b", "c"].repeat(4);
+    let answered = at_once(&names, |name| server.post(CHAT, &request(name))["model"].clone());
+    assert_eq!(answered, names);
+}
+
+#[test]
+fn bare_serve_loads_an_installed_model_on_demand_and_unloads_it_when_idle() {
+    let hub = Hub::with([(
+        "m-Q4_0.gguf",
+        std::fs::read(Home::of(Family::Plain).path("tiny.gguf")).unwrap(),
+    )]);
+    let home = hub.home();
+    assert_has(&home.fail("serve --port 0"), "try `longwick serve ");
+    home.run("pull owner/repo");
+    let server = Server::start(&home, "--unload-after 0.2");
+    assert!(server.get("/health")["status"] == "ok" && server.worker_pids().is_empty());
+    assert_eq!(server.get("/api/tags")["models"][0]["name"], "owner/repo:q4_0");
+    server.post(CHAT, &request("any"));
+    wait_until("it is unloaded", || server.worker_pids().is_empty());
+    assert_eq!(figures(&server.post(CHAT, &request("any")))["cache_disk_hit"], true);
+}
