@@ -82,7 +82,11 @@ impl Conversations {
         if self.needs_checkpoints {
             landmarks.system_end = self.system_end(&chat, &tokens, time);
         }
-        let format = self.format(&chat, constraint, rendered, time)?;
+        let mut format = self.format(&chat, constraint, rendered, time)?;
+        if chat.tool_choice == ToolChoice::None && !chat.tools.is_empty() && constraint.is_none() {
+            format.forbidden =
+                self.call_starts(chat, time)?.iter().map(|start| self.tokenize(start)).collect();
+        }
         Ok(Encoded { turn: Some(recall.into_turn(history_end, time)), tokens, landmarks, format })
     }
 
@@ -112,7 +116,6 @@ impl Conversations {
         let mut narrowed = chat.clone();
         if let ToolChoice::Named(name) = &chat.tool_choice {
             narrowed.tools.retain(|tool| tool["function"]["name"] == **name);
-            narrowed.parallel_calls = false;
         }
         let rules = match spare {
             Some(spare) => {
@@ -136,11 +139,22 @@ impl Conversations {
                     reason,
                 )
             })?;
+        // A model that was not trained to call tools would never begin, and once begun never stop.
+        let is_named = matches!(chat.tool_choice, ToolChoice::Named(_));
+        format.has_one_call =
+            constraint.is_none() && (!chat.parallel_calls || is_named || spare.is_some());
         if must_call && spare.is_some() {
-            // A model that was not trained to call tools would talk on, and never begin the call.
             format.forced = self.tokenize(adapt::CALL_START);
         }
         Ok(format)
+    }
+
+    fn call_starts(&self, chat: Chat, time: u64) -> Result<Vec<String>, Error> {
+        if self.spare_tool_format.is_some() {
+            return Ok(vec![adapt::CALL_START.into()]);
+        }
+        let chat = Chat { tool_choice: ToolChoice::Auto, ..chat };
+        Ok(self.render(&chat.messages, &chat, None, time)?.trigger_words)
     }
 
     fn render(

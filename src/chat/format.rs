@@ -17,6 +17,10 @@ pub struct Format {
     /// The grammar waits for a call to begin, so it does not apply to thinking.
     pub is_lazy: bool,
     pub thinking: Option<ThinkingFormat>,
+    /// The reply ends with its first call. Not all of llama.cpp's grammars see to that.
+    pub has_one_call: bool,
+    /// What begins a call, when none may be made.
+    pub forbidden: Vec<Vec<Token>>,
     /// The reply's first tokens.
     pub forced: Vec<Token>,
 }
@@ -90,7 +94,7 @@ impl Format {
             parser,
             grammar,
             thinking,
-            forced: Vec::new(),
+            ..Self::default()
         })
     }
 }

@@ -11,18 +11,27 @@ pub struct Guide {
     is_lazy: bool,
     thinking: Option<ThinkingFormat>,
     forced: VecDeque<Token>,
+    /// Ends a reply that has made its calls and tries to go on. It could otherwise add space for ever.
+    way_out: Option<Token>,
+    forbidden: Vec<Vec<Token>>,
+    has_one_call: bool,
+    has_begun_call: bool,
     /// The end of the reply, in which a tag may be forming.
     tail: Vec<u8>,
     pub thinking_tokens: usize,
 }
 
 impl Guide {
-    pub fn new(format: &Format) -> Self {
+    pub fn new(format: &Format, end: Option<Token>) -> Self {
         Self {
             grammar: format.grammar.clone(),
             is_lazy: format.is_lazy,
             thinking: format.thinking.clone(),
             forced: format.forced.clone().into(),
+            way_out: end.filter(|_| format.parser.is_some()),
+            forbidden: format.forbidden.clone(),
+            has_one_call: format.has_one_call,
+            has_begun_call: false,
             tail: Vec::new(),
             thinking_tokens: 0,
         }
@@ -44,10 +53,31 @@ impl Guide {
         {
             self.forced.extend(&thinking.closing);
         }
+        if self.has_one_call
+            && let Some((grammar, end)) = self.active_grammar().zip(self.way_out)
+        {
+            match grammar.allows(end) {
+                true if self.has_begun_call => return Some(end),
+                may_end => self.has_begun_call = !may_end,
+            }
+        }
         let forced = self.forced.pop_front();
-        let token = forced.or_else(|| draw(logits))?;
+        let mut token = forced.or_else(|| draw(logits))?;
+        if self.forbidden.iter().any(|start| start.first() == Some(&token)) {
+            let mut masked = logits.to_vec();
+            self.forbidden
+                .iter()
+                .flat_map(|start| start.first())
+                .for_each(|&first| masked[first as usize] = f32::NEG_INFINITY);
+            token = draw(&masked)?;
+        }
+        // The first of several tokens, such as `<`, has other uses once the reply is under way.
+        self.forbidden.retain(|start| start.len() == 1);
         match self.active_grammar() {
             Some(grammar) if !grammar.allows(token) => {
+                if self.way_out.is_some_and(|end| grammar.allows(end)) {
+                    return self.way_out;
+                }
                 let masked = grammar.mask(logits);
                 self.forced.clear();
                 draw(&masked)

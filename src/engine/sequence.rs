@@ -70,7 +70,7 @@ impl Sequence {
             usage: Usage { prompt_tokens: tokens.len(), ..Usage::default() },
             sampler: Sampler::new(request.sampling, bias, seed),
             text: ReplyText::new([&request.stop[..], &job.prompt.format.stops].concat()),
-            guide: Guide::new(&job.prompt.format),
+            guide: Guide::new(&job.prompt.format, special.end.first().copied()),
             output: Output::new(job.prompt.format.parser.clone()),
             scored: 0,
             last_token_at: None,

@@ -90,9 +90,11 @@ impl Vocab<'_> {
         self.0.should_add_bos().then(|| self.0.bos().0)
     }
 
-    /// The tokens that end a reply.
+    /// The tokens that end a reply, with the usual one first.
     pub fn end_tokens(&self) -> Vec<Token> {
-        ids(self.0.tokens().filter(|&token| self.0.is_eog(token)))
+        let mut ends = ids(self.0.tokens().filter(|&token| self.0.is_eog(token)));
+        ends.sort_by_key(|&token| token != self.0.eos().0);
+        ends
     }
 
     /// The tokens that the model's publisher forbids it to produce.

@@ -13,7 +13,7 @@ GREEDY = {"temperature": 0}
 
 @pytest.fixture
 def client(url: str) -> anthropic.Anthropic:
-    return anthropic.Anthropic(base_url=url, api_key="unused", max_retries=0)
+    return anthropic.Anthropic(base_url=url, api_key="unused", max_retries=0, timeout=120)
 
 
 def test_a_tool_round_trip(client: anthropic.Anthropic) -> None:

@@ -1,6 +1,7 @@
 """The dashboard, in headless Chromium. Screenshots are left in target/tmp/dashboard."""
 
 import json
+import re
 import shutil
 import urllib.request
 from collections.abc import Iterator
@@ -55,6 +56,7 @@ def test_it_unlocks_chats_and_shows_the_request(
     expect(page.locator("#stored")).to_contain_text("SmolLM2-135M")
     expect(page.locator("#status")).to_contain_text(MARKUP)
 
+    expect(page.locator("#kv")).to_contain_text(re.compile(r"last ([4-9]|\d\d+) s"))
     page.screenshot(path=ROOT / f"target/tmp/dashboard/{scheme}-{width}.png", full_page=True)
     assert page.locator("img").count() == 0
     assert page.evaluate("document.documentElement.scrollWidth") <= width

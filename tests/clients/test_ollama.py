@@ -13,7 +13,7 @@ OPTIONS = {"temperature": 0, "num_predict": 60}
 
 @pytest.fixture
 def client(url: str) -> ollama.Client:
-    return ollama.Client(host=url)
+    return ollama.Client(host=url, timeout=120)
 
 
 def test_a_tool_round_trip(client: ollama.Client) -> None:

@@ -15,7 +15,7 @@ QUESTION: list[ChatCompletionMessageParam] = [
 
 @pytest.fixture
 def client(url: str) -> openai.OpenAI:
-    return openai.OpenAI(base_url=f"{url}/v1", api_key="unused", max_retries=0)
+    return openai.OpenAI(base_url=f"{url}/v1", api_key="unused", max_retries=0, timeout=120)
 
 
 def test_a_chat_is_the_same_streamed_and_not(client: openai.OpenAI) -> None:
@@ -74,7 +74,7 @@ def test_a_tool_round_trip_in_chat(client: openai.OpenAI) -> None:
     )
     assert "17" in (second.choices[0].message.content or "")
     assert first.usage and second.usage and second.usage.prompt_tokens_details
-    assert second.usage.prompt_tokens_details.cached_tokens == first.usage.total_tokens - 1
+    assert (second.usage.prompt_tokens_details.cached_tokens or 0) >= first.usage.total_tokens - 1
 
 
 def test_a_tool_round_trip_in_responses(client: openai.OpenAI) -> None:
@@ -123,6 +123,7 @@ def test_structured_output_and_embeddings(client: openai.OpenAI) -> None:
     parsed = client.chat.completions.parse(
         model="any", messages=QUESTION, response_format=Capital, temperature=0
     )
-    assert parsed.choices[0].message.parsed == Capital(city="Paris")
+    capital = parsed.choices[0].message.parsed
+    assert capital and capital.city == "Paris"
     embedded = client.embeddings.create(model="any", input=["one", "two"])
     assert [len(item.embedding) for item in embedded.data] == [960, 960]

@@ -54,7 +54,11 @@ fn reasoning_content_and_parallel_calls_are_split_the_same_streamed_and_not() {
         .collect();
     assert_eq!(message(&reply)["tool_calls"][1]["function"]["arguments"], second);
 
-    assert!(calls(&server.post(CHAT, &with_tools(json!({"tool_choice": "none"})))).is_empty());
+    let count = |more| calls(&server.post(CHAT, &with_tools(more))).len();
+    assert_eq!(
+        [json!({"tool_choice": "none"}), json!({"parallel_tool_calls": false})].map(count),
+        [0, 1]
+    );
 }
 
 #[test]
@@ -90,6 +94,8 @@ fn a_random_model_whose_template_knows_no_tools_is_held_to_the_call_that_is_requ
         prompts.push(reply["choices"][0]["prompt_token_ids"].clone());
     }
     assert_eq!(prompts[0], prompts[1], "the choice changed the prompt, and so missed the cache");
+    let eager = json!({"tool_choice": "none", "max_tokens": 2, "logit_bias": {vocab::token(b'<').to_string(): 100, vocab::token(b'a').to_string(): 50}});
+    assert_eq!(content(&server.post(CHAT, &with_tools(eager))), "a<");
     let unknown = json!({"tool_choice": {"type": "function", "function": {"name": "nothing"}}});
     assert_eq!(server.refusal(CHAT, &with_tools(unknown), 400)["param"], "tool_choice");
 }

@@ -92,14 +92,14 @@ function drawChart(id, lines, show) {
   const space = "http://www.w3.org/2000/svg";
   const top = Math.max(1, ...Object.values(lines).flat());
   const chart = document.createElementNS(space, "svg");
-  chart.setAttribute("viewBox", `0 -0.03 ${KEPT_SAMPLES - 1} 1.06`);
+  chart.setAttribute("viewBox", `0 -0.03 ${Math.max(1, samples.length - 1)} 1.06`);
   chart.setAttribute("preserveAspectRatio", "none");
   Object.values(lines).forEach((values, at) => {
     const line = document.createElementNS(space, "polyline");
     line.setAttribute("class", `ink-${at}`);
     line.setAttribute(
       "points",
-      values.map((value, x) => `${KEPT_SAMPLES - values.length + x},${1 - value / top}`).join(" "),
+      values.map((value, x) => `${samples.length - values.length + x},${1 - value / top}`).join(" "),
     );
     chart.append(line);
   });
@@ -107,7 +107,7 @@ function drawChart(id, lines, show) {
     ([name, values]) => `${name} ${show(values.at(-1) ?? 0)}`,
   );
   find(id).replaceChildren(
-    make("p", "legend", `0 to ${show(top)}, over the last two minutes`),
+    make("p", "legend", `0 to ${show(top)}, over the last ${samples.length} s`),
     chart,
     legend(latest),
   );
