@@ -1,4 +1,4 @@
-# shellcheck shell=bash
+# shellcheck shell=bash disable=SC2034
 # Sourced by the other scripts: finds the checkout, and installs the build tools that are missing.
 
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
@@ -56,5 +56,5 @@ install_python_tools() {
 }
 
 # LONGWICK_FEATURES, or else CUDA where its compiler is installed. Metal needs no feature.
-features=${LONGWICK_FEATURES-$(has nvcc && echo cuda || true)}
+features=${LONGWICK_FEATURES-$(if has nvcc; then echo cuda; fi)}
 cargo_flags=(--release --locked --manifest-path "$root/Cargo.toml" --features "$features")

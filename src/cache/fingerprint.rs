@@ -11,7 +11,12 @@ use super::key::Key;
 use super::store::Store;
 use crate::protocol::{Compute, FlashAttention};
 
-pub fn fingerprint(store: &Store, weights: &[PathBuf], compute: &Compute) -> Result<Key> {
+pub fn fingerprint(
+    store: &Store,
+    weights: &[PathBuf],
+    compute: &Compute,
+    has_long_rope: bool,
+) -> Result<Key> {
     let mut hashes = Vec::new();
     for path in weights {
         let hash =
@@ -25,7 +30,8 @@ pub fn fingerprint(store: &Store, weights: &[PathBuf], compute: &Compute) -> Res
         compute.rope_scaling,
         compute.rope_scale,
     ]);
-    Ok(Key::of(&[&hashes, settings.to_string().as_bytes()]))
+    let settings = format!("{settings}{}", if has_long_rope { "long-rope" } else { "" });
+    Ok(Key::of(&[&hashes, settings.as_bytes()]))
 }
 
 /// Reads a file once, and remembers its hash for as long as it is the same inode, unchanged.

@@ -42,12 +42,17 @@ pub struct PromptCache {
 pub struct Corrupt;
 
 impl PromptCache {
-    pub fn open(settings: &CacheSettings, weights: &[PathBuf], compute: &Compute) -> Result<Self> {
+    pub fn open(
+        settings: &CacheSettings,
+        weights: &[PathBuf],
+        compute: &Compute,
+        has_long_rope: bool,
+    ) -> Result<Self> {
         let store = Store::new(&settings.folder, settings.bytes);
         if let Err(error) = store.repair() {
             warn!("cannot write the prompt cache in {}: {error}", settings.folder.display());
         }
-        let fingerprint = fingerprint::fingerprint(&store, weights, compute)?;
+        let fingerprint = fingerprint::fingerprint(&store, weights, compute, has_long_rope)?;
         let name = weights[0].file_stem().unwrap_or_default().to_string_lossy();
         let label =
             format!("{name} (KV {}, {:.8})", compute.kv_type.name(), fingerprint.to_string());

@@ -3,18 +3,49 @@
 
 use serde_json::{Value, json};
 
+use tracing::warn;
+
+use crate::llama::Grammar;
 use crate::protocol::{Message, Role};
 
 pub const TOOL_FORMAT: &str = include_str!("tool_format.jinja");
 pub const CALL_START: &str = "<tool_call>\n";
 
-/// A system message after the start becomes the user's.
+/// A system message after the start becomes the user's. After a tool's result it joins that, since
+/// a user's turn there would make templates drop the reasoning of the calls before it.
 pub fn without_late_system(messages: Vec<Message>) -> Vec<Message> {
     let leading = messages.iter().take_while(|message| message.role == Role::System).count();
-    join(messages.into_iter().enumerate().map(|(at, message)| match message.role {
-        Role::System if at >= leading => (Message::new(Role::User, message.content), true),
-        role => (message, role == Role::System),
+    let mut previous = Role::System;
+    join(messages.into_iter().enumerate().map(|(at, mut message)| {
+        let is_system = message.role == Role::System;
+        if is_system && at >= leading {
+            message.role = if previous == Role::Tool { Role::Tool } else { Role::User };
+        }
+        previous = message.role;
+        (message, is_system)
     }))
+}
+
+/// Offers each tool whose schema llama.cpp cannot follow with any arguments, and the schema as text.
+/// Returns whether there was one.
+pub fn loosen_tools(tools: &mut [Value]) -> bool {
+    let mut has_loosened = false;
+    for function in tools.iter_mut().map(|tool| &mut tool["function"]) {
+        if let Err(reason) = Grammar::rules_for(&function["parameters"]) {
+            warn!(
+                "the arguments of the tool {} are not held to its schema: {reason}",
+                function["name"]
+            );
+            let schema = std::mem::replace(&mut function["parameters"], json!({"type": "object"}));
+            function["description"] = format!(
+                "{}\nIts arguments: {schema}",
+                function["description"].as_str().unwrap_or_default()
+            )
+            .into();
+            has_loosened = true;
+        }
+    }
+    has_loosened
 }
 
 /// Describes the tools in the system prompt, and writes calls and their results as plain messages.
@@ -56,10 +87,9 @@ pub fn tools_as_text(mut messages: Vec<Message>, tools: &[Value]) -> Vec<Message
 fn join(messages: impl Iterator<Item = (Message, bool)>) -> Vec<Message> {
     let (mut joined, mut follows_marked) = (Vec::<Message>::new(), false);
     for (message, is_marked) in messages {
-        match joined
-            .last_mut()
-            .filter(|last| last.role == message.role && (is_marked || follows_marked))
-        {
+        // Each result keeps its own message, which says what call it answers.
+        let may_join = is_marked || (follows_marked && message.role != Role::Tool);
+        match joined.last_mut().filter(|last| last.role == message.role && may_join) {
             Some(last) => append(&mut last.content, "\n\n", &message.content),
             None => joined.push(message),
         }

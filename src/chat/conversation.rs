@@ -7,7 +7,7 @@ use anyhow::Context as _;
 use serde_json::{Value, json};
 
 use super::control::ControlTokens;
-use super::format::Format;
+use super::format::{Answer, Format};
 use super::landmarks::Landmarks;
 use super::recall::Recall;
 use super::{Encoded, adapt};
@@ -64,6 +64,17 @@ impl Conversations {
     }
 
     pub fn encode(&self, chat: &Chat, constraint: Option<&Constraint>) -> Result<Encoded, Error> {
+        self.try_encode(chat, constraint).or_else(|error| {
+            let mut chat = chat.clone();
+            if adapt::loosen_tools(&mut chat.tools) {
+                self.try_encode(&chat, constraint)
+            } else {
+                Err(error)
+            }
+        })
+    }
+
+    fn try_encode(&self, chat: &Chat, constraint: Option<&Constraint>) -> Result<Encoded, Error> {
         let vocab = self.model.vocab();
         let recall = Recall::new(&self.notes, chat, self.template.abilities.is_dated);
         let time =
@@ -82,11 +93,39 @@ impl Conversations {
         if self.needs_checkpoints {
             landmarks.system_end = self.system_end(&chat, &tokens, time);
         }
-        let mut format = self.format(&chat, constraint, rendered, time)?;
-        if chat.tool_choice == ToolChoice::None && !chat.tools.is_empty() && constraint.is_none() {
-            format.forbidden =
-                self.call_starts(chat, time)?.iter().map(|start| self.tokenize(start)).collect();
-        }
+        let call_starts = || self.call_starts(&chat, time);
+        let format = match (&chat.tool_choice, constraint) {
+            _ if chat.tools.is_empty() => self.format(&chat, constraint, rendered, time)?,
+            (ToolChoice::None, None) => {
+                Format { forbidden: call_starts()?, ..self.format(&chat, None, rendered, time)? }
+            }
+            (ToolChoice::Auto, Some(Constraint::Schema(_))) if !call_starts()?.is_empty() => {
+                let mut format = self.format(
+                    &chat,
+                    None,
+                    self.render(&chat.messages, &chat, None, time)?,
+                    time,
+                )?;
+                let starts = call_starts()?;
+                let thinking_start =
+                    format.thinking.as_ref().map(|thinking| thinking.start.as_str());
+                let before = ["\n", "\n\n"]
+                    .into_iter()
+                    .chain(thinking_start)
+                    .filter_map(|text| self.tokenize(text).first().copied());
+                format.answer =
+                    Format::plain(&self.model, constraint)?.grammar.map(|grammar| Answer {
+                        grammar,
+                        may_precede: before.collect(),
+                        call_starts: starts
+                            .iter()
+                            .filter_map(|start| start.first().copied())
+                            .collect(),
+                    });
+                format
+            }
+            _ => self.format(&chat, constraint, rendered, time)?,
+        };
         Ok(Encoded { turn: Some(recall.into_turn(history_end, time)), tokens, landmarks, format })
     }
 
@@ -119,10 +158,11 @@ impl Conversations {
         }
         let rules = match spare {
             Some(spare) => {
-                let question = [Message::new(Role::User, "?")];
-                let chat = Chat { continues: false, ..narrowed };
+                let begun = chat.messages.last().filter(|_| chat.continues).cloned();
+                let question: Vec<_> =
+                    [Message::new(Role::User, "?")].into_iter().chain(begun).collect();
                 spare
-                    .render(&self.controls.hide(input(&question, &chat, None, time)))
+                    .render(&self.controls.hide(input(&question, &narrowed, None, time)))
                     .map_err(|reason| Error::invalid("tools", reason))?
             }
             None if must_call => self.render(&chat.messages, &narrowed, None, time)?,
@@ -149,12 +189,14 @@ impl Conversations {
         Ok(format)
     }
 
-    fn call_starts(&self, chat: Chat, time: u64) -> Result<Vec<String>, Error> {
-        if self.spare_tool_format.is_some() {
-            return Ok(vec![adapt::CALL_START.into()]);
-        }
-        let chat = Chat { tool_choice: ToolChoice::Auto, ..chat };
-        Ok(self.render(&chat.messages, &chat, None, time)?.trigger_words)
+    /// The tokens of each marker that begins a call. A format such as gpt-oss's has none.
+    fn call_starts(&self, chat: &Chat, time: u64) -> Result<Vec<Vec<Token>>, Error> {
+        let chat = Chat { tool_choice: ToolChoice::Auto, ..chat.clone() };
+        let words = match self.spare_tool_format {
+            Some(_) => vec![adapt::CALL_START.into()],
+            None => self.render(&chat.messages, &chat, None, time)?.trigger_words,
+        };
+        Ok(words.iter().map(|word| self.tokenize(word)).collect())
     }
 
     fn render(

@@ -21,8 +21,19 @@ pub struct Format {
     pub has_one_call: bool,
     /// What begins a call, when none may be made.
     pub forbidden: Vec<Vec<Token>>,
+    /// With both tools and a schema: the form of a reply that makes no call.
+    pub answer: Option<Answer>,
     /// The reply's first tokens.
     pub forced: Vec<Token>,
+}
+
+#[derive(Clone)]
+pub struct Answer {
+    pub grammar: Grammar,
+    /// First tokens that show the reply to be a call instead.
+    pub call_starts: Vec<Token>,
+    /// Tokens that do not yet show which it is.
+    pub may_precede: Vec<Token>,
 }
 
 #[derive(Clone)]

@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use super::format::{Format, ThinkingFormat};
+use super::format::{Answer, Format, ThinkingFormat};
 use crate::llama::Grammar;
 use crate::protocol::Token;
 
@@ -13,6 +13,7 @@ pub struct Guide {
     forced: VecDeque<Token>,
     /// Ends a reply that has made its calls and tries to go on. It could otherwise add space for ever.
     way_out: Option<Token>,
+    answer: Option<Answer>,
     forbidden: Vec<Vec<Token>>,
     has_one_call: bool,
     has_begun_call: bool,
@@ -29,6 +30,7 @@ impl Guide {
             thinking: format.thinking.clone(),
             forced: format.forced.clone().into(),
             way_out: end.filter(|_| format.parser.is_some()),
+            answer: format.answer.clone(),
             forbidden: format.forbidden.clone(),
             has_one_call: format.has_one_call,
             has_begun_call: false,
@@ -73,6 +75,13 @@ impl Guide {
         }
         // The first of several tokens, such as `<`, has other uses once the reply is under way.
         self.forbidden.retain(|start| start.len() == 1);
+        let is_thinking = self.is_thinking();
+        if let Some(answer) =
+            self.answer.take_if(|answer| !is_thinking && !answer.may_precede.contains(&token))
+            && !answer.call_starts.contains(&token)
+        {
+            (self.grammar, self.is_lazy, self.has_one_call) = (Some(answer.grammar), false, false);
+        }
         match self.active_grammar() {
             Some(grammar) if !grammar.allows(token) => {
                 if self.way_out.is_some_and(|end| grammar.allows(end)) {
@@ -87,10 +96,15 @@ impl Guide {
     }
 
     pub fn accept(&mut self, token: Token, spelling: &[u8]) {
-        let is_active = self.active_grammar().is_some();
+        let was_active = self.active_grammar().is_some();
+        self.follow_thinking(spelling);
+        // The tag that ends the thinking may also be the one that begins a call.
+        let is_active = was_active || self.active_grammar().is_some();
         // A token that sets off a lazy grammar may go on in a way that the grammar does not allow.
         self.grammar.take_if(|grammar| is_active && !grammar.accept(token));
+    }
 
+    fn follow_thinking(&mut self, spelling: &[u8]) {
         let Some(thinking) = &mut self.thinking else { return };
         self.thinking_tokens += usize::from(thinking.is_open);
         self.tail.extend(spelling);
@@ -111,7 +125,10 @@ impl Guide {
     }
 
     fn active_grammar(&self) -> Option<&Grammar> {
-        let is_thinking = self.thinking.as_ref().is_some_and(|thinking| thinking.is_open);
-        self.grammar.as_ref().filter(|_| !(self.is_lazy && is_thinking))
+        self.grammar.as_ref().filter(|_| !(self.is_lazy && self.is_thinking()))
+    }
+
+    fn is_thinking(&self) -> bool {
+        self.thinking.as_ref().is_some_and(|thinking| thinking.is_open)
     }
 }

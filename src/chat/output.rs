@@ -74,8 +74,11 @@ impl Output {
         self.advance_to(parsed)
     }
 
-    pub fn has_calls(&self) -> bool {
-        !self.sent.calls.is_empty()
+    /// Not counting one that was cut short.
+    pub fn ends_with_call(&self) -> bool {
+        self.sent.calls.last().is_some_and(|(_, arguments)| {
+            serde_json::from_str::<serde_json::Value>(arguments).is_ok()
+        })
     }
 
     /// The reply as its client has it.

@@ -139,6 +139,10 @@ impl Note {
             sampled.push(end);
             return (vocab.decode(&sampled) == text).then_some(sampled);
         }
+        // A format may end a call with a token of its own, for which the server put the usual one.
+        if !message.tool_calls.is_empty() {
+            *sampled.last_mut()? = end;
+        }
         let controls =
             |tokens: &[Token]| tokens.iter().filter(|&&token| vocab.is_control(token)).count();
         let is_one_turn = sampled.last() == Some(&end) && controls(turn) <= controls(&sampled);

@@ -22,8 +22,8 @@ use tracing::Level;
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
 
-use crate::device;
 use crate::paths::{Paths, variable};
+use crate::{device, llama};
 
 #[derive(Parser)]
 #[command(
@@ -91,6 +91,12 @@ pub fn main() -> ExitCode {
 fn run(command: Command) -> Result<()> {
     start_log()?;
     device::check_instructions()?;
+    if !matches!(command, Command::Worker) {
+        llama::on_abort(|reason| {
+            eprintln!("error: {reason}");
+            std::process::exit(1);
+        });
+    }
     let paths = Paths::from_env()?;
     match command {
         Command::Serve(args) => serve::run(args, &paths),

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use anyhow::Result;
 
+use crate::device;
 use crate::llama::{Embedder, Model};
 use crate::protocol::{Compute, DeviceUsage, Error, ErrorKind, Event, RequestId, Token};
 
@@ -63,8 +64,10 @@ impl Embeddings {
 
     fn embed(&mut self, tokens: &[Token]) -> Result<Vec<f32>> {
         let fitting = self.embedder.take().filter(|embedder| embedder.capacity >= tokens.len());
-        let embedder =
-            fitting.map_or_else(|| Embedder::new(&self.model, &self.compute, tokens.len()), Ok)?;
+        let embedder = fitting.map_or_else(
+            || Embedder::new(&self.model, &self.compute, tokens.len(), device::ram().free_bytes),
+            Ok,
+        )?;
         self.embedder.insert(embedder).embed(tokens)
     }
 }

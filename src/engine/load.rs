@@ -35,12 +35,19 @@ impl Engine {
             (plan.context_tokens, plan.trained_context());
         let (placement, most, kv_budget_bytes) =
             (plan.placement().clone(), plan.most, plan.kv_budget_bytes()?);
-        let assistant = plan.assistant.clone();
+        let (assistant, long_rope_cells) = (plan.assistant.clone(), plan.long_rope_cells());
         drop(plan);
 
         // The first start hashes the weights, which can go on while they load.
         let (models, cache) = std::thread::scope(|scope| {
-            let open = |cache| PromptCache::open(cache, &settings.weights, &settings.compute);
+            let open = |cache| {
+                PromptCache::open(
+                    cache,
+                    &settings.weights,
+                    &settings.compute,
+                    long_rope_cells.is_some(),
+                )
+            };
             let cache = scope.spawn(move || settings.cache.as_ref().map(open).transpose());
             (
                 Models::open(&settings.weights[0], assistant.as_ref(), &placement, Reading::Whole),
@@ -49,8 +56,12 @@ impl Engine {
         });
         let models = models?;
         let model = Arc::clone(&models.target);
-        let slots =
-            Slots::new(Arc::clone(&model), settings.compute.clone(), settings.kv_reserve, most)?;
+        let slots = Slots::new(
+            Arc::clone(&model),
+            settings.compute.clone(),
+            settings.kv_reserve.max(long_rope_cells.unwrap_or(0)),
+            most,
+        )?;
         let speculator = match settings.speculation.mode {
             Speculate::Off => None,
             _ if !model.generates() => None,

@@ -112,6 +112,7 @@ impl Memory {
             }
             Some(source) => {
                 self.evict(slot);
+                self.slots.make_room_for_window(slot, source.resumable);
                 self.slots.fork(source.slot, slot, source.resumable);
                 self.saved[slot] = self.saved[source.slot].clone();
             }

@@ -186,7 +186,7 @@ impl Sequence {
         }
         match self.text.stopped_at.clone() {
             None if !is_end => FinishReason::Length,
-            _ if self.output.has_calls() => FinishReason::ToolCalls,
+            _ if self.output.ends_with_call() => FinishReason::ToolCalls,
             None => FinishReason::End,
             Some(stop) => FinishReason::StopString(stop),
         }

@@ -73,7 +73,9 @@ pub fn run() -> Result<()> {
     signals::on_termination(move || _ = stop.send(Work::Stop))?;
     outbox.send([Report::Ready(intake.info.clone())]);
     let replies = outbox.clone();
-    thread::spawn(move || read_commands(lines, &intake, &sender, &replies));
+    // llama.cpp follows a schema's references by recursion. This is ample for the largest one allowed.
+    let reader = thread::Builder::new().stack_size(256 << 20);
+    reader.spawn(move || read_commands(lines, &intake, &sender, &replies))?;
     serve(&mut engine, &work, &outbox, settings.shrink_after);
     outbox.send_events(engine.shut_down());
     Ok(())

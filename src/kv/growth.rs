@@ -72,6 +72,14 @@ impl Slots {
             .or_else(|error| if tight == roomy { Err(error) } else { self.grow_to(tight) })
     }
 
+    /// A fork shares rows, but needs cells for a window of its own. Without them it starts empty.
+    pub fn make_room_for_window(&mut self, id: SlotId, length: usize) {
+        if self.model.window() > 0 {
+            self.set_reserved(id, Some(length.min(self.model.window() + self.compute.ubatch_size)));
+            _ = self.fit_reservations();
+        }
+    }
+
     /// Gives back what the sequences do not fill.
     pub fn shrink(&mut self) {
         let shape = Shape {

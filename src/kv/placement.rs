@@ -3,6 +3,7 @@
 use anyhow::{Result, ensure};
 
 use super::growth::first_shape;
+use super::ledger::kv_bytes;
 use super::models::{Assistant, Models};
 use crate::device;
 use crate::llama::{self, Gpu, Placement, Reading, Shape};
@@ -48,13 +49,13 @@ impl Budget {
         })
     }
 
-    /// KV in RAM counts twice, since growing it holds a copy for a moment.
-    pub fn needs(usage: &DeviceUsage) -> u64 {
-        usage.total_bytes() + if usage.name == HOST { usage.kv_bytes } else { 0 }
+    /// A resize holds a copy of every device's KV in RAM for a moment.
+    pub fn needs(device: &DeviceUsage, all: &[DeviceUsage]) -> u64 {
+        device.total_bytes() + if device.name == HOST { kv_bytes(all) } else { 0 }
     }
 
     pub fn overflow<'a>(&self, usage: &'a [DeviceUsage]) -> Option<&'a DeviceUsage> {
-        usage.iter().rfind(|device| Self::needs(device) > self.bytes(&device.name))
+        usage.iter().rfind(|device| Self::needs(device, usage) > self.bytes(&device.name))
     }
 
     fn holds_on_gpus(&self, usage: &[DeviceUsage]) -> bool {

@@ -91,6 +91,11 @@ impl Plan {
         );
         plan.most = Shape { cells, sequences: parallel };
         plan.context_tokens = wanted.min(cells);
+        if let (Some(short), None) =
+            (plan.sketch.models.target.short_rope_cells(), plan.long_rope_cells())
+        {
+            plan.most.cells = cells.min(short / Shape::CELL_STEP * Shape::CELL_STEP);
+        }
         Ok(plan)
     }
 
@@ -109,6 +114,13 @@ impl Plan {
 
     pub fn check(&self) -> Result<()> {
         self.problem.as_ref().map_or(Ok(()), |problem| bail!("{problem}"))
+    }
+
+    /// Keys of both kinds must never meet, so a LongRoPE model's context stays on one side of its
+    /// threshold. If that is the long side, this is the fewest cells that it may have.
+    pub fn long_rope_cells(&self) -> Option<usize> {
+        let short = self.sketch.models.target.short_rope_cells()?;
+        (self.context_tokens.next_multiple_of(Shape::CELL_STEP) > short).then_some(short + 1)
     }
 
     pub fn placement(&self) -> &Placement {
@@ -212,7 +224,7 @@ impl Plan {
         let mut changes = Vec::new();
         let (needs, place, has) = match (self.budget.overflow(&usage), settings.kv_budget_bytes) {
             (Some(device), _) if device.name == HOST => {
-                (Budget::needs(device), "RAM", self.budget.ram_bytes)
+                (Budget::needs(device, &usage), "RAM", self.budget.ram_bytes)
             }
             (Some(device), _) => {
                 changes.push("fewer --gpu-layers".to_owned());

@@ -2,6 +2,7 @@
 
 use std::cell::RefCell;
 use std::ffi::{CStr, c_char, c_void};
+use std::path::PathBuf;
 use std::sync::{LazyLock, OnceLock};
 
 use llama_cpp_2::llama_backend::LlamaBackend;
@@ -11,6 +12,8 @@ use llama_cpp_sys_2 as sys;
 pub const BINDINGS_VERSION: &str = "0.1.161";
 
 thread_local! {
+    /// The model file that this thread opened last.
+    pub(super) static MODEL_FILE: RefCell<Option<PathBuf>> = const { RefCell::new(None) };
     static FIRST_ERROR: RefCell<Option<String>> = const { RefCell::new(None) };
 }
 
@@ -59,7 +62,9 @@ pub fn on_abort(report: impl Fn(&str) + Send + Sync + 'static) {
         let message = unsafe { CStr::from_ptr(message) }.to_string_lossy();
         // The message opens with the path that the source had when it was compiled.
         let reason = message.split_once(": ").map_or(&*message, |(_, reason)| reason).trim();
-        REPORT.get().inspect(|report| report(reason));
+        let file =
+            MODEL_FILE.take().map(|file| format!(" on {}", file.display())).unwrap_or_default();
+        REPORT.get().inspect(|report| report(&format!("llama.cpp gave up{file}: {reason}")));
     }
     REPORT.get_or_init(|| Box::new(report));
     // SAFETY: `aborting` has the callback's signature.

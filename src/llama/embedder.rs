@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use anyhow::{Context as _, Result, ensure};
+use bytesize::ByteSize;
 use llama_cpp_sys_2 as sys;
 
 use super::context::{Handle, params};
@@ -22,8 +23,13 @@ pub struct Embedder {
 
 impl Embedder {
     /// Pools as the model says, or else by the mean.
-    pub fn new(model: &Arc<Model>, compute: &Compute, tokens: usize) -> Result<Self> {
-        let capacity = tokens.next_power_of_two().max(Shape::CELL_STEP);
+    pub fn new(
+        model: &Arc<Model>,
+        compute: &Compute,
+        tokens: usize,
+        free_bytes: u64,
+    ) -> Result<Self> {
+        let capacity = tokens.next_multiple_of(2 * Shape::CELL_STEP);
         let pooling = model.pooling().unwrap_or(sys::LLAMA_POOLING_TYPE_MEAN);
         ensure!(
             pooling != sys::LLAMA_POOLING_TYPE_RANK,
@@ -31,6 +37,13 @@ impl Embedder {
         );
         let is_causal = model.setting("attention.causal").unwrap_or(true);
         let part = if is_causal { CAUSAL_PART } else { capacity };
+        // llama.cpp keeps a row of logits for each token, even for a model that gives none.
+        let needed = (part * model.vocab().size() * size_of::<f32>()) as u64;
+        ensure!(
+            needed < free_bytes,
+            "a text of {tokens} tokens needs {} of RAM, which is not free",
+            ByteSize(needed)
+        );
         let compute = Compute {
             batch_size: part,
             ubatch_size: part,
@@ -76,6 +89,10 @@ impl Embedder {
             let pooled = pooled.context("this model gives no embedding")?;
             sum.iter_mut().zip(pooled).for_each(|(sum, value)| *sum += weight * value);
         }
+        ensure!(
+            sum.iter().all(|value| value.is_finite()),
+            "the result is not a number; the model's file may be damaged"
+        );
         Ok(sum)
     }
 

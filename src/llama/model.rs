@@ -8,7 +8,7 @@ use llama_cpp_2::model::LlamaModel;
 use llama_cpp_2::model::params::LlamaModelParams;
 use llama_cpp_sys_2 as sys;
 
-use super::backend::{backend, explained};
+use super::backend::{MODEL_FILE, backend, explained};
 use super::{Gpu, Vocab, shim};
 
 /// Which weights go to which device.
@@ -48,6 +48,7 @@ impl Model {
             .with_no_alloc(reading == Reading::Sketch)
             .with_load_mtp(with_head);
         backend();
+        MODEL_FILE.set(Some(path.to_owned()));
         let layers: Vec<_> = (0..placement.cpu_moe_layers).map(|layer| layer.to_string()).collect();
         let experts = format!(r"blk\.({})\.ffn_(up|down|gate|gate_up)_(ch|)exps", layers.join("|"));
         let experts = CString::new(experts)?;
@@ -161,6 +162,13 @@ impl Model {
 
     pub(super) fn head(&self) -> Option<&Self> {
         self.side_head.as_deref().or(self.has_own_head.then_some(self))
+    }
+
+    /// A LongRoPE model rotates its keys differently in any context with more cells than this.
+    pub fn short_rope_cells(&self) -> Option<usize> {
+        // SAFETY: the model is alive.
+        Some(unsafe { shim::lw_short_rope_cells(self.as_ptr()) } as usize)
+            .filter(|&cells| cells > 0)
     }
 
     /// The width of the sliding window, or zero.

@@ -61,6 +61,7 @@ unsafe extern "C" {
     pub fn lw_grammar_accept(grammar: *mut llama_sampler, token: i32) -> bool;
 
     pub fn lw_memory_layout(context: *const llama_context) -> i32;
+    pub fn lw_short_rope_cells(model: *const llama_model) -> u32;
     pub fn lw_memory_usage(context: *const llama_context, report: UsageReport, target: *mut c_void);
     pub fn lw_rows_used(context: *const llama_context) -> u32;
     pub fn lw_rows_share(context: *mut llama_context, from: i32, to: i32, end: i32);

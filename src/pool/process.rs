@@ -112,6 +112,7 @@ async fn run(worker: &Worker, settings: &Settings) -> io::Result<Ending> {
         }
     }
     writing.abort();
+    drop(lines);
     let exit = child.wait().await?;
     let mut reason = last_words.unwrap_or_else(|| describe(exit));
     if reason.contains("RPC") && !settings.nodes.is_empty() {

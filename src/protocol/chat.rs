@@ -54,6 +54,14 @@ pub struct ToolCall {
     pub arguments: String,
 }
 
+impl Chat {
+    /// For dialects in which a last message of the assistant's is the start of the reply.
+    pub fn continuing_any_reply(self) -> Self {
+        let is_begun = |last: &Message| last.role == Role::Assistant && last.tool_calls.is_empty();
+        Self { continues: self.messages.last().is_some_and(is_begun), ..self }
+    }
+}
+
 impl ToolCall {
     /// Arguments that are not a JSON object are wrapped in one, so that the chat can go on.
     pub fn object(&self) -> Value {

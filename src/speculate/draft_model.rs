@@ -98,7 +98,9 @@ impl DraftModel {
     pub fn draft(&mut self, asks: &[&Ask], length: usize) -> Result<Vec<Vec<Token>>> {
         let mut drafts = vec![Vec::new(); asks.len()];
         let mut inputs: Vec<_> = asks.iter().map(|ask| self.unread(ask)).collect();
-        if !self.make_room(inputs.iter().map(|input| input.len() + length).sum()) {
+        let unread: usize = inputs.iter().map(Vec::len).sum();
+        // Rejected drafts may have hidden part of a backlog, which now shows.
+        if unread > self.context.batch_limit() || !self.make_room(unread + asks.len() * length) {
             return Ok(drafts);
         }
         // Windows and recurrent state cannot be taken back, so they are put back instead.

@@ -8,7 +8,7 @@ use crate::support::*;
 const WIDTH: usize = 32;
 
 /// Writes a Llama checkpoint of one layer into the folder `source`.
-fn checkpoint(home: &Home, config: Value, tokenizer: Value, extra_tensor: Option<&str>) {
+pub fn checkpoint(home: &Home, config: Value, tokenizer: Value, extra_tensor: Option<&str>) {
     let sizes = json!({"model_type": "llama", "vocab_size": vocab::SIZE, "hidden_size": WIDTH,
         "intermediate_size": WIDTH, "num_hidden_layers": 1, "num_attention_heads": 1,
         "max_position_embeddings": 512, "rms_norm_eps": 1e-5, "tie_word_embeddings": true});

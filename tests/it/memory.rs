@@ -150,3 +150,30 @@ fn settings_that_cannot_work_are_one_line_errors_that_say_what_to_change() {
     }
     assert_has(&home.run("doctor"), "back ends      CPU, RPC");
 }
+
+#[test]
+fn a_long_rope_model_rotates_its_keys_one_way_whatever_has_been_allocated() {
+    let extra = vec![("llama.rope.scaling.original_context_length", 1024)];
+    let home = Home::with(&Tiny { has_long_rope: true, extra, ..Tiny::of(Family::Plain) });
+    let request = chat(&["", &letters(0, 200)], 8);
+    let server = home.serve("");
+    let before = server.post(CHAT, &request);
+    server.post(CHAT, &chat(&["", &letters(1, 1500)], 1));
+    assert_same_reply(&cold(&server, &request), &before);
+    server.stop();
+
+    let short = home.serve("--ctx-size 1024");
+    assert_eq!(
+        (cached(&short.post(CHAT, &request)), &short.ledger()["kv_budget_tokens"]),
+        (0, &json!(1024))
+    );
+}
+
+#[test]
+fn replies_that_share_a_prompt_each_get_room_for_a_wide_window() {
+    let home = Home::with(&Tiny { window: 1024, ..Tiny::of(Family::Window) });
+    let server = home.serve("--cache-size 0");
+    let reply = server.post(CHAT, &with(chat(&["", &letters(0, 400)], 4), json!({"n": 3})));
+    assert_same_reply(&json!({"choices": [reply["choices"][2]]}), &reply);
+    assert_eq!(server.ledger()["prefilled_tokens"], prompt_tokens(&reply) + 2);
+}

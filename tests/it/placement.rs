@@ -99,3 +99,23 @@ fn a_model_split_over_two_nodes_serves_grows_and_restores() {
         assert_has(error["message"].as_str().unwrap(), &format!("cannot reach the node {lost}"));
     }
 }
+
+#[test]
+fn rows_that_lie_interleaved_on_a_node_are_saved_and_restored_exactly() {
+    let home = Home::of(Family::Plain);
+    let node = Node::start(&home);
+    for flash in ["on", "off"] {
+        let flags =
+            format!("--rpc {} --flash-attn {flash} --kv-reserve 256 --ctx-size 4096", node.1);
+        let server = home.serve(&flags);
+        let company = endless(&server, 1);
+        let first = server.post(CHAT, &chat(&["", "hello"], 300));
+        drop(company);
+        server.stop();
+
+        let (server, next) = (home.serve(&flags), chat(&["", "hello", content(&first), "more"], 4));
+        let restored = server.post(CHAT, &next);
+        assert!(cached(&restored) > 300);
+        assert_same_reply(&restored, &cold(&server, &next));
+    }
+}

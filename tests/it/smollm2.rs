@@ -82,12 +82,7 @@ fn a_short_chat_takes_under_110_mib_of_private_memory() {
     let home = home("q8_0");
     let server = home.serve("--ctx-size 8192");
     server.post(CHAT, &with(ask("Tell me about lighthouses."), json!({"max_tokens": 40})));
-    let private_kib = |pid: u32| -> u64 {
-        let status = std::fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
-        let line = status.lines().find(|line| line.starts_with("RssAnon:")).unwrap();
-        line.split_whitespace().nth(1).unwrap().parse().unwrap()
-    };
-    let total: u64 = server.worker_pids().into_iter().chain([server.pid()]).map(private_kib).sum();
+    let total = server.private_kib();
     assert!(total < 110 << 10, "{total} KiB");
 }
 

@@ -191,3 +191,16 @@ fn the_benchmarks_cover_each_drafter_and_count_drafted_tokens() {
     let sweep = home.json("serve tiny.gguf --threads 1 --bench-ctx 64,128 --gen-tokens 32 --speculate lookup --draft-length 3");
     assert_eq!([&sweep["rows"][1]["prefill_tokens"], &sweep["rows"][1]["gen_tokens"]], [64, 32]);
 }
+
+#[test]
+fn a_draft_model_keeps_within_a_small_batch() {
+    let home = home(Family::Plain);
+    let server = home.serve("--draft other.gguf --draft-length 7 --batch-size 32");
+    let _decoding = [0, 1, 2, 3].map(|seed| endless(&server, seed));
+    for length in (10..200).step_by(7) {
+        assert_eq!(
+            content(&server.post(CHAT, &chat(&["", &letters(length as u64, length)], 3))).len(),
+            3
+        );
+    }
+}

@@ -192,3 +192,56 @@ fn a_grammar_that_is_broken_too_large_or_too_deep_is_refused() {
     }
     assert!(!server.log().contains("died"));
 }
+
+#[test]
+fn with_tools_and_a_schema_the_reply_is_a_call_or_keeps_to_the_schema() {
+    let schema = json!({"response_format": {"type": "json_schema", "schema": {"enum": ["yes"]}}, "max_tokens": 200});
+    let reply = |text: &str| {
+        let home = home(&Tiny::reciting(text), vocab::TEMPLATE);
+        let opening = json!({"logit_bias": {vocab::token(text.as_bytes()[0]).to_string(): 100}, "presence_penalty": 2});
+        serve(&home).post(CHAT, &with_tools(with(schema.clone(), opening)))
+    };
+    assert_eq!(content(&reply("Certainly!")).trim(), "\"yes\"");
+    assert!(content(&reply("<x")).starts_with('<'));
+}
+
+#[test]
+fn a_tool_with_a_schema_that_no_grammar_can_follow_is_still_offered() {
+    let home = home(&Tiny::reciting(CALL), QWEN);
+    let server = serve(&home);
+    let links: Value = (0..5000)
+        .map(|at| (at.to_string(), json!({"$ref": format!("#/$defs/{}", at + 1)})))
+        .collect();
+    for parameters in [
+        json!({"$ref": "#/nowhere"}),
+        json!({"properties": {"a": {"type": "str"}}}),
+        json!({"$ref": "#/$defs/0", "$defs": links}),
+    ] {
+        let odd =
+            json!({"type": "function", "function": {"name": "odd", "parameters": parameters}});
+        let (status, reply) =
+            server.try_post(CHAT, &with_tools(json!({"tools": [odd, tool("weather")]})));
+        assert!(
+            status == 200 && calls(&reply).len() == 1
+                || reply["error"]["code"] == "context_length_exceeded",
+            "{reply}"
+        );
+    }
+}
+
+#[test]
+fn a_call_that_is_cut_short_is_not_reported_as_one_to_run() {
+    let home = home(&Tiny::reciting(CALL), QWEN);
+    let server = serve(&home);
+    assert_eq!(
+        server.post(CHAT, &with_tools(json!({"stop": "days"})))["choices"][0]["finish_reason"],
+        "stop"
+    );
+    assert!(
+        server.post(
+            "/api/chat",
+            &with_tools(json!({"stream": false, "options": {"stop": ["days"]}}))
+        )["message"]["tool_calls"]
+            .is_null()
+    );
+}

@@ -37,14 +37,10 @@ pub fn read_chat(body: &mut Body, output_config: &Value) -> Result<Chat, Error> 
         (_, Some(tokens)) => Thinking::Budget(tokens as usize),
         _ => text(&output_config["effort"]).map_or(Thinking::On, Thinking::with_effort),
     };
-    let chat = transcript.finish("messages")?;
+    let chat = transcript.finish("messages")?.continuing_any_reply();
     Ok(Chat {
         parallel_calls: choice["disable_parallel_tool_use"] != true,
         thinking: Some(thinking),
-        continues: chat
-            .messages
-            .last()
-            .is_some_and(|last| last.role == Role::Assistant && last.tool_calls.is_empty()),
         variables: body.take("chat_template_kwargs")?.unwrap_or_default(),
         ..chat
     })
@@ -93,6 +89,16 @@ fn read_message(
             kind if kind == "redacted_thinking"
                 || kind == "server_tool_use"
                 || kind.ends_with("_tool_result") => {}
+            // A reminder beside a result is no new question, at which templates would drop reasoning.
+            "text"
+                if has_results
+                    && block["text"]
+                        .as_str()
+                        .is_some_and(|text| text.trim_start().starts_with("<system-reminder>")) =>
+            {
+                let result = transcript.chat.messages.last_mut().expect("there is a result");
+                result.content.extend(["\n\n", block["text"].as_str().unwrap_or_default()]);
+            }
             _ => said.push(block.clone()),
         }
     }

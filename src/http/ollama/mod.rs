@@ -24,7 +24,7 @@ pub async fn chat(app: Shared, peer: Peer, mut body: Body) -> Result<Response, E
         return load_or_unload(&app, &model, body, &reply).await;
     }
     body.set("messages", messages);
-    let prompt = Prompt::Chat(openai::read_chat(&mut body)?);
+    let prompt = Prompt::Chat(openai::read_chat(&mut body)?.continuing_any_reply());
     answer(app, peer, &model, body, prompt, reply).await
 }
 

@@ -92,6 +92,11 @@ impl Writer for Reply {
                     .collect()
             }
             Event::Finished { reason, usage, .. } => {
+                // A client would run a call that was cut short as if it were whole.
+                if reason != FinishReason::ToolCalls {
+                    self.calls
+                        .retain(|call| serde_json::from_str::<Value>(&call.arguments).is_ok());
+                }
                 let nanos = |millis: f64| (millis * 1e6) as u64;
                 self.ending = json!({
                     "done": true,

@@ -105,7 +105,12 @@ fn read_tools(
             _ => continue,
         };
         let name = full_name(namespace, &tool["name"]);
-        transcript.add_tool(&name, &tool["description"], parameters, &field)?;
+        // A custom tool may give the grammar of its input, which the model should see.
+        let description: Vec<_> = [&tool["description"], &tool["format"]["definition"]]
+            .into_iter()
+            .filter_map(Value::as_str)
+            .collect();
+        transcript.add_tool(&name, &description.join("\n").into(), parameters, &field)?;
         let mut call = json!({"type": kind, "name": tool["name"]});
         if !namespace.is_null() {
             call["namespace"] = namespace.clone();

@@ -12,6 +12,8 @@
 #include "llama-memory-hybrid-iswa.h"
 #include "llama-memory-hybrid.h"
 #include "llama-memory-recurrent.h"
+#include "llama-model.h"
+#include "transfers.h"
 
 #include <cstring>
 #include <stdexcept>
@@ -68,11 +70,13 @@ public:
 
     void write_tensor(ggml_tensor *tensor, size_t offset, size_t size) override {
         if (uint8_t *place = claim(size)) {
-            ggml_backend_tensor_get(tensor, place, offset, size);
+            transfers.add(tensor, offset, size, place);
         }
     }
 
     size_t n_bytes() override { return written; }
+
+    Transfers transfers;
 
 private:
     uint8_t *claim(size_t size) {
@@ -104,10 +108,12 @@ public:
     void read(void *out, size_t size) override { std::memcpy(out, take(size), size); }
 
     void read_tensor(ggml_tensor *tensor, size_t offset, size_t size) override {
-        ggml_backend_tensor_set(tensor, take(size), offset, size);
+        transfers.add(tensor, offset, size, const_cast<uint8_t *>(take(size)));
     }
 
     size_t n_bytes() override { return taken; }
+
+    Transfers transfers;
 
 private:
     const uint8_t *take(size_t size) {
@@ -136,6 +142,12 @@ int32_t lw_memory_layout(const llama_context *context) noexcept {
         return cache == memory ? PLAIN : SPLIT;
     }
     return exactly<llama_memory_recurrent>(memory) ? RECURRENT : OPAQUE;
+}
+
+uint32_t lw_short_rope_cells(const llama_model *model) noexcept {
+    const bool has_two =
+        !model->layers.empty() && model->layers[0].rope_long && !model->layers[0].rope_freqs;
+    return has_two ? model->hparams.n_ctx_orig_yarn : 0;
 }
 
 // Reports each kind of buffer with its device, or with null if it lies in the host's RAM.
@@ -179,6 +191,7 @@ size_t lw_rows_save(llama_context *context, llama_seq_id sequence, llama_pos sta
     cache->seq_cp(sequence, SCRATCH, start, end);
     try {
         cache->state_write(writer, SCRATCH);
+        writer.transfers.download();
         size = writer.n_bytes();
     } catch (const std::exception &) {
     }
@@ -194,6 +207,7 @@ bool lw_rows_load(llama_context *context, llama_seq_id sequence, llama_pos start
     bool loaded = false;
     try {
         cache->state_read(reader, SCRATCH);
+        reader.transfers.upload();
         const llama_pos first = cache->seq_pos_min(SCRATCH);
         loaded = first >= 0 && first <= start && cache->seq_pos_max(SCRATCH) >= end - 1;
     } catch (const std::exception &) {

@@ -31,6 +31,11 @@ pub fn wait_until(what: &str, mut is_so: impl FnMut() -> bool) {
     }
 }
 
+/// A count that an environment variable may raise, for a longer run than the usual one.
+pub fn scale(variable: &str, usual: u64) -> u64 {
+    std::env::var(variable).map_or(usual, |count| count.parse().unwrap())
+}
+
 /// Runs `act` on every item at the same time.
 pub fn at_once<T: Send, R: Send>(
     items: impl IntoIterator<Item = T>,

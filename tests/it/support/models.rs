@@ -12,7 +12,7 @@ const HEAD: usize = 32;
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Family {
     Plain,
-    /// Five layers in six see only the last 128 tokens.
+    /// Five layers in six see only the last `window` tokens.
     Window,
     /// Convolutions, with attention in every third layer.
     Hybrid,
@@ -54,6 +54,8 @@ pub struct Tiny {
     pub script: Vec<Vec<u8>>,
     /// Leaves the weights as a hole in the file, for a large model that is only planned.
     pub is_hollow: bool,
+    pub window: usize,
+    pub has_long_rope: bool,
     /// More metadata.
     pub extra: Vec<(&'static str, usize)>,
 }
@@ -78,6 +80,8 @@ impl Tiny {
             context: 65_536,
             script: Vec::new(),
             is_hollow: false,
+            window: 128,
+            has_long_rope: false,
             extra: Vec::new(),
         }
     }
@@ -181,7 +185,7 @@ impl Tiny {
         };
         match self.family {
             Family::Plain => {}
-            Family::Window => fields.push(("attention.sliding_window", count(128))),
+            Family::Window => fields.push(("attention.sliding_window", count(self.window))),
             Family::Hybrid => fields.push(("shortconv.l_cache", count(3))),
             Family::Delta => fields.extend(state(2 * HEAD, HEAD, 2).chain([
                 ("ssm.group_count", count(2)),
@@ -199,6 +203,9 @@ impl Tiny {
                 fields.extend([("expert_count", count(8)), ("expert_used_count", count(2))]);
             }
         }
+        fields.extend(
+            self.has_long_rope.then(|| ("rope.scaling.type", Value::Text("longrope".into()))),
+        );
         let architecture = self.family.architecture();
         let fields =
             fields.into_iter().map(|(key, value)| (format!("{architecture}.{key}"), value));
@@ -223,6 +230,12 @@ impl Tiny {
             parts.truncate(1);
             parts.push(matrix("position_embd", &[self.context, width]));
             parts.extend(biased_norm("token_embd_norm", width));
+        }
+        if self.has_long_rope {
+            parts.extend([
+                filled("rope_factors_long.weight", &[HEAD / 2], 8.0),
+                norm("rope_factors_short", HEAD / 2),
+            ]);
         }
         for layer in 0..self.blocks() {
             let named = |part: Part| Part { name: format!("blk.{layer}.{}", part.name), ..part };

@@ -110,6 +110,15 @@ impl Server {
         String::from_utf8(found.stdout).unwrap().lines().map(|pid| pid.parse().unwrap()).collect()
     }
 
+    /// The anonymous memory of all its processes; zero on a system without /proc.
+    pub fn private_kib(&self) -> u64 {
+        let of = |pid: u32| {
+            let status = std::fs::read_to_string(format!("/proc/{pid}/status")).ok()?;
+            status.split_once("RssAnon:")?.1.split_whitespace().next()?.parse::<u64>().ok()
+        };
+        self.worker_pids().into_iter().chain([self.pid()]).filter_map(of).sum()
+    }
+
     pub fn kill_workers(&self) {
         self.worker_pids().into_iter().for_each(|pid| signal("KILL", pid));
     }

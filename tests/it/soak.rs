@@ -1,0 +1,100 @@
+//! Mixed requests from several clients, with disconnects, bad input and worker kills.
+//! `LONGWICK_SOAK_REQUESTS=10000` makes it the long soak of docs/packaging.md.
+
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use crate::support::*;
+
+const CLIENTS: u64 = 6;
+const CHATS: u64 = 40;
+const KILL_EVERY: u64 = 150;
+
+fn request(chat_number: u64) -> Value {
+    let question = letters(100 + chat_number, 20 + 9 * chat_number as usize);
+    chat(&[&letters(chat_number % 3, 150), &question], 8)
+}
+
+#[test]
+fn nothing_is_wrong_or_stuck_and_memory_stays_level() {
+    let total = scale("LONGWICK_SOAK_REQUESTS", 400);
+    let home = Home::with(&Tiny { layers: 3, ..Tiny::of(Family::Hybrid) });
+    // The cap holds about half of the chats, so that entries are evicted throughout.
+    let server = home.serve("--cache-size 2MB --parallel 4");
+    let expected: Vec<_> = (0..CHATS).map(|number| cold(&server, &request(number))).collect();
+    let [next, answered, lost, resumed] = [0; 4].map(AtomicU64::new);
+    let answer = |number: u64| match server.try_post(CHAT, &request(number)) {
+        (200, reply) => {
+            assert_same_reply(&reply, &expected[number as usize]);
+            answered.fetch_add(1, Relaxed);
+            resumed.fetch_add(u64::from(figures(&reply)["cache_disk_hit"] == true), Relaxed);
+        }
+        (_, failure) => {
+            assert_eq!(failure["error"]["code"], "worker_died");
+            lost.fetch_add(1, Relaxed);
+        }
+    };
+    let serve_up_to = |end: u64, kills: bool| {
+        at_once(0..CLIENTS, |_| {
+            while let Ok(turn) =
+                next.fetch_update(Relaxed, Relaxed, |turn| (turn < end).then_some(turn + 1))
+            {
+                let dice = turn.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 32;
+                let (number, endless) =
+                    (dice / 16 % CHATS, json!({"stream": true, "max_tokens": 9999}));
+                match dice % 16 {
+                    _ if kills && turn % (KILL_EVERY * (1 + total / 2000)) == KILL_EVERY - 1 => {
+                        server.kill_workers()
+                    }
+                    0 => drop(server.send(CHAT, &with(request(number), endless).to_string())),
+                    1 => assert_eq!(
+                        server
+                            .send(CHAT, &request(number).to_string()[..dice as usize % 500])
+                            .status(),
+                        400
+                    ),
+                    2 => {
+                        assert!([400, 500].contains(
+                            &server.try_post(COMPLETIONS, &json!({"prompt": [1 << 30]})).0
+                        ))
+                    }
+                    3 => assert!(
+                        [200, 500].contains(&server.try_post("/v1/messages", &request(number)).0)
+                    ),
+                    4 => assert!(
+                        [200, 500]
+                            .contains(&server.try_post("/api/embed", &json!({"input": "a"})).0)
+                    ),
+                    _ => answer(number),
+                }
+            }
+        });
+        server.private_kib()
+    };
+    // The worker lives through the second half, so that a leak in it would show.
+    let memory = [
+        serve_up_to(total / 2, true),
+        serve_up_to(total * 3 / 4, false),
+        serve_up_to(total, false),
+    ];
+    println!(
+        "{total} requests: {answered:?} checked, {resumed:?} from disk, {lost:?} lost to kills; KiB {memory:?}"
+    );
+    assert!(answered.into_inner() > total / 2 && resumed.into_inner() > 0);
+    assert!(memory[2] <= memory[1] + (8 << 10), "{memory:?}");
+
+    // A lookup waits for the writer, so after the second request the first is on disk.
+    let fresh = request(CHATS);
+    for _ in 0..2 {
+        server.post(CHAT, &fresh);
+        server.post(CHAT, &request(0));
+    }
+    let restarts = server.log().matches("being restarted").count();
+    server.kill_workers();
+    wait_until("the death is noticed", || {
+        server.log().matches("being restarted").count() > restarts
+    });
+    let again = server.post(CHAT, &fresh);
+    assert_eq!(prompt_tokens(&again) - cached(&again), 11);
+    server.stop();
+    assert_has(&home.run("cache verify"), "faults: 0");
+}
