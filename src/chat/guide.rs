@@ -47,41 +47,17 @@ impl Guide {
         may_interrupt: bool,
         mut draw: impl FnMut(&[f32]) -> Option<Token>,
     ) -> Option<Token> {
-        if let Some(thinking) = &self.thinking
-            && thinking.is_open
-            && may_interrupt
-            && self.forced.is_empty()
-            && thinking.budget.is_some_and(|budget| self.thinking_tokens >= budget)
-        {
-            self.forced.extend(&thinking.closing);
+        if self.has_made_its_call() {
+            return self.way_out;
         }
-        if self.has_one_call
-            && let Some((grammar, end)) = self.active_grammar().zip(self.way_out)
-        {
-            match grammar.allows(end) {
-                true if self.has_begun_call => return Some(end),
-                may_end => self.has_begun_call = !may_end,
-            }
+        if may_interrupt {
+            self.close_spent_thinking();
         }
-        let forced = self.forced.pop_front();
-        let mut token = forced.or_else(|| draw(logits))?;
-        if self.forbidden.iter().any(|start| start.first() == Some(&token)) {
-            let mut masked = logits.to_vec();
-            self.forbidden
-                .iter()
-                .flat_map(|start| start.first())
-                .for_each(|&first| masked[first as usize] = f32::NEG_INFINITY);
+        let mut token = self.forced.pop_front().or_else(|| draw(logits))?;
+        if let Some(masked) = self.without_forbidden(token, logits) {
             token = draw(&masked)?;
         }
-        // The first of several tokens, such as `<`, has other uses once the reply is under way.
-        self.forbidden.retain(|start| start.len() == 1);
-        let is_thinking = self.is_thinking();
-        if let Some(answer) =
-            self.answer.take_if(|answer| !is_thinking && !answer.may_precede.contains(&token))
-            && !answer.call_starts.contains(&token)
-        {
-            (self.grammar, self.is_lazy, self.has_one_call) = (Some(answer.grammar), false, false);
-        }
+        self.settle_call_or_answer(token);
         match self.active_grammar() {
             Some(grammar) if !grammar.allows(token) => {
                 if self.way_out.is_some_and(|end| grammar.allows(end)) {
@@ -101,7 +77,54 @@ impl Guide {
         // The tag that ends the thinking may also be the one that begins a call.
         let is_active = was_active || self.active_grammar().is_some();
         // A token that sets off a lazy grammar may go on in a way that the grammar does not allow.
-        self.grammar.take_if(|grammar| is_active && !grammar.accept(token));
+        if self.grammar.take_if(|grammar| is_active && !grammar.accept(token)).is_some() {
+            tracing::warn!(
+                "a tool call began in a form that its grammar lacks, and is not held to it"
+            );
+        }
+    }
+
+    /// A grammar forbids the end inside a call, and allows it again after.
+    fn has_made_its_call(&mut self) -> bool {
+        let Some((grammar, end)) =
+            self.active_grammar().zip(self.way_out).filter(|_| self.has_one_call)
+        else {
+            return false;
+        };
+        let may_end = grammar.allows(end);
+        std::mem::replace(&mut self.has_begun_call, !may_end) && may_end
+    }
+
+    fn close_spent_thinking(&mut self) {
+        if let Some(thinking) = self.thinking.as_ref().filter(|thinking| thinking.is_open)
+            && thinking.budget.is_some_and(|budget| self.thinking_tokens >= budget)
+            && self.forced.is_empty()
+        {
+            self.forced.extend(&thinking.closing);
+        }
+    }
+
+    /// Logits to draw from again, if `token` would begin a call when none may be made.
+    fn without_forbidden(&mut self, token: Token, logits: &[f32]) -> Option<Vec<f32>> {
+        let firsts = || self.forbidden.iter().filter_map(|start| start.first().copied());
+        let masked = firsts().any(|first| first == token).then(|| {
+            let mut masked = logits.to_vec();
+            firsts().for_each(|first| masked[first as usize] = f32::NEG_INFINITY);
+            masked
+        });
+        // The first of several tokens, such as `<`, has other uses once the reply is under way.
+        self.forbidden.retain(|start| start.len() == 1);
+        masked
+    }
+
+    /// With both tools and a schema, the first real token shows which of the two grammars applies.
+    fn settle_call_or_answer(&mut self, token: Token) {
+        let is_thinking = self.is_thinking();
+        let settled =
+            self.answer.take_if(|answer| !is_thinking && !answer.may_precede.contains(&token));
+        if let Some(answer) = settled.filter(|answer| !answer.call_starts.contains(&token)) {
+            (self.grammar, self.is_lazy, self.has_one_call) = (Some(answer.grammar), false, false);
+        }
     }
 
     fn follow_thinking(&mut self, spelling: &[u8]) {

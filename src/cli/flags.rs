@@ -4,11 +4,10 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use bytesize::ByteSize;
 use clap::Args;
-use clap::builder::RangedU64ValueParser;
 use tracing::info;
 
+use super::values::{Layers, count, layers, seconds, share, size};
 use crate::cache::Store;
 use crate::models::{Library, Resolved};
 use crate::paths::Paths;
@@ -119,9 +118,6 @@ pub struct CacheFolder {
     #[arg(long, global = true, value_name = "FOLDER", help_heading = "Prompt cache")]
     cache_dir: Option<PathBuf>,
 }
-
-#[derive(Clone, Copy)]
-struct Layers(Option<u32>);
 
 impl CacheFolder {
     pub fn path(&self, paths: &Paths) -> PathBuf {
@@ -271,37 +267,5 @@ impl EngineFlags {
             })
         });
         (bytes > 0).then_some(CacheSettings { folder, bytes })
-    }
-}
-
-pub fn count(least: u64, most: u64) -> RangedU64ValueParser<usize> {
-    RangedU64ValueParser::new().range(least..=most)
-}
-
-pub fn size(text: &str) -> Result<u64, String> {
-    let size = text.trim().parse::<ByteSize>();
-    size.map(|size| size.0).map_err(|_| "give bytes, or a size such as 12MB or 4GiB".into())
-}
-
-pub fn seconds(text: &str) -> Result<Duration, String> {
-    let seconds = text.parse().ok().filter(|seconds| (0.001..=1e8).contains(seconds));
-    seconds.map(Duration::from_secs_f64).ok_or_else(|| "give a number of seconds above zero".into())
-}
-
-fn share(text: &str) -> Result<f64, String> {
-    text.parse()
-        .ok()
-        .filter(|&share| share > 0.0 && share <= 1.0)
-        .ok_or_else(|| "give a number above 0 and up to 1".into())
-}
-
-fn layers(text: &str) -> Result<Layers, String> {
-    match text {
-        "auto" | "-1" => Ok(Layers(None)),
-        "all" => Ok(Layers(Some(u32::MAX))),
-        count => count
-            .parse()
-            .map(|count| Layers(Some(count)))
-            .map_err(|_| "give a count, `all` or `auto`".into()),
     }
 }

@@ -11,6 +11,7 @@ mod plan;
 mod run;
 mod serve;
 mod tune;
+mod values;
 
 use std::io::{self, IsTerminal};
 use std::path::PathBuf;

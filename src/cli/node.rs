@@ -5,7 +5,7 @@ use std::net::{Ipv4Addr, SocketAddrV4};
 use anyhow::Result;
 use tracing::{info, warn};
 
-use super::flags::count;
+use super::values::count;
 use crate::{device, llama};
 
 #[derive(clap::Args)]

@@ -4,7 +4,8 @@ use anyhow::Result;
 use bytesize::ByteSize;
 use serde_json::{Value, json};
 
-use super::flags::{EngineFlags, MODEL_HELP, Output, size};
+use super::flags::{EngineFlags, MODEL_HELP, Output};
+use super::values::size;
 use crate::kv::{Budget, Plan};
 use crate::paths::Paths;
 use crate::protocol::{DeviceUsage, KvType};

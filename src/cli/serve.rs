@@ -11,9 +11,9 @@ use tokio::net::TcpListener;
 use tokio::sync::oneshot;
 use tracing::{info, warn};
 
-use super::bench::plot_path;
-use super::flags::{EngineFlags, MODEL_HELP, MOST_TOKENS, count, seconds};
+use super::flags::{EngineFlags, MODEL_HELP, MOST_TOKENS};
 use super::models::installed_models;
+use super::values::{count, plot_path, seconds};
 use crate::bench::sweep::{self, Frontiers};
 use crate::cache::Store;
 use crate::http::{self, Access};

@@ -5,7 +5,8 @@ use std::time::Duration;
 use anyhow::Result;
 use tracing::{info, warn};
 
-use super::flags::{EngineFlags, MODEL_HELP, MOST_TOKENS, Output, count, seconds};
+use super::flags::{EngineFlags, MODEL_HELP, MOST_TOKENS, Output};
+use super::values::{count, seconds};
 use crate::bench;
 use crate::paths::Paths;
 use crate::tune::{self, Tuning};

@@ -46,6 +46,9 @@ impl Outbox {
 }
 
 pub fn run() -> Result<()> {
+    // Started as /proc/self/exe, it would show as `exe` in top.
+    #[cfg(target_os = "linux")]
+    std::fs::write("/proc/self/comm", "longwick").ok();
     let socket = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
     let outbox = Outbox(Arc::new(Mutex::new(socket.try_clone()?)));
     let mut lines = BufReader::new(socket).lines().map_while(Result::ok);

@@ -2,6 +2,8 @@
 //!
 //! Each token shows whether a guess would have been right, so this learns its odds without drafting.
 
+use std::collections::HashMap;
+
 use super::automaton::Automaton;
 use super::controller::Odds;
 use crate::protocol::Token;
@@ -17,7 +19,10 @@ const SHORTEST_COPY: usize = 3;
 /// The odds of the next token before anything is learnt, by the shortest match that they apply to.
 const PRIORS: [(usize, f64); 7] =
     [(1, 0.15), (2, 0.3), (3, 0.45), (4, 0.55), (6, 0.7), (10, 0.85), (20, 0.93)];
-const PRIOR_AFTER_A_GAP: f64 = 0.45;
+/// The same for a copy that has been taken up again: with one token to show for it, and with more.
+const PRIORS_AFTER_A_GAP: [f64; 2] = [0.65, 0.88];
+/// The odds at a kind of place where copies keep breaking off.
+const CHANCE_AT_A_SEAM: f64 = 0.15;
 
 /// Where in the text the reply may be copying from.
 #[derive(Clone, Copy)]
@@ -39,13 +44,16 @@ pub struct Lookup {
     copy: Option<Guess>,
     /// Where a copy broke off, and how many tokens ago.
     gap: Option<(usize, usize)>,
-    /// By match length, without a gap and after one.
-    odds: [[Odds; PRIORS.len()]; 2],
+    /// By `class`.
+    odds: Vec<Odds>,
+    /// How much more often copies have broken off than gone on: after a token, and at a token. An
+    /// edit repeats itself, such as dropping the number after each line break, or renaming a word.
+    breaks: [HashMap<Token, u32>; 2],
 }
 
 impl Lookup {
     pub fn new(recent: Vec<Token>) -> Self {
-        let odds = |least: f64| PRIORS.map(|(_, prior)| Odds::new(prior.max(least)));
+        let priors = PRIORS.map(|(_, prior)| prior).into_iter().chain(PRIORS_AFTER_A_GAP);
         Self {
             recent_length: recent.len(),
             text: recent,
@@ -54,7 +62,8 @@ impl Lookup {
             longest: None,
             copy: None,
             gap: None,
-            odds: [odds(0.0), odds(PRIOR_AFTER_A_GAP)],
+            odds: priors.map(Odds::new).collect(),
+            breaks: Default::default(),
         }
     }
 
@@ -84,7 +93,8 @@ impl Lookup {
         let source = self.text[guess.next..].iter().cycle().take(most);
         let mut chance = 1.0;
         let with_chance = |(ahead, &token)| {
-            chance *= self.chance(Guess { matched: guess.matched + ahead, ..guess });
+            let next = guess.next + ahead % (self.text.len() - guess.next);
+            chance *= self.chance(Guess { next, matched: guess.matched + ahead, ..guess });
             (token, chance)
         };
         source.take_while(|&&token| token != BOUNDARY).enumerate().map(with_chance).unzip()
@@ -94,11 +104,15 @@ impl Lookup {
     fn follow(&mut self, at: usize) {
         let token = self.text[at];
         for guess in [self.longest, self.copy.filter(|copy| copy.resumes)].into_iter().flatten() {
-            self.odds[usize::from(guess.resumes)][class(guess.matched)]
-                .learn(self.text[guess.next] == token);
+            if !self.is_seam(guess.next) {
+                self.odds[class(guess)].learn(self.text[guess.next] == token);
+            }
         }
         let is_copy = |guess: &Guess| guess.matched >= SHORTEST_COPY;
         let copying = self.copy.or(self.longest.filter(is_copy).filter(|_| self.gap.is_none()));
+        if let Some(copy) = copying.filter(is_copy) {
+            self.count_break(copy.next, self.text[copy.next] != token);
+        }
         match copying {
             Some(copy) if self.text[copy.next] == token => {
                 self.copy = Some(Guess { next: copy.next + 1, matched: copy.matched + 1, ..copy });
@@ -125,12 +139,33 @@ impl Lookup {
     }
 
     fn chance(&self, guess: Guess) -> f64 {
-        self.odds[usize::from(guess.resumes)][class(guess.matched)].chance()
+        if self.is_seam(guess.next) { CHANCE_AT_A_SEAM } else { self.odds[class(guess)].chance() }
+    }
+
+    fn count_break(&mut self, place: usize, has_broken: bool) {
+        for (breaks, token) in self.breaks.iter_mut().zip(&self.text[place - 1..]) {
+            match has_broken {
+                true => *breaks.entry(*token).or_default() += 1,
+                false => {
+                    _ = breaks.entry(*token).and_modify(|count| *count = count.saturating_sub(1))
+                }
+            }
+        }
+    }
+
+    fn is_seam(&self, place: usize) -> bool {
+        self.breaks
+            .iter()
+            .zip(&self.text[place - 1..])
+            .any(|(breaks, token)| breaks.get(token) >= Some(&2))
     }
 }
 
-fn class(matched: usize) -> usize {
-    PRIORS.partition_point(|&(shortest, _)| shortest <= matched) - 1
+fn class(guess: Guess) -> usize {
+    match guess.resumes {
+        true => PRIORS.len() + usize::from(guess.matched > 1),
+        false => PRIORS.partition_point(|&(shortest, _)| shortest <= guess.matched) - 1,
+    }
 }
 
 #[cfg(test)]
@@ -155,5 +190,17 @@ mod tests {
     fn a_copy_is_taken_up_again_after_a_dropped_number() {
         let list = [10, 1, 2, 3, 4, 0, 11, 1, 5, 6, 7, 0, 12, 1, 8, 99];
         assert_eq!(proposal(&[], &list, &[1, 2, 3, 4, 0, 1]), [5, 6, 7, 0]);
+    }
+
+    #[test]
+    fn a_draft_is_doubted_from_where_the_copy_has_kept_breaking_off() {
+        let line = |at: Token| [at * 10, at * 10 + 1, at * 10 + 2, at * 10 + 3, 0];
+        let list: Vec<_> = (1..6).flat_map(|at| [at].into_iter().chain(line(at))).collect();
+        let reply: Vec<_> = (1..4).flat_map(line).take(12).collect();
+        let mut lookup = Lookup::new(Vec::new());
+        lookup.update(&[list, reply].concat(), 12);
+        let (tokens, chances) = lookup.propose(4);
+        assert_eq!(tokens, [32, 33, 0, 4]);
+        assert!(chances[2] > 0.6 && chances[3] < 0.15, "{chances:?}");
     }
 }

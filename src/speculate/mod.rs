@@ -43,6 +43,13 @@ pub struct Ask<'a> {
     pub may_use_recent: bool,
 }
 
+/// Who drafts in a step, and how much for each sequence.
+enum Plan {
+    Plain,
+    Lookup(Vec<usize>),
+    Assistant(Vec<usize>),
+}
+
 pub struct Speculator {
     /// For each slot; none at all if lookup is off.
     lookups: Vec<Option<Lookup>>,
@@ -127,22 +134,25 @@ impl Speculator {
         room: usize,
         target: &mut Context,
     ) -> Result<Vec<Vec<Token>>> {
-        let (mut copies, chances): (Vec<_>, _) = asks.iter().map(|ask| self.look_up(ask)).unzip();
+        let (mut copies, chances): (Vec<Vec<_>>, _) =
+            asks.iter().map(|ask| self.look_up(ask)).unzip();
         let lookup = Offer { chances, pass_ms: 0.0 };
-        let (by_lookup, by_assistant) =
-            match (self.fixed_length, self.costs.curve(target.rows_used(), asks.len())) {
-                (Some(length), _) => {
-                    self.fixed(asks, &lookup, length.min(room / asks.len()), target.head())?
-                }
-                (None, Some(curve)) => self.weigh(asks, &lookup, &curve, room, target.head())?,
-                (None, None) => (None, None),
-            };
-        self.assistant_drafted = by_assistant.is_some();
-        if let Some((assistant, lengths)) = self.assistant.as_mut().zip(by_assistant) {
-            return assistant.draft(asks, &lengths, target.head_mut());
-        }
-        for (at, copy) in copies.iter_mut().enumerate() {
-            copy.truncate(by_lookup.as_ref().map_or(0, |lengths| lengths[at]));
+        let plan = match (self.fixed_length, self.costs.curve(target.rows_used(), asks.len())) {
+            (Some(length), _) => {
+                self.fixed(asks, &lookup, length.min(room / asks.len()), target.head())?
+            }
+            (None, Some(curve)) => self.weigh(asks, &lookup, &curve, room, target.head())?,
+            (None, None) => Plan::Plain,
+        };
+        self.assistant_drafted = matches!(plan, Plan::Assistant(_));
+        match (plan, &mut self.assistant) {
+            (Plan::Assistant(lengths), Some(assistant)) => {
+                return assistant.draft(asks, &lengths, target.head_mut());
+            }
+            (Plan::Lookup(lengths), _) => {
+                copies.iter_mut().zip(lengths).for_each(|(copy, length)| copy.truncate(length))
+            }
+            _ => copies.iter_mut().for_each(Vec::clear),
         }
         Ok(copies)
     }
@@ -162,15 +172,16 @@ impl Speculator {
         lookup: &Offer,
         length: usize,
         head: Option<&Head>,
-    ) -> Result<Plans> {
+    ) -> Result<Plan> {
         let lengths =
             |offer: &Offer| offer.chances.iter().map(|chances| chances.len().min(length)).collect();
-        let Some(assistant) = &mut self.assistant else { return Ok((Some(lengths(lookup)), None)) };
+        let Some(assistant) = &mut self.assistant else { return Ok(Plan::Lookup(lengths(lookup))) };
         assistant.prepare(asks)?;
-        Ok((
-            None,
-            Some(lengths(&assistant.offer(asks, |ask| assistant.is_ready(ask, head), false))),
-        ))
+        Ok(Plan::Assistant(lengths(&assistant.offer(
+            asks,
+            |ask| assistant.is_ready(ask, head),
+            false,
+        ))))
     }
 
     fn weigh(
@@ -180,11 +191,13 @@ impl Speculator {
         curve: &Curve,
         room: usize,
         head: Option<&Head>,
-    ) -> Result<Plans> {
+    ) -> Result<Plan> {
         let gain = |choice: &Option<Choice>| choice.as_ref().map_or(1.0, |choice| choice.gain);
-        let lengths = |choice: Option<Choice>| choice.map(|choice| choice.lengths);
+        let plan = |choice: Option<Choice>, by: fn(_) -> _| {
+            choice.map_or(Plan::Plain, |choice| by(choice.lengths))
+        };
         let copy = choose(lookup, curve, room);
-        let Some(assistant) = &mut self.assistant else { return Ok((lengths(copy), None)) };
+        let Some(assistant) = &mut self.assistant else { return Ok(plan(copy, Plan::Lookup)) };
 
         // Getting ready is worth it if the rest of the reply repays it, or else as a probe.
         let potential = |hopeful| {
@@ -205,17 +218,14 @@ impl Speculator {
         let ready = |hopeful| assistant.offer(asks, |ask| assistant.is_ready(ask, head), hopeful);
         let choice = choose(&ready(false), curve, room);
         if gain(&choice) > gain(&copy) {
-            return Ok((None, lengths(choice)));
+            return Ok(plan(choice, Plan::Assistant));
         }
         let mut probe = ready(true);
         probe.chances.iter_mut().for_each(|chances| chances.truncate(2.min(room / asks.len())));
         if probes && probe.chances.iter().any(|chances| !chances.is_empty()) {
             assistant.credit_ms = 0.0;
-            return Ok((None, Some(probe.chances.iter().map(Vec::len).collect())));
+            return Ok(Plan::Assistant(probe.chances.iter().map(Vec::len).collect()));
         }
-        Ok((lengths(copy), None))
+        Ok(plan(copy, Plan::Lookup))
     }
 }
-
-/// The lengths of the drafts to take from lookup, or else from the assistant.
-type Plans = (Option<Vec<usize>>, Option<Vec<usize>>);

@@ -2,13 +2,14 @@
 
 mod servers;
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use anyhow::{Result, anyhow, ensure};
 use clap::ValueEnum;
 
-use super::flags::{EngineFlags, MODEL_HELP, MOST_TOKENS, Output, count};
+use super::flags::{EngineFlags, MODEL_HELP, MOST_TOKENS, Output};
 use super::models::installed_models;
+use super::values::{count, plot_path};
 use crate::bench::speculation;
 use crate::paths::Paths;
 use crate::{bench, files, signals};
@@ -176,16 +177,4 @@ fn measure<T>(benchmark: impl Future<Output = Result<T>>) -> Result<T> {
     });
     runtime.shutdown_background();
     outcome
-}
-
-/// Finds a bad path before the measurement, not after it.
-pub fn plot_path(text: &str) -> Result<PathBuf, String> {
-    let path = Path::new(text);
-    if !path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("svg")) {
-        return Err("the plot is an SVG file, so its name must end in .svg".into());
-    }
-    match path.parent().filter(|folder| !folder.as_os_str().is_empty() && !folder.is_dir()) {
-        Some(folder) => Err(format!("there is no folder {}", folder.display())),
-        None => Ok(path.to_owned()),
-    }
 }

@@ -7,11 +7,12 @@ use anyhow::{Context as _, Result, ensure};
 use clap::ValueEnum;
 use serde_json::json;
 
-use super::{measure, plot_path};
+use super::measure;
 use crate::bench::client::Target;
 use crate::bench::local::Local;
 use crate::bench::{self, concurrency, requests};
-use crate::cli::flags::{EngineFlags, MODEL_HELP, MOST_TOKENS, Output, count};
+use crate::cli::flags::{EngineFlags, MODEL_HELP, MOST_TOKENS, Output};
+use crate::cli::values::{count, plot_path};
 use crate::files;
 use crate::paths::Paths;
 

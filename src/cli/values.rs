@@ -1,0 +1,55 @@
+//! Parsers for the values of flags.
+
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use bytesize::ByteSize;
+use clap::builder::RangedU64ValueParser;
+
+/// `None` is as many as fit.
+#[derive(Clone, Copy)]
+pub struct Layers(pub Option<u32>);
+
+pub fn count(least: u64, most: u64) -> RangedU64ValueParser<usize> {
+    RangedU64ValueParser::new().range(least..=most)
+}
+
+pub fn size(text: &str) -> Result<u64, String> {
+    let size = text.trim().parse::<ByteSize>();
+    size.map(|size| size.0).map_err(|_| "give bytes, or a size such as 12MB or 4GiB".into())
+}
+
+pub fn seconds(text: &str) -> Result<Duration, String> {
+    let seconds = text.parse().ok().filter(|seconds| (0.001..=1e8).contains(seconds));
+    seconds.map(Duration::from_secs_f64).ok_or_else(|| "give a number of seconds above zero".into())
+}
+
+pub fn share(text: &str) -> Result<f64, String> {
+    text.parse()
+        .ok()
+        .filter(|&share| share > 0.0 && share <= 1.0)
+        .ok_or_else(|| "give a number above 0 and up to 1".into())
+}
+
+pub fn layers(text: &str) -> Result<Layers, String> {
+    match text {
+        "auto" | "-1" => Ok(Layers(None)),
+        "all" => Ok(Layers(Some(u32::MAX))),
+        count => count
+            .parse()
+            .map(|count| Layers(Some(count)))
+            .map_err(|_| "give a count, `all` or `auto`".into()),
+    }
+}
+
+/// Finds a bad path before the measurement, not after it.
+pub fn plot_path(text: &str) -> Result<PathBuf, String> {
+    let path = Path::new(text);
+    if !path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("svg")) {
+        return Err("the plot is an SVG file, so its name must end in .svg".into());
+    }
+    match path.parent().filter(|folder| !folder.as_os_str().is_empty() && !folder.is_dir()) {
+        Some(folder) => Err(format!("there is no folder {}", folder.display())),
+        None => Ok(path.to_owned()),
+    }
+}
