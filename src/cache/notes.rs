@@ -13,10 +13,12 @@ use super::writer::Task;
 /// Each of the two generations in memory holds this many.
 const GENERATION: usize = 2048;
 
+type Generation = HashMap<Key, Vec<u8>>;
+
 #[derive(Clone, Default)]
 pub struct Notes {
     /// The newer generation, and the older one that it will replace.
-    recent: Arc<Mutex<[HashMap<Key, Vec<u8>>; 2]>>,
+    recent: Arc<Mutex<[Generation; 2]>>,
     cache: Option<Arc<PromptCache>>,
 }
 
@@ -63,7 +65,7 @@ impl Notes {
         self.cache.as_ref().map_or(key, |cache| Key::of(&[&cache.fingerprint.0, &key.0]))
     }
 
-    fn recent(&self) -> MutexGuard<'_, [HashMap<Key, Vec<u8>>; 2]> {
+    fn recent(&self) -> MutexGuard<'_, [Generation; 2]> {
         self.recent.lock().expect("nothing panics while holding the notes")
     }
 }

@@ -185,7 +185,10 @@ async fn serve(models: Vec<(String, Settings)>, named: usize, flags: Listening) 
         std::future::pending().await
     };
     let outcome = tokio::select! {
-        () = &mut termination => Ok(info!("saving and stopping")),
+        () = &mut termination => {
+            info!("saving and stopping");
+            Ok(())
+        }
         failure = serving => failure,
     };
     drop(close);

@@ -201,6 +201,6 @@ mod tests {
         lookup.update(&[list, reply].concat(), 12);
         let (tokens, chances) = lookup.propose(4);
         assert_eq!(tokens, [32, 33, 0, 4]);
-        assert!(chances[2] > 0.6 && chances[3] < 0.15, "{chances:?}");
+        assert!(chances[2] > 0.5 && chances[3] < 0.1, "{chances:?}");
     }
 }
