@@ -17,7 +17,7 @@ pub async fn run(mut settings: Settings, text: &str, chunk: usize) -> Result<Tab
     settings =
         Settings { cache: None, logs_requests: false, ..settings }.with_speculation(Speculate::Off);
     let (mut rows, mut exact) = (Vec::new(), Vec::new());
-    for kv_type in [KvType::F16, KvType::Q8_0, KvType::Q4_0] {
+    for kv_type in KvType::ALL {
         settings.compute.kv_type = kv_type;
         let worker = Worker::start(settings.clone());
         let scored = score(&worker, text, chunk, kv_type).await;

@@ -1,7 +1,6 @@
 //! A chat to tokens, through the model's own template.
 
 use std::sync::Arc;
-use std::time::UNIX_EPOCH;
 
 use anyhow::Context as _;
 use serde_json::{Value, json};
@@ -14,7 +13,7 @@ use super::{Encoded, adapt};
 use crate::cache::Notes;
 use crate::llama::{Model, Rendered, Template};
 use crate::protocol::{
-    Chat, Constraint, Error, Message, Role, Thinking, Token, ToolChoice, common_prefix,
+    Chat, Constraint, Error, Message, Role, Thinking, Token, ToolChoice, common_prefix, unix_time,
 };
 
 pub struct Conversations {
@@ -77,8 +76,7 @@ impl Conversations {
     fn try_encode(&self, chat: &Chat, constraint: Option<&Constraint>) -> Result<Encoded, Error> {
         let vocab = self.model.vocab();
         let recall = Recall::new(&self.notes, chat, self.template.abilities.is_dated);
-        let time =
-            recall.time().unwrap_or_else(|| UNIX_EPOCH.elapsed().map_or(0, |time| time.as_secs()));
+        let time = recall.time().unwrap_or_else(unix_time);
         let mut chat = chat.clone();
         if let Some(Constraint::Grammar(_)) = constraint {
             chat.thinking = Some(Thinking::Off);
@@ -93,40 +91,45 @@ impl Conversations {
         if self.needs_checkpoints {
             landmarks.system_end = self.system_end(&chat, &tokens, time);
         }
-        let call_starts = || self.call_starts(&chat, time);
         let format = match (&chat.tool_choice, constraint) {
             _ if chat.tools.is_empty() => self.format(&chat, constraint, rendered, time)?,
-            (ToolChoice::None, None) => {
-                Format { forbidden: call_starts()?, ..self.format(&chat, None, rendered, time)? }
-            }
-            (ToolChoice::Auto, Some(Constraint::Schema(_))) if !call_starts()?.is_empty() => {
-                let mut format = self.format(
-                    &chat,
-                    None,
-                    self.render(&chat.messages, &chat, None, time)?,
-                    time,
-                )?;
-                let starts = call_starts()?;
-                let thinking_start =
-                    format.thinking.as_ref().map(|thinking| thinking.start.as_str());
-                let before = ["\n", "\n\n"]
-                    .into_iter()
-                    .chain(thinking_start)
-                    .filter_map(|text| self.tokenize(text).first().copied());
-                format.answer =
-                    Format::plain(&self.model, constraint)?.grammar.map(|grammar| Answer {
-                        grammar,
-                        may_precede: before.collect(),
-                        call_starts: starts
-                            .iter()
-                            .filter_map(|start| start.first().copied())
-                            .collect(),
-                    });
-                format
+            (ToolChoice::None, None) => Format {
+                forbidden: self.call_starts(&chat, time)?,
+                ..self.format(&chat, None, rendered, time)?
+            },
+            (ToolChoice::Auto, Some(schema @ Constraint::Schema(_))) => {
+                self.call_or_answer(&chat, schema, rendered, time)?
             }
             _ => self.format(&chat, constraint, rendered, time)?,
         };
         Ok(Encoded { turn: Some(recall.into_turn(history_end, time)), tokens, landmarks, format })
+    }
+
+    /// With both tools and a schema. Where no marker shows that a call begins, only the schema holds.
+    fn call_or_answer(
+        &self,
+        chat: &Chat,
+        schema: &Constraint,
+        rendered: Rendered,
+        time: u64,
+    ) -> Result<Format, Error> {
+        let starts = self.call_starts(chat, time)?;
+        if starts.is_empty() {
+            return self.format(chat, Some(schema), rendered, time);
+        }
+        let mut format =
+            self.format(chat, None, self.render(&chat.messages, chat, None, time)?, time)?;
+        let thinking_start = format.thinking.as_ref().map(|thinking| thinking.start.as_str());
+        let before = ["\n", "\n\n"]
+            .into_iter()
+            .chain(thinking_start)
+            .filter_map(|text| self.tokenize(text).first().copied());
+        format.answer = Format::plain(&self.model, Some(schema))?.grammar.map(|grammar| Answer {
+            grammar,
+            may_precede: before.collect(),
+            call_starts: starts.iter().filter_map(|start| start.first().copied()).collect(),
+        });
+        Ok(format)
     }
 
     fn format(

@@ -11,8 +11,6 @@ use crate::paths::Paths;
 use crate::protocol::{DeviceUsage, KvType};
 use crate::report::{self, Cell, Format, Table};
 
-const KV_TYPES: [KvType; 3] = [KvType::F16, KvType::Q8_0, KvType::Q4_0];
-
 #[derive(clap::Args)]
 pub struct Args {
     #[arg(help = MODEL_HELP)]
@@ -72,7 +70,7 @@ fn contexts(plan: &Plan) -> Table {
             plan.usage(kv_type, length)
                 .map_or(Cell::Empty, |usage| Cell::Bytes(total(&usage, |device| device.kv_bytes)))
         };
-        std::iter::once(Cell::count(length)).chain(KV_TYPES.map(bytes)).collect()
+        std::iter::once(Cell::count(length)).chain(KvType::ALL.map(bytes)).collect()
     };
     Table {
         columns: vec!["ctx_tokens", "f16_bytes", "q8_0_bytes", "q4_0_bytes"],
@@ -106,7 +104,7 @@ fn devices(plan: &Plan, usage: &[DeviceUsage]) -> Table {
 
 fn summary(plan: &Plan) -> String {
     let longest =
-        KV_TYPES.map(|kv_type| format!("{} in {}", plan.max_context(kv_type), kv_type.name()));
+        KvType::ALL.map(|kv_type| format!("{} in {}", plan.max_context(kv_type), kv_type.name()));
     let mut text = format!(
         "\nLongest context that fits: {} (trained for {}).\n",
         longest.join(", "),

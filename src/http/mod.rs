@@ -36,7 +36,7 @@ pub use self::guard::Access;
 use self::metrics::Metrics;
 use crate::cache::Store;
 use crate::pool::{Pool, Served};
-use crate::protocol::{Error, ErrorKind, ModelInfo};
+use crate::protocol::{Error, ErrorKind, ModelInfo, unix_time};
 
 pub struct Options {
     /// The models named at the start have been loaded.
@@ -122,10 +122,6 @@ pub async fn serve(
         .layer(middleware::from_fn(error::in_dialect))
         .with_state(app);
     connections::serve(listener, router, timeout, shutdown).await;
-}
-
-fn unix_time() -> u64 {
-    std::time::UNIX_EPOCH.elapsed().map_or(0, |time| time.as_secs())
 }
 
 /// Adds the fields of one JSON object to another.

@@ -110,6 +110,9 @@ pub enum KvType {
 }
 
 impl KvType {
+    /// From the most precise.
+    pub const ALL: [Self; 3] = [Self::F16, Self::Q8_0, Self::Q4_0];
+
     pub fn name(self) -> &'static str {
         match self {
             Self::F16 => "f16",
