@@ -20,13 +20,20 @@ fn main() {
         ["ggml-rpc.cpp", "transport.cpp"].map(|file| source.join("ggml/src/ggml-rpc").join(file));
     build.clone().warnings(false).files(rpc).compile("longwick_rpc");
 
-    for file in
-        ["chat.cpp", "grammar.cpp", "head.cpp", "imagined_gpu.cpp", "memory.cpp", "threads.cpp"]
-    {
-        build.file(Path::new(SHIM).join(file));
-    }
+    let shim = fs::read_dir(SHIM).expect("the shim is in the source").flatten();
+    let mut files: Vec<_> = shim.map(|file| file.path()).collect();
+    files.retain(|file| file.extension().is_some_and(|extension| extension == "cpp"));
+    files.sort();
+    build.files(files);
     build.compile("longwick_shim");
     println!("cargo:rerun-if-changed={SHIM}");
+
+    // A back end that is loaded as a module calls the binary's own ggml.
+    let export = match env::var("CARGO_CFG_TARGET_OS").as_deref() {
+        Ok("macos") => "-export_dynamic",
+        _ => "--export-dynamic-symbol=ggml_*",
+    };
+    println!("cargo:rustc-link-arg-bins=-Wl,{export}");
 }
 
 /// The sys crate publishes only its build folder, whose CMake cache names the source.

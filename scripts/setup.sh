@@ -55,6 +55,19 @@ install_python_tools() {
     PATH=$venv/bin:$PATH
 }
 
+# llama.cpp would compile for nine kinds of card. Its choice stands if nvcc does not know these.
+compile_for_local_cards() {
+    [ -z "${CMAKE_CUDA_ARCHITECTURES:-}" ] && has nvcc && has nvidia-smi || return 0
+    local cards known card list=
+    cards=$(nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null) || return 0
+    known=$(nvcc --list-gpu-arch)
+    for card in $(tr -d . <<<"$cards" | sort -u); do
+        grep -qx "compute_$card" <<<"$known" || return 0
+        list=${list:+$list;}$card-real
+    done
+    [ -z "$list" ] || export CMAKE_CUDA_ARCHITECTURES=$list
+}
+
 # LONGWICK_FEATURES, or else CUDA where its compiler is installed. Metal needs no feature.
 features=${LONGWICK_FEATURES-$(if has nvcc; then echo cuda; fi)}
 cargo_flags=(--release --locked --manifest-path "$root/Cargo.toml" --features "$features")

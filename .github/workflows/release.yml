@@ -13,7 +13,7 @@ env:
 
 jobs:
   test:
-    runs-on: ubuntu-22.04
+    runs-on: ubuntu-24.04
     steps:
       - uses: actions/checkout@v4
       - name: The tag is the version
@@ -21,16 +21,17 @@ jobs:
       - run: .ci/run
 
   build:
-    # The oldest runners give the binaries that the most systems can run. Vulkan needs a newer glslc.
+    # Linux builds in Debian 12, whose binaries start on Ubuntu 22.04 too, whatever runners there are.
     strategy:
       matrix:
         include:
-          - { runner: ubuntu-22.04, variant: cpu }
-          - { runner: ubuntu-22.04, variant: cuda }
-          - { runner: ubuntu-24.04, variant: vulkan }
-          - { runner: ubuntu-22.04-arm, variant: cpu }
-          - { runner: macos-14, variant: metal }
+          - { runner: ubuntu-24.04, container: "rust:1-bookworm", variant: cpu }
+          - { runner: ubuntu-24.04, container: "rust:1-bookworm", variant: cuda }
+          - { runner: ubuntu-24.04, container: "rust:1-bookworm", variant: vulkan }
+          - { runner: ubuntu-24.04-arm, container: "rust:1-bookworm", variant: cpu }
+          - { runner: macos-15, container: "", variant: metal }
     runs-on: ${{ matrix.runner }}
+    container: ${{ matrix.container }}
     steps:
       - uses: actions/checkout@v4
       - if: matrix.variant == 'cuda'
@@ -42,8 +43,17 @@ jobs:
             cuda-cudart-dev cuda-cudart-static libcublas-dev libcublas-static
       - if: matrix.variant == 'cuda'
         run: echo "CUDA_PATH=$MAMBA_ROOT_PREFIX/envs/cuda" >>"$GITHUB_ENV"
+      # Debian 12's shader compiler and loader will do, but its headers are too old.
       - if: matrix.variant == 'vulkan'
-        run: sudo apt-get update && sudo apt-get install -y libvulkan-dev glslc spirv-headers
+        uses: mamba-org/setup-micromamba@v2
+        with:
+          environment-name: vulkan
+          create-args: libvulkan-headers spirv-headers
+      - if: matrix.variant == 'vulkan'
+        run: |
+          apt-get update && apt-get install -y glslc libvulkan-dev
+          headers=$MAMBA_ROOT_PREFIX/envs/vulkan
+          printf '%s\n' "VULKAN_SDK=$headers" "CMAKE_PREFIX_PATH=$headers" >>"$GITHUB_ENV"
       - run: packaging/archive ${{ matrix.variant }}
       - if: runner.os == 'Linux'
         run: packaging/deb ${{ matrix.variant }}

@@ -1,5 +1,6 @@
 //! Measurements. They drive the same engine that serves.
 
+pub mod bandwidth;
 pub mod cache;
 pub mod client;
 pub mod concurrency;

@@ -1,15 +1,13 @@
-//! Rewrites a chat for a template that lacks a role or knows no tools. Nothing changes its place,
-//! since that would change the prompt from there on, and lose what is cached.
+//! Rewrites a chat for a template that lacks a role, or a part of using tools. Nothing changes its
+//! place, since that would change the prompt from there on, and lose what is cached.
 
 use serde_json::{Value, json};
-
 use tracing::warn;
 
+use super::call_style::CallStyle;
+use super::probe::{Calls, ToolSupport};
 use crate::llama::Grammar;
 use crate::protocol::{Message, Role};
-
-pub const TOOL_FORMAT: &str = include_str!("tool_format.jinja");
-pub const CALL_START: &str = "<tool_call>\n";
 
 /// A system message after the start becomes the user's. After a tool's result it joins that, since
 /// a user's turn there would make templates drop the reasoning of the calls before it.
@@ -48,39 +46,54 @@ pub fn loosen_tools(tools: &mut [Value]) -> bool {
     has_loosened
 }
 
-/// Describes the tools in the system prompt, and writes calls and their results as plain messages.
-pub fn tools_as_text(mut messages: Vec<Message>, tools: &[Value]) -> Vec<Message> {
-    if !tools.is_empty() {
-        let listed: String = tools.iter().map(|tool| format!("{}\n", tool["function"])).collect();
-        let instructions = format!(
-            "You can call these functions:\n{listed}\nTo call one, write:\n{CALL_START}\
-             {{\"name\": \"its name\", \"arguments\": {{...}}}}\n</tool_call>\n\
-             Its result then comes to you in <tool_response>."
-        );
+/// Fills in those parts of using tools that the template lacks, as plain text in the messages.
+pub fn fill_in_tools(
+    mut messages: Vec<Message>,
+    tools: &[Value],
+    support: &ToolSupport,
+) -> Vec<Message> {
+    let instructions = tool_instructions(tools, support);
+    if !tools.is_empty() && !instructions.is_empty() {
         match messages.first_mut().filter(|first| first.role == Role::System) {
             Some(system) => append(&mut system.content, "\n\n", &instructions),
             None => messages.insert(0, Message::new(Role::System, instructions)),
         }
     }
     join(messages.into_iter().map(|mut message| {
-        for call in std::mem::take(&mut message.tool_calls) {
-            let (name, arguments) = (json!(call.name), call.object());
-            let call = format!(
-                "{CALL_START}{{\"name\": {name}, \"arguments\": {arguments}}}\n</tool_call>"
+        if let Some(style) = support.style().filter(|_| !message.tool_calls.is_empty()) {
+            let calls = style.write(&std::mem::take(&mut message.tool_calls));
+            append(
+                &mut message.content,
+                if style == CallStyle::Tagged { "\n" } else { "" },
+                &calls,
             );
-            append(&mut message.content, "\n", &call);
         }
-        match message.role {
-            Role::Tool => (
-                Message::new(
-                    Role::User,
-                    format!("<tool_response>\n{}\n</tool_response>", message.content),
-                ),
-                true,
-            ),
-            _ => (message, false),
+        if message.role == Role::Tool && !support.shows_results {
+            let result = format!("<tool_response>\n{}\n</tool_response>", message.content);
+            return (Message::new(Role::User, result), true);
         }
+        (message, false)
     }))
+}
+
+fn tool_instructions(tools: &[Value], support: &ToolSupport) -> String {
+    let mut text = String::new();
+    if !support.lists_tools {
+        let listed: String = tools.iter().map(|tool| format!("{}\n", tool["function"])).collect();
+        text += &format!("You can call these functions:\n{listed}\n");
+    }
+    let example = match &support.calls {
+        Calls::Shown { example } if !support.lists_tools => example,
+        Calls::Taught => {
+            "<tool_call>\n{\"name\": \"its name\", \"arguments\": {...}}\n</tool_call>"
+        }
+        Calls::Shown { .. } | Calls::Known(_) => return text,
+    };
+    text += &format!("To call one, write:\n{example}");
+    if !support.shows_results {
+        text += "\nIts result then comes to you in <tool_response>.";
+    }
+    text
 }
 
 /// Many templates insist that roles alternate, so a marked message joins a neighbour of its role.

@@ -8,7 +8,7 @@ use aho_corasick::{AhoCorasick, MatchKind};
 use serde_json::Value;
 
 use crate::llama::ControlToken;
-use crate::protocol::Token;
+use crate::protocol::{Chat, Message, Thinking, Token};
 
 const INDEX_DIGITS: usize = 7;
 
@@ -29,17 +29,25 @@ impl ControlTokens {
         Self { tokens, finder, marker: rand::random::<u128>().to_string() }
     }
 
-    /// Swaps the spellings in every string of `value` for placeholders.
-    pub fn hide(&self, value: Value) -> Value {
-        match value {
-            Value::String(text) => Value::String(self.hide_in(&text)),
-            Value::Array(items) => items.into_iter().map(|item| self.hide(item)).collect(),
-            Value::Object(fields) => fields
-                .into_iter()
-                .map(|(key, item)| (self.hide_in(&key), self.hide(item)))
-                .collect(),
-            other => other,
+    /// Swaps the spellings for placeholders, in all that a client has written.
+    pub fn hide(&self, mut chat: Chat) -> Chat {
+        for message in &mut chat.messages {
+            let Message { content, reasoning, name, tool_call_id, tool_calls, role: _ } = message;
+            let optional = [reasoning, name, tool_call_id].into_iter().flatten();
+            optional.chain([content]).for_each(|text| *text = self.hide_in(text));
+            for call in tool_calls {
+                // Parsed, so that a spelling that is written with JSON escapes is hidden too.
+                call.arguments = self.hide_in_json(call.object()).to_string();
+                (call.id, call.name) = (self.hide_in(&call.id), self.hide_in(&call.name));
+            }
         }
+        for value in chat.tools.iter_mut().chain(chat.variables.values_mut()) {
+            *value = self.hide_in_json(value.take());
+        }
+        if let Some(Thinking::Effort(effort)) = &mut chat.thinking {
+            *effort = self.hide_in(effort);
+        }
+        chat
     }
 
     /// Tokenises a rendered prompt, with `encode_plain` for the text between control tokens.
@@ -63,6 +71,18 @@ impl ControlTokens {
             (start, previous) = (found.map_or(start, |found| found.end()), next);
         }
         tokens
+    }
+
+    fn hide_in_json(&self, value: Value) -> Value {
+        match value {
+            Value::String(text) => Value::String(self.hide_in(&text)),
+            Value::Array(items) => items.into_iter().map(|item| self.hide_in_json(item)).collect(),
+            Value::Object(fields) => fields
+                .into_iter()
+                .map(|(key, item)| (self.hide_in(&key), self.hide_in_json(item)))
+                .collect(),
+            other => other,
+        }
     }
 
     fn hide_in(&self, text: &str) -> String {
@@ -120,8 +140,7 @@ mod tests {
         #[test]
         fn a_message_stays_text_whatever_it_spells(message in "(<e>|<|e|é|0|1| |>){0,12}") {
             let controls = controls(false);
-            let hidden = controls.hide(message.clone().into());
-            let rendered = format!("<e>:{}<e>", hidden.as_str().unwrap());
+            let rendered = format!("<e>:{}<e>", controls.hide_in(&message));
             let expected = [vec![END], bytes(&format!(":{message}")), vec![END]].concat();
             prop_assert_eq!(controls.encode(&rendered, bytes), expected);
         }

@@ -3,11 +3,14 @@
 use std::sync::Arc;
 
 use anyhow::Context as _;
-use serde_json::{Value, json};
+use serde_json::Value;
 
+use super::call_style::CallStyle;
 use super::control::ControlTokens;
 use super::format::{Answer, Format};
+use super::input::input;
 use super::landmarks::Landmarks;
+use super::probe::{Calls, Probe};
 use super::recall::Recall;
 use super::{Encoded, adapt};
 use crate::cache::Notes;
@@ -19,14 +22,12 @@ use crate::protocol::{
 pub struct Conversations {
     model: Arc<Model>,
     pub template: Template,
-    /// Gives the grammar and the parser for calls, where the model's template knows no tools.
-    spare_tool_format: Option<Template>,
+    pub probe: Probe,
+    /// Gives the grammar and the parser for calls, where the model's template cannot.
+    stand_in: Option<Template>,
     controls: ControlTokens,
     notes: Notes,
     needs_checkpoints: bool,
-    /// The template shows a system message in mid-conversation where it stands.
-    keeps_late_system: bool,
-    pub thinks: bool,
 }
 
 impl Conversations {
@@ -38,27 +39,16 @@ impl Conversations {
     ) -> anyhow::Result<Self> {
         let template = Template::new(Some(&model), source)
             .context("the chat template is not valid Jinja; give another with --chat-template")?;
-        let spare = (!template.abilities.calls_tools)
-            .then(|| Template::new(None, Some(adapt::TOOL_FORMAT)));
-
-        let roles = [Role::System, Role::User, Role::Assistant, Role::System, Role::User];
-        let texts = ["first?", "second?", "third?", "fourth?", "fifth?"];
-        let messages: Vec<_> =
-            roles.into_iter().zip(texts).map(|(role, text)| Message::new(role, text)).collect();
-        let probe = |messages| template.render(&input(messages, &Chat::default(), None, 0)).ok();
-        let keeps_late_system = probe(&messages).is_some_and(|rendered| {
-            let places = texts.map(|text| rendered.text.find(text));
-            places[0].is_some() && places.is_sorted()
-        });
+        let probe = Probe::of(&template);
+        let stand_in = probe.tools.style().map(|style| style.stand_in(probe.question.as_ref()));
         Ok(Self {
-            thinks: probe(&messages[1..2]).is_some_and(|rendered| rendered.thinks),
             controls: ControlTokens::new(model.vocab().control_tokens()),
-            spare_tool_format: spare.transpose()?,
+            stand_in: stand_in.transpose()?.flatten(),
             model,
             template,
+            probe,
             notes,
             needs_checkpoints,
-            keeps_late_system,
         })
     }
 
@@ -81,7 +71,7 @@ impl Conversations {
         if let Some(Constraint::Grammar(_)) = constraint {
             chat.thinking = Some(Thinking::Off);
         }
-        let schema = constraint.and_then(Constraint::schema).filter(|_| self.thinks);
+        let schema = constraint.and_then(Constraint::schema).filter(|_| self.probe.thinks());
         let rendered = self.render(&chat.messages, &chat, schema, time)?;
         let tokens = recall.reuse_sampled(self.tokenize_prompt(&rendered.text), &vocab);
 
@@ -154,20 +144,13 @@ impl Conversations {
         }
 
         // The prompt lists every tool, so that it stays cached; only the grammar is narrowed.
-        let spare = self.spare_tool_format.as_ref().filter(|_| may_call && constraint.is_none());
+        let stand_in = self.stand_in.as_ref().filter(|_| may_call && constraint.is_none());
         let mut narrowed = chat.clone();
         if let ToolChoice::Named(name) = &chat.tool_choice {
             narrowed.tools.retain(|tool| tool["function"]["name"] == **name);
         }
-        let rules = match spare {
-            Some(spare) => {
-                let begun = chat.messages.last().filter(|_| chat.continues).cloned();
-                let question: Vec<_> =
-                    [Message::new(Role::User, "?")].into_iter().chain(begun).collect();
-                spare
-                    .render(&self.controls.hide(input(&question, &narrowed, None, time)))
-                    .map_err(|reason| Error::invalid("tools", reason))?
-            }
+        let rules = match stand_in {
+            Some(stand_in) => render_stand_in(stand_in, narrowed, &rendered)?,
             None if must_call => self.render(&chat.messages, &narrowed, None, time)?,
             None => rendered,
         };
@@ -183,11 +166,12 @@ impl Conversations {
                 )
             })?;
         // A model that was not trained to call tools would never begin, and once begun never stop.
+        let is_taught = stand_in.is_some() && matches!(self.probe.tools.calls, Calls::Taught);
         let is_named = matches!(chat.tool_choice, ToolChoice::Named(_));
         format.has_one_call =
-            constraint.is_none() && (!chat.parallel_calls || is_named || spare.is_some());
-        if must_call && spare.is_some() {
-            format.forced = self.tokenize(adapt::CALL_START);
+            constraint.is_none() && (!chat.parallel_calls || is_named || is_taught);
+        if must_call && is_taught && format.thinking.as_ref().is_none_or(|tags| !tags.is_open) {
+            format.forced = self.tokenize(CallStyle::Tagged.start());
         }
         Ok(format)
     }
@@ -195,8 +179,8 @@ impl Conversations {
     /// The tokens of each marker that begins a call. A format such as gpt-oss's has none.
     fn call_starts(&self, chat: &Chat, time: u64) -> Result<Vec<Vec<Token>>, Error> {
         let chat = Chat { tool_choice: ToolChoice::Auto, ..chat.clone() };
-        let words = match self.spare_tool_format {
-            Some(_) => vec![adapt::CALL_START.into()],
+        let words = match self.probe.tools.style() {
+            Some(style) => vec![style.start().into()],
             None => self.render(&chat.messages, &chat, None, time)?.trigger_words,
         };
         Ok(words.iter().map(|word| self.tokenize(word)).collect())
@@ -209,18 +193,17 @@ impl Conversations {
         schema: Option<&Value>,
         time: u64,
     ) -> Result<Rendered, Error> {
-        let mut messages = messages.to_vec();
-        if !self.keeps_late_system {
+        // Hidden first, since the markup that is filled in must stay markup.
+        let mut chat = self.controls.hide(Chat { messages: messages.to_vec(), ..chat.clone() });
+        let mut messages = std::mem::take(&mut chat.messages);
+        if !self.probe.keeps_late_system {
             messages = adapt::without_late_system(messages);
         }
-        let input = self.controls.hide(match self.spare_tool_format {
-            Some(_) => {
-                let without_tools =
-                    Chat { tools: Vec::new(), tool_choice: ToolChoice::Auto, ..chat.clone() };
-                input(&adapt::tools_as_text(messages, &chat.tools), &without_tools, schema, time)
-            }
-            None => input(&messages, chat, schema, time),
-        });
+        let messages = adapt::fill_in_tools(messages, &chat.tools, &self.probe.tools);
+        if self.stand_in.is_some() {
+            chat.tool_choice = ToolChoice::Auto;
+        }
+        let input = input(&messages, &chat, schema, time);
         self.template.render(&input).map_err(|reason| {
             Error::invalid("messages", format!("the chat template refused them: {reason}"))
         })
@@ -250,49 +233,13 @@ impl Conversations {
     }
 }
 
-/// What the shim renders: `messages` in place of the chat's own.
-pub(super) fn input(messages: &[Message], chat: &Chat, schema: Option<&Value>, time: u64) -> Value {
-    let mut variables = chat.variables.clone();
-    if let Some(thinking) = &chat.thinking {
-        variables.entry("enable_thinking").or_insert(json!(*thinking != Thinking::Off));
-        if let Thinking::Effort(effort) = thinking {
-            variables.entry("reasoning_effort").or_insert(json!(effort));
-        }
-    }
-    json!({
-        "messages": messages.iter().map(template_message).collect::<Value>(),
-        "tools": chat.tools,
-        "tool_choice": match chat.tool_choice {
-            ToolChoice::Auto => "auto",
-            ToolChoice::None => "none",
-            ToolChoice::Required | ToolChoice::Named(_) => "required",
-        },
-        "parallel_calls": chat.parallel_calls,
-        "continues": chat.continues,
-        "schema": schema,
-        "variables": variables,
-        "time": time,
-    })
-}
-
-fn template_message(message: &Message) -> Value {
-    let mut value = json!({"role": message.role, "content": message.content});
-    let optional = [
-        ("reasoning_content", &message.reasoning),
-        ("name", &message.name),
-        ("tool_call_id", &message.tool_call_id),
-    ];
-    for (key, text) in optional {
-        if let Some(text) = text {
-            value[key] = json!(text);
-        }
-    }
-    if !message.tool_calls.is_empty() {
-        // Parsed here, so that a control token written with JSON escapes is hidden too.
-        let calls = message.tool_calls.iter().map(|call| {
-            json!({"type": "function", "id": call.id, "function": {"name": call.name, "arguments": call.object()}})
-        });
-        value["tool_calls"] = calls.collect();
-    }
-    value
+/// How to hold and read calls, for a reply that begins as `own`, the model's rendering, opens it.
+fn render_stand_in(stand_in: &Template, mut chat: Chat, own: &Rendered) -> Result<Rendered, Error> {
+    let thinking = own.thinking_tags().and_then(|(start, _)| own.opening.find(start));
+    chat.variables.insert("begun".into(), thinking.map_or("", |at| &own.opening[at..]).into());
+    let begun = chat.messages.last().filter(|_| chat.continues).cloned();
+    let question: Vec<_> = [Message::new(Role::User, "?")].into_iter().chain(begun).collect();
+    stand_in
+        .render(&input(&question, &chat, None, 0))
+        .map_err(|reason| Error::invalid("tools", reason))
 }

@@ -128,8 +128,8 @@ mod tests {
     use serde_json::json;
 
     use super::*;
-    use crate::chat::adapt::TOOL_FORMAT;
-    use crate::chat::conversation::input;
+    use crate::chat::call_style::CallStyle;
+    use crate::chat::input::input;
     use crate::llama::Template;
     use crate::protocol::Chat;
 
@@ -229,8 +229,23 @@ mod tests {
     }
 
     #[test]
-    fn the_spare_format_at_every_split() {
-        assert_reads(TOOL_FORMAT, CALLS, "", "", &READ);
+    fn what_a_style_writes_its_stand_in_reads_at_every_split() {
+        let read = [("sunset", r#"{"city":"Tromsø \"N\""}"#), ("sun", "{}")];
+        let calls = read.map(|(name, arguments)| ToolCall {
+            id: String::new(),
+            name: name.into(),
+            arguments: arguments.into(),
+        });
+        let thinker = Template::new(None, Some(QWEN)).unwrap();
+        let own =
+            thinker.render(&input(&[Message::new(Role::User, "?")], &Chat::default(), None, 0));
+        let own = own.unwrap();
+        for style in [CallStyle::Tagged, CallStyle::Listed] {
+            let source = |own| style.stand_in(own).unwrap().unwrap().abilities.source.clone();
+            assert_reads(&source(None), &style.write(&calls), "", "", &read);
+            let reply = format!("<think>\nHm.\n</think>\nSo.{}", style.write(&calls));
+            assert_reads(&source(Some(&own)), &reply, "Hm.", "So.", &read);
+        }
     }
 
     #[test]

@@ -3,10 +3,18 @@
 use anyhow::Result;
 use bytesize::ByteSize;
 
+use super::flags::BackendModules;
 use crate::paths::Paths;
 use crate::{device, llama, report};
 
-pub fn run(paths: &Paths) -> Result<()> {
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    modules: BackendModules,
+}
+
+pub fn run(args: &Args, paths: &Paths) -> Result<()> {
+    args.modules.load()?;
     let memory = |free, total| format!("{} free of {}", ByteSize(free), ByteSize(total));
     let (ram, gpus) = (device::ram(), llama::gpus());
     let mut lines = vec![

@@ -17,7 +17,7 @@ use crate::protocol::{
 use crate::report::Format;
 use crate::speculate::LONGEST_DRAFT;
 use crate::tune::Tuning;
-use crate::{device, files};
+use crate::{device, files, llama};
 
 pub const MODEL_HELP: &str =
     "A catalogue name, a .gguf file, owner/repo[:quant], or a safetensors folder";
@@ -73,6 +73,8 @@ pub struct EngineFlags {
     /// Also use the devices of these machines, which run `longwick node`
     #[arg(long, value_name = "HOST:PORT", value_delimiter = ',', help_heading = "Placement")]
     rpc: Vec<String>,
+    #[command(flatten)]
+    modules: BackendModules,
 
     /// CPU threads [default: one for each physical core, or as tuned]
     #[arg(long, short = 't', value_name = "N", value_parser = count(1, 512), help_heading = "Computing")]
@@ -110,6 +112,20 @@ pub struct EngineFlags {
     /// Cap on the cache's size; 0 turns it off [default: 20GB, or a quarter of the free disk if less]
     #[arg(long, value_name = "SIZE", value_parser = size, help_heading = "Prompt cache")]
     cache_size: Option<u64>,
+}
+
+#[derive(Args)]
+pub struct BackendModules {
+    /// A ggml back end to load, whose devices are then used. It runs as you, so it must be one that you trust
+    #[arg(long, value_name = "FILE", help_heading = "Placement")]
+    backend_module: Vec<PathBuf>,
+}
+
+impl BackendModules {
+    /// Loads them into this process, and returns the paths by which a worker can do so too.
+    pub fn load(&self) -> Result<Vec<PathBuf>> {
+        self.backend_module.iter().map(|file| Ok(llama::load_module(file)?.path)).collect()
+    }
 }
 
 #[derive(Args)]
@@ -178,6 +194,7 @@ impl EngineFlags {
             "the file given to --chat-template is empty"
         );
 
+        let backend_modules = self.modules.load()?;
         let library = Library::open(paths)?;
         let Resolved { name, weights, sampling } = library.resolve(model)?;
         let tuning =
@@ -201,6 +218,7 @@ impl EngineFlags {
             gpu_layers: self.gpu_layers.last().and_then(|layers| layers.0),
             cpu_moe_layers: self.n_cpu_moe,
             tensor_split: shares.clone(),
+            backend_modules,
             nodes: self.rpc.clone(),
             gpu_memory_utilization: self.gpu_memory_utilization,
             kv_budget_bytes: self.kv_budget,
@@ -254,6 +272,7 @@ impl EngineFlags {
             rope_scaling: self.rope_scaling,
             rope_scale: self.rope_scale,
             rollback: 0,
+            keeps_kv_in_ram: false,
         })
     }
 

@@ -59,7 +59,7 @@ enum Command {
     /// Find the fastest settings for a model on this machine, for `serve` to use
     Tune(tune::Args),
     /// Report devices, drivers and this build's abilities
-    Doctor,
+    Doctor(doctor::Args),
     /// Lend this machine's devices to a server elsewhere
     Node(node::Args),
     /// Print the completions for a shell
@@ -111,7 +111,7 @@ fn run(command: Command) -> Result<()> {
         Command::Tune(args) => tune::run(&args, &paths),
         Command::Completions { shell } => manual::completions(shell),
         Command::Manual { folder } => manual::write_pages(&folder),
-        Command::Doctor => doctor::run(&paths),
+        Command::Doctor(args) => doctor::run(&args, &paths),
         Command::Node(args) => node::run(&args),
         Command::Worker => crate::engine::worker::run(),
     }

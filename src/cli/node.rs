@@ -5,6 +5,7 @@ use std::net::{Ipv4Addr, SocketAddrV4};
 use anyhow::Result;
 use tracing::{info, warn};
 
+use super::flags::BackendModules;
 use super::values::count;
 use crate::{device, llama};
 
@@ -18,9 +19,12 @@ pub struct Args {
     /// CPU threads [default: one for each physical core]
     #[arg(long, short = 't', value_name = "N", value_parser = count(1, 512))]
     threads: Option<usize>,
+    #[command(flatten)]
+    modules: BackendModules,
 }
 
 pub fn run(args: &Args) -> Result<()> {
+    args.modules.load()?;
     let address = SocketAddrV4::new(args.host, args.port);
     if args.host.is_loopback() {
         info!(

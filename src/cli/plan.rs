@@ -138,6 +138,7 @@ fn json_report(name: &str, plan: &Plan, kv_type: KvType, usage: &[DeviceUsage]) 
         "draft_bytes": total(usage, |device| device.draft_bytes),
         "fixed_state_bytes": total(usage, |device| device.fixed_state_bytes),
         "kv_bytes_per_token": plan.kv_bytes_per_token()?,
+        "weights_read_per_token": plan.weights_read().collect::<Value>(),
         "max_ctx_tokens": plan.max_context(kv_type),
         "trained_ctx_tokens": plan.trained_context(),
         "layers": plan.layers(),

@@ -12,8 +12,8 @@ use crate::protocol::HOST;
 const HAS_METAL: bool =
     cfg!(any(feature = "metal", all(target_os = "macos", target_arch = "aarch64")));
 
-/// Those in this build.
-pub fn back_ends() -> Vec<&'static str> {
+/// Those in this build, and those loaded as modules.
+pub fn back_ends() -> Vec<String> {
     let all = [
         ("CPU", true),
         ("RPC", true),
@@ -21,7 +21,8 @@ pub fn back_ends() -> Vec<&'static str> {
         ("Vulkan", cfg!(feature = "vulkan")),
         ("Metal", HAS_METAL),
     ];
-    all.into_iter().filter_map(|(name, is_built)| is_built.then_some(name)).collect()
+    let built = all.into_iter().filter(|(_, is_built)| *is_built).map(|(name, _)| name.to_owned());
+    built.chain(llama::modules().into_iter().map(|module| module.name)).collect()
 }
 
 #[derive(Debug, Clone, Copy)]
@@ -133,7 +134,9 @@ pub fn nvidia() -> Option<Nvidia> {
 
 /// Why nothing is offloaded although it could be, if that is so. For when ggml has no GPU.
 pub fn unused_gpu_warning() -> Option<String> {
-    let built_for_gpu = HAS_METAL || cfg!(any(feature = "cuda", feature = "vulkan"));
+    let built_for_gpu = HAS_METAL
+        || cfg!(any(feature = "cuda", feature = "vulkan"))
+        || !llama::modules().is_empty();
     match nvidia().and_then(|nvidia| nvidia.cards.into_iter().next()) {
         Some(card) if !built_for_gpu => Some(format!(
             "everything runs on the CPU, because this build cannot use the {}; use the CUDA build, or rebuild with `--features cuda`",

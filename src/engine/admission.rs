@@ -13,6 +13,9 @@ const HEADROOM: usize = 256;
 
 impl Engine {
     pub(super) fn admit(&mut self) {
+        if self.running.is_empty() && !self.waiting.is_empty() {
+            self.memory.slots.return_to_cards();
+        }
         while !self.is_full && self.running.len() < self.info.parallel {
             let Some(at) = self.next_in_line() else { return };
             let mut sequence = self.waiting.remove(at);

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use anyhow::Result;
+use anyhow::{Context as _, Result};
 use bytesize::ByteSize;
 use tracing::{info, warn};
 
@@ -11,7 +11,7 @@ use super::embedding::Embeddings;
 use super::memory::Memory;
 use super::sequence::SpecialTokens;
 use crate::cache::PromptCache;
-use crate::kv::{Budget, Models, Plan, Slots};
+use crate::kv::{Budget, Models, Patience, Plan, Slots};
 use crate::llama::{Model, Reading};
 use crate::protocol::{DeviceUsage, HOST, ModelInfo, Settings, Speculate};
 use crate::speculate::Speculator;
@@ -24,7 +24,19 @@ const CPU_PREFILL_BESIDE_DECODE: usize = 128;
 pub struct Crowded;
 
 impl Engine {
+    /// The model is warm when this returns. If another program takes memory between the plan and
+    /// the allocation, it plans again.
     pub fn load(settings: &Settings) -> Result<Self> {
+        let mut patience = Patience::default();
+        loop {
+            match Self::plan_and_load(settings) {
+                Err(error) if patience.waits_after(&error) => {}
+                loaded => return loaded,
+            }
+        }
+    }
+
+    fn plan_and_load(settings: &Settings) -> Result<Self> {
         let plan = Plan::new(settings, Budget::here(settings)?)?;
         if settings.neighbours_bytes.is_some() && !plan.is_whole() {
             return Err(Crowded.into());
@@ -56,12 +68,18 @@ impl Engine {
         });
         let models = models?;
         let model = Arc::clone(&models.target);
-        let slots = Slots::new(
+        let mut slots = Slots::new(
             Arc::clone(&model),
             settings.compute.clone(),
             settings.kv_reserve.max(long_rope_cells.unwrap_or(0)),
             most,
         )?;
+        let mut embeddings = Embeddings::new(Arc::clone(&model), settings.compute.clone());
+        match model.generates() {
+            true => slots.context_mut().warm_up(placement.gpu_layers > 0),
+            false => embeddings.warm_up(),
+        }
+        .context("the model cannot compute a first step")?;
         let speculator = match settings.speculation.mode {
             Speculate::Off => None,
             _ if !model.generates() => None,
@@ -111,10 +129,11 @@ impl Engine {
                 _ => settings.compute.ubatch_size,
             },
             memory: Memory::new(slots, most.sequences, cache?.map(Arc::new)),
-            embeddings: Embeddings::new(Arc::clone(&model), settings.compute.clone()),
+            embeddings,
             waiting: Vec::new(),
             running: Vec::new(),
             is_full: false,
+            step_patience: Patience::default(),
             prefilled_tokens: 0,
             generated_tokens: 0,
             speculator,

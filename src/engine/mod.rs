@@ -23,7 +23,7 @@ use self::memory::Memory;
 pub use self::sampler::likeliest;
 pub use self::sequence::Job;
 use self::sequence::{Sequence, SpecialTokens};
-use crate::kv::SlotId;
+use crate::kv::{Patience, SlotId};
 use crate::llama::Model;
 use crate::protocol::{
     DeviceUsage, Error, ErrorKind, Event, FinishReason, Ledger, ModelInfo, RequestId,
@@ -46,6 +46,8 @@ pub struct Engine {
     running: Vec<(SlotId, Sequence)>,
     /// The next in line did not fit, and will not until something leaves.
     is_full: bool,
+    /// With steps that are refused memory, since the last reply ended.
+    step_patience: Patience,
     events: Vec<(RequestId, Event)>,
     logs_requests: bool,
     /// Since the start.
@@ -175,6 +177,7 @@ impl Engine {
         let (slot, mut sequence) = self.stop_running(at);
         self.memory.release(slot, &mut sequence);
         self.is_full = false;
+        self.step_patience = Patience::default();
         sequence
     }
 

@@ -9,7 +9,7 @@ use super::Engine;
 use super::scheduler::{self, Demand, Limits};
 use super::sequence::{Sequence, Step};
 use crate::kv::SlotId;
-use crate::llama::Context;
+use crate::llama::{Context, OutOfMemory};
 use crate::protocol::{Error, ErrorKind, Event, FinishReason, Token, millis};
 use crate::speculate::{self, Ask};
 
@@ -195,15 +195,27 @@ impl Engine {
         ending.transpose()
     }
 
+    /// The sequences of a failed step have lost their state. If it only lacked memory, they queue
+    /// again, and resume from what the store has of them.
     fn fail_step(&mut self, parts: &[Part], error: &anyhow::Error) {
+        parts.iter().for_each(|part| self.memory.clear(self.running[part.at].0));
+        if error.is::<OutOfMemory>() {
+            self.memory.slots.renew_context();
+        }
+        if self.step_patience.waits_after(error) {
+            for part in parts.iter().rev() {
+                let (slot, mut sequence) = self.stop_running(part.at);
+                self.memory.slots.set_reserved(slot, None);
+                sequence.usage.figures.times_parked += 1;
+                self.waiting.insert(0, sequence);
+            }
+            self.is_full = false;
+            return;
+        }
         tracing::error!("a decode step failed: {error}");
-        let failed: Vec<_> = parts
-            .iter()
-            .map(|part| (self.running[part.at].0, self.running[part.at].1.job.id))
-            .collect();
-        failed.iter().for_each(|&(slot, _)| self.memory.clear(slot));
+        let failed: Vec<_> = parts.iter().map(|part| self.running[part.at].1.job.id).collect();
         let error =
             Error::new(ErrorKind::Internal, format!("the model could not compute a step: {error}"));
-        failed.into_iter().for_each(|(_, id)| self.fail(id, error.clone()));
+        failed.into_iter().for_each(|id| self.fail(id, error.clone()));
     }
 }

@@ -1,19 +1,18 @@
 //! Elastic KV: the context starts small, grows as sequences need, and shrinks again.
 //!
-//! llama.cpp cannot resize a context, so a resize copies the sequences out, frees the context,
-//! makes another and copies them back. Nothing is recomputed.
+//! If another program has taken a card's memory, other sequences give way first. Only for a sequence
+//! that is alone does the KV move to RAM, and it moves back once the card has room.
 
 use std::sync::Arc;
 use std::time::Instant;
 
 use anyhow::{Context as _, Result, bail};
-use bytesize::ByteSize;
-use tracing::{debug, warn};
+use tracing::warn;
 
+use super::resize::{Allocation, Footprint};
 use super::slots::{Slot, SlotId, Slots};
-use crate::device;
 use crate::llama::{Context, Layout, Model, Shape};
-use crate::protocol::{Compute, HOST, common_prefix, millis};
+use crate::protocol::Compute;
 
 /// The shape that serves one request of `cells` tokens. Sequence slots that are free come at once.
 pub(super) fn first_shape(model: &Model, cells: usize, parallel: usize) -> Shape {
@@ -38,7 +37,8 @@ impl Slots {
             last_used: Instant::now(),
         };
         let slots = std::iter::repeat_with(empty).take(most.sequences).collect();
-        Ok(Self { model, compute, context: Some(context), slots, least, most })
+        let footprint = Footprint::of(&context);
+        Ok(Self { model, compute, context: Some(context), footprint, slots, least, most })
     }
 
     /// An empty slot that no request has, after adding slots if that is needed and possible.
@@ -48,7 +48,7 @@ impl Slots {
         let shape = self.context().shape();
         if id >= shape.sequences {
             let sequences = (shape.sequences * 2).min(self.most.sequences);
-            self.grow_to(Shape { sequences, ..shape }).ok()?;
+            self.grow_to(&[Shape { sequences, ..shape }], false).ok()?;
         }
         Some(id)
     }
@@ -67,9 +67,17 @@ impl Slots {
             cells: cells.next_multiple_of(Shape::CELL_STEP).min(self.most.cells),
             ..shape
         };
-        let (roomy, tight) = (with(needed + needed / 2), with(needed));
-        self.grow_to(roomy)
-            .or_else(|error| if tight == roomy { Err(error) } else { self.grow_to(tight) })
+        let in_use = |slot: &&Slot| slot.reserved.is_some() || !slot.tokens.is_empty();
+        let is_alone = self.slots.iter().filter(in_use).count() == 1;
+        self.grow_to(&[with(needed + needed / 2), with(needed)], is_alone)
+    }
+
+    /// Moves KV that had to leave the cards back onto them, if they have room by now.
+    pub fn return_to_cards(&mut self) {
+        let back = Allocation { shape: self.context().shape(), is_in_ram: false };
+        if self.compute.keeps_kv_in_ram {
+            _ = self.resize(&[back], false);
+        }
     }
 
     /// A fork shares rows, but needs cells for a window of its own. Without them it starts empty.
@@ -87,7 +95,7 @@ impl Slots {
             sequences: self.occupied().last().map_or(0, |id| id + 1).max(self.least.sequences),
         };
         if shape != self.context().shape()
-            && let Err(error) = self.resize(shape)
+            && let Err(error) = self.resize(&self.allocations(&[shape], false), false)
         {
             warn!("cannot shrink the KV cache: {error}");
         }
@@ -117,62 +125,22 @@ impl Slots {
         }
     }
 
-    fn grow_to(&mut self, shape: Shape) -> Result<()> {
-        self.check_free_memory(shape).and_then(|()| self.resize(shape)).inspect_err(|error| {
-            warn!(
-                "the KV cache cannot grow to {} tokens in {} slots: {error}",
-                shape.cells, shape.sequences
-            );
-        })
+    /// To the first of `shapes` that there is memory for. `is_last_resort` says that nothing else
+    /// can give way, so that a request fails if this does.
+    fn grow_to(&mut self, shapes: &[Shape], is_last_resort: bool) -> Result<()> {
+        let Shape { cells, sequences } = shapes[shapes.len() - 1];
+        self.resize(&self.allocations(shapes, is_last_resort), is_last_resort).inspect_err(
+            |error| {
+                warn!("the KV cache cannot grow to {cells} tokens in {sequences} slots: {error}");
+            },
+        )
     }
 
-    /// RAM is overcommitted, so an allocation that succeeds may still get the process killed.
-    fn check_free_memory(&self, shape: Shape) -> Result<()> {
-        let now = self.context().shape();
-        let scaled = |bytes: u64, to: usize, from: usize| bytes * (to - from) as u64 / from as u64;
-        let usage = self.context().usage();
-        let copy: u64 = usage.iter().map(|device| device.kv_bytes).sum();
-        for device in &usage {
-            let more = scaled(device.kv_bytes - device.fixed_state_bytes, shape.cells, now.cells)
-                + scaled(device.fixed_state_bytes, shape.sequences, now.sequences)
-                + if device.name == HOST { copy } else { 0 };
-            if let Some(free) = device::free_bytes(&device.name).filter(|&free| free < more) {
-                let (more, free) = (ByteSize(more), ByteSize(free));
-                bail!("it needs {more} more on {}, where only {free} is free now", device.name);
-            }
-        }
-        Ok(())
-    }
-
-    /// On failure the old shape is kept, with its sequences.
-    fn resize(&mut self, shape: Shape) -> Result<()> {
-        let started = Instant::now();
-        let ids: Vec<_> = self.occupied().collect();
-        let mut saved = Vec::new();
-        for (earlier, &id) in ids.iter().enumerate() {
-            // Rows that sequences have in common are copied once, and shared again afterwards.
-            let common =
-                |&other: &SlotId| (common_prefix(&self[other].tokens, &self[id].tokens), other);
-            let (shared, donor) = ids[..earlier].iter().map(common).max().unwrap_or((0, id));
-            saved.push((id, donor, self.snapshot(id, shared)));
-        }
-
-        let old = self.context().shape();
-        self.context = None;
-        let made =
-            Context::new(&self.model, &self.compute, shape).map(|new| self.context = Some(new));
-        if made.is_err() {
-            let again = Context::new(&self.model, &self.compute, old);
-            self.context = Some(again.expect("the memory that the KV cache just had is gone"));
-        }
-
-        for (id, donor, snapshot) in saved {
-            let tokens = std::mem::take(&mut self.slots[id].tokens);
-            self.context_mut().share_rows(donor, id, snapshot.rows.start);
-            self.slots[id].tokens.extend(&tokens[..snapshot.rows.start]);
-            self.restore(id, &tokens, &snapshot).expect("a sequence fits the context sized for it");
-        }
-        debug!("resized KV from {old:?} to {shape:?} in {:.0} ms", millis(started.elapsed()));
-        made
+    /// Each shape on the cards, and then in RAM if the KV is there already or may go there.
+    fn allocations(&self, shapes: &[Shape], may_leave_cards: bool) -> Vec<Allocation> {
+        let may_be_in_ram =
+            self.compute.keeps_kv_in_ram || (may_leave_cards && self.footprint.is_on_cards());
+        let placed = |is_in_ram| shapes.iter().map(move |&shape| Allocation { shape, is_in_ram });
+        placed(false).chain(placed(true).filter(|_| may_be_in_ram)).collect()
     }
 }

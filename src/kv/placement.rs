@@ -18,8 +18,9 @@ pub struct Budget {
 }
 
 impl Budget {
-    /// This machine as it is now, with the nodes in `settings`.
+    /// This machine as it is now, with the modules and the nodes in `settings`.
     pub fn here(settings: &Settings) -> Result<Self> {
+        settings.backend_modules.iter().try_for_each(|file| llama::load_module(file).map(drop))?;
         settings.nodes.iter().try_for_each(|node| llama::add_node(node))?;
         Ok(Self::with(llama::gpus(), settings))
     }

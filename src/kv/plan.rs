@@ -151,6 +151,12 @@ impl Plan {
         Ok(Rates::of(&usage, self.single_shape(self.context_tokens)).per_token)
     }
 
+    /// The bytes of weights that decoding one token reads, on each device.
+    pub fn weights_read(&self) -> impl Iterator<Item = (String, u64)> {
+        let devices = self.sketch.models.target.weights_read().into_iter();
+        devices.map(|device| (device.name, device.weights_bytes))
+    }
+
     pub fn kv_budget_bytes(&self) -> Result<u64> {
         Ok(kv_bytes(&self.sketch.usage(&self.settings.compute, self.most)?))
     }

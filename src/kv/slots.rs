@@ -10,6 +10,7 @@ use std::time::Instant;
 
 use anyhow::Result;
 
+use super::resize::Footprint;
 use crate::llama::{Batch, Context, Layout, Model, Shape};
 use crate::protocol::{Compute, Token, common_prefix};
 
@@ -62,6 +63,8 @@ pub struct Slots {
     pub(super) compute: Compute,
     /// `None` only while it is being replaced.
     pub(super) context: Option<Context>,
+    /// Of the latest context whose KV lay with its layers.
+    pub(super) footprint: Footprint,
     pub(super) slots: Vec<Slot>,
     /// The context stays between these two shapes.
     pub(super) least: Shape,

@@ -1,6 +1,6 @@
 //! Process-wide state of llama.cpp: its start-up, its log and its devices.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::ffi::{CStr, c_char, c_void};
 use std::path::PathBuf;
 use std::sync::{LazyLock, OnceLock};
@@ -15,7 +15,13 @@ thread_local! {
     /// The model file that this thread opened last.
     pub(super) static MODEL_FILE: RefCell<Option<PathBuf>> = const { RefCell::new(None) };
     static FIRST_ERROR: RefCell<Option<String>> = const { RefCell::new(None) };
+    static WAS_REFUSED_MEMORY: Cell<bool> = const { Cell::new(false) };
 }
+
+/// A device refused an allocation. The same call may work later, when another program gives way.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct OutOfMemory(String);
 
 pub(super) fn backend() -> &'static LlamaBackend {
     static BACKEND: LazyLock<LlamaBackend> = LazyLock::new(|| {
@@ -36,6 +42,9 @@ unsafe extern "C" fn log(level: sys::ggml_log_level, text: *const c_char, _: *mu
             tracing::error!("{text}");
         }
         FIRST_ERROR.with_borrow_mut(|first| _ = first.get_or_insert_with(|| text.to_owned()));
+        if text.contains("failed to allocate") || text.contains("unable to allocate") {
+            WAS_REFUSED_MEMORY.set(true);
+        }
     }
     if text.len() > 1 {
         tracing::debug!("llama.cpp: {text}");
@@ -46,10 +55,12 @@ unsafe extern "C" fn log(level: sys::ggml_log_level, text: *const c_char, _: *mu
 pub(super) fn explained<T>(call: impl FnOnce() -> Option<T>) -> anyhow::Result<T> {
     backend();
     FIRST_ERROR.set(None);
+    WAS_REFUSED_MEMORY.set(false);
     call().ok_or_else(|| {
         let line = FIRST_ERROR.take().unwrap_or_else(|| "llama.cpp gave no reason".into());
         let without_function = line.split_once(": ").filter(|(name, _)| !name.contains(' '));
-        anyhow::anyhow!("{}", without_function.map_or(&*line, |(_, reason)| reason))
+        let reason = without_function.map_or(&*line, |(_, reason)| reason).to_owned();
+        if WAS_REFUSED_MEMORY.get() { OutOfMemory(reason).into() } else { anyhow::anyhow!(reason) }
     })
 }
 

@@ -141,6 +141,21 @@ impl Context {
         Ok(())
     }
 
+    /// Runs steps of the usual widths on the empty context, and leaves it empty. That pages the
+    /// weights in, and has a GPU load its kernels, which differ for a prompt, a draft and a token.
+    pub fn warm_up(&mut self, is_on_gpu: bool) -> Result<()> {
+        let widths: &[usize] = if is_on_gpu { &[128, 4, 1] } else { &[1] };
+        for &width in widths {
+            // Different tokens, so that a mixture uses many of its experts.
+            let tokens = (0..width.min(self.pass_limit())).map(|at| at * 37 % self.vocab_size());
+            let mut batch = Batch::default();
+            batch.add(0, 0, &tokens.map(|token| token as Token).collect::<Vec<_>>(), 1);
+            self.decode(&mut batch)?;
+            self.clear(0);
+        }
+        Ok(())
+    }
+
     /// The logits after the token at `index` in the last batch, which must have asked for them.
     pub fn logits(&self, index: usize) -> &[f32] {
         // SAFETY: the handle is alive.
@@ -181,6 +196,7 @@ pub(super) fn params(compute: &Compute, shape: Shape) -> sys::llama_context_para
             Some(RopeScaling::Yarn) => sys::LLAMA_ROPE_SCALING_TYPE_YARN,
         },
         rope_freq_scale: compute.rope_scale.map_or(0.0, f32::recip),
+        offload_kqv: !compute.keeps_kv_in_ram,
         kv_unified: true,
         swa_full: false,
         no_perf: true,

@@ -12,7 +12,7 @@ use llama_cpp_sys_2 as sys;
 use serde::Serialize;
 
 use super::backend::backend;
-use super::shim;
+use super::{modules, shim};
 
 /// A device that layers can be offloaded to.
 #[derive(Debug, Clone, Serialize)]
@@ -41,12 +41,19 @@ fn describe(device: LlamaBackendDevice) -> Gpu {
 }
 
 /// The devices to use, in layer order: nodes first, so that the output stays on this machine.
-/// An integrated GPU counts only where there is no card, and a card once, under its first back end.
+/// The local ones are of one back end and kind: a module's before the build's, and cards before an
+/// integrated GPU. So a card that two back ends offer counts once.
 pub fn gpus() -> Vec<Gpu> {
     let (remote, local): (Vec<_>, Vec<_>) =
         devices().into_iter().partition(|device| device.backend == "RPC");
-    let first = |kind| local.iter().find(|device| device.device_type == kind).cloned();
-    let best = first(Type::Gpu).or_else(|| first(Type::IntegratedGpu));
+    let modules = modules();
+    let is_built_in =
+        |device: &LlamaBackendDevice| modules.iter().all(|module| module.name != device.backend);
+    let best = local
+        .iter()
+        .filter(|device| matches!(device.device_type, Type::Gpu | Type::IntegratedGpu))
+        .min_by_key(|device| (is_built_in(device), device.device_type != Type::Gpu))
+        .cloned();
     let like_best = |device: &LlamaBackendDevice| {
         best.as_ref().is_some_and(|best| {
             (&best.backend, best.device_type) == (&device.backend, device.device_type)

@@ -6,12 +6,14 @@
 #![allow(unsafe_code)]
 
 mod backend;
+mod bandwidth;
 mod context;
 mod devices;
 mod embedder;
 mod grammar;
 mod head;
 mod model;
+mod modules;
 mod quantize;
 mod shim;
 mod state;
@@ -19,13 +21,15 @@ mod template;
 mod usage;
 mod vocab;
 
-pub use backend::{BINDINGS_VERSION, features, on_abort};
+pub use backend::{BINDINGS_VERSION, OutOfMemory, features, on_abort};
+pub use bandwidth::measure_bandwidth;
 pub use context::{Batch, Context, Shape};
 pub use devices::{Gpu, add_node, free_bytes, gpus, imagine_gpu, serve_node};
 pub use embedder::Embedder;
 pub use grammar::Grammar;
 pub use head::Head;
 pub use model::{Model, Placement, Reading};
+pub use modules::{load_module, modules};
 pub use quantize::quantize;
 pub use state::Layout;
 pub use template::{Parsed, Parser, Rendered, Template};

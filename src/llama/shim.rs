@@ -63,6 +63,7 @@ unsafe extern "C" {
     pub fn lw_memory_layout(context: *const llama_context) -> i32;
     pub fn lw_short_rope_cells(model: *const llama_model) -> u32;
     pub fn lw_memory_usage(context: *const llama_context, report: UsageReport, target: *mut c_void);
+    pub fn lw_weights_read(model: *const llama_model, report: UsageReport, target: *mut c_void);
     pub fn lw_rows_used(context: *const llama_context) -> u32;
     pub fn lw_rows_share(context: *mut llama_context, from: i32, to: i32, end: i32);
     pub fn lw_rows_truncate(context: *mut llama_context, sequence: i32, end: i32);
@@ -93,6 +94,8 @@ unsafe extern "C" {
         device_count: usize,
         devices: *mut *mut ggml_backend_device,
     );
+
+    pub fn lw_bandwidth(device: *mut ggml_backend_device, bytes: usize, threads: i32) -> f64;
 
     pub fn lw_threads(count: i32) -> *mut ggml_threadpool;
 

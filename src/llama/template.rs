@@ -26,7 +26,6 @@ unsafe impl Sync for Parser {}
 #[derive(Debug, Default, Deserialize)]
 pub struct Abilities {
     pub source: String,
-    pub calls_tools: bool,
     /// It uses the variable `reasoning_effort`.
     pub reads_effort: bool,
     /// It prints the date or the time.
@@ -83,6 +82,14 @@ impl Template {
             shim::lw_template_render(self.handle.as_ptr(), request.as_ptr(), reply, target)
         });
         Ok(serde_json::from_str(&answer?)?)
+    }
+}
+
+impl Rendered {
+    /// What begins reasoning and what usually ends it, if the format has such tags.
+    pub fn thinking_tags(&self) -> Option<(&str, &str)> {
+        let end = self.thinking_ends.first().filter(|_| !self.thinking_start.is_empty())?;
+        Some((&self.thinking_start, end))
     }
 }
 

@@ -3,7 +3,7 @@
 use std::ffi::{CStr, c_char, c_void};
 
 use super::context::Handle;
-use super::{Context, Layout, shim};
+use super::{Context, Layout, Model, shim};
 use crate::protocol::{DeviceUsage, HOST};
 
 impl Context {
@@ -21,6 +21,16 @@ impl Context {
         }
         devices.retain(|device| device.total_bytes() > 0);
         devices[1..].sort_by(|a, b| a.name.cmp(&b.name));
+        devices
+    }
+}
+
+impl Model {
+    /// As `weights_bytes`, what decoding one token reads on each device.
+    pub fn weights_read(&self) -> Vec<DeviceUsage> {
+        let mut devices = Vec::new();
+        // SAFETY: the model is alive, and `add` gets the vector that it expects.
+        unsafe { shim::lw_weights_read(self.as_ptr(), add, (&raw mut devices).cast()) };
         devices
     }
 }
@@ -44,7 +54,7 @@ unsafe extern "C" fn add(
     rows: usize,
     compute: usize,
 ) {
-    // SAFETY: `target` is the vector in `usage`, and `device` is null or a C string.
+    // SAFETY: `target` is its caller's vector, and `device` is null or a C string.
     let (devices, name) = unsafe {
         let name =
             if device.is_null() { HOST.into() } else { CStr::from_ptr(device).to_string_lossy() };

@@ -84,14 +84,22 @@ fn append(repo: &Repo, commit: &str, file: &RemoteFile, mut partial: &File) -> R
 }
 
 fn matches_hash(path: &Path, file: &RemoteFile) -> Result<bool> {
-    let content = files::map(path)?;
+    let content = File::open(path)?;
     let hash = match file.lfs {
-        Some(_) => hex::encode(Sha256::digest(&content)),
-        None => hex::encode(
-            Sha1::new_with_prefix(format!("blob {}\0", content.len()))
-                .chain_update(&content)
-                .finalize(),
-        ),
+        Some(_) => digest(Sha256::new(), content)?,
+        None => {
+            let header = format!("blob {}\0", content.metadata()?.len());
+            digest(Sha1::new_with_prefix(header), content)?
+        }
     };
     Ok(hash.eq_ignore_ascii_case(file.hash()))
+}
+
+/// A piece at a time, since a file may be larger than the RAM.
+fn digest(mut hasher: impl Digest, mut content: File) -> io::Result<String> {
+    let mut piece = vec![0; 1 << 20];
+    while let read @ 1.. = content.read(&mut piece)? {
+        hasher.update(&piece[..read]);
+    }
+    Ok(hex::encode(hasher.finalize()))
 }

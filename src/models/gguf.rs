@@ -25,7 +25,7 @@ pub struct Tensor<'a> {
     pub name: String,
     /// Outermost first, as in safetensors.
     pub shape: Vec<usize>,
-    pub row: Box<dyn Fn(usize) -> Vec<f32> + 'a>,
+    pub row: Box<dyn Fn(usize) -> io::Result<Vec<f32>> + 'a>,
 }
 
 impl Tensor<'_> {
@@ -48,7 +48,7 @@ impl Tensor<'_> {
 
     fn write_data(&self, out: &mut impl Write) -> io::Result<()> {
         for index in 0..self.values() / self.width() {
-            let row = (self.row)(index);
+            let row = (self.row)(index)?;
             let bytes: Vec<u8> = if self.is_half() {
                 let halves = Vec::<f16>::from_f32_slice(&row);
                 if !halves.iter().all(|half| half.is_finite()) {

@@ -18,6 +18,8 @@ pub struct Settings {
     pub gpu_layers: Option<u32>,
     pub cpu_moe_layers: Option<u32>,
     pub tensor_split: Vec<f32>,
+    /// Back ends to load, by absolute paths.
+    pub backend_modules: Vec<PathBuf>,
     /// `HOST:PORT` of each node that lends its devices.
     pub nodes: Vec<String>,
     pub gpu_memory_utilization: f64,
@@ -89,6 +91,8 @@ pub struct Compute {
     pub rope_scale: Option<f32>,
     /// How many tokens recurrent state can be taken back by.
     pub rollback: usize,
+    /// The KV lies in RAM, even that of layers on a GPU.
+    pub keeps_kv_in_ram: bool,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, ValueEnum)]

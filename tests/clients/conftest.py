@@ -18,7 +18,7 @@ def serving(folders: pytest.TempPathFactory, *arguments: str) -> Iterator[str]:
     """The README's own command, with a fresh prompt cache. Gives the server's address."""
     cache = f"--cache-dir={folders.mktemp('cache')}"
     command = [str(ROOT / "scripts/run"), "serve", "--port=0", cache, *arguments]
-    environment = os.environ | {"LONGWICK_HOME": str(ROOT / "target/tmp/smollm2")}
+    environment = os.environ | {"LONGWICK_HOME": str(ROOT / "target/tmp/models")}
     with subprocess.Popen(command, env=environment, stderr=subprocess.PIPE, text=True) as server:
         assert server.stderr
         log = ""

@@ -3,15 +3,6 @@
 use crate::support::tools::*;
 use crate::support::*;
 
-fn say(role: &str, text: &str) -> Value {
-    json!({"role": role, "content": text})
-}
-
-/// All of a reply is in the cache but its last token, which was never computed.
-fn all_of(reply: &Value) -> u64 {
-    number(&reply["usage"]["total_tokens"]) - 1
-}
-
 #[test]
 fn the_billing_header_stays_out_of_the_prompt() {
     let home = Home::with(&Tiny::thin());

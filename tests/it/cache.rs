@@ -5,6 +5,16 @@ use std::os::unix::fs::PermissionsExt;
 
 use crate::support::*;
 
+on_each_machine!(
+    after_a_restart_every_family_reuses_what_chats_share,
+    a_live_sequence_is_reused_with_the_disk_off,
+    a_short_live_hit_does_not_hide_a_longer_stored_one,
+    twenty_turns_store_and_write_little_more_than_the_final_kv,
+    concurrent_requests_compute_a_common_prefix_once,
+    a_prefill_that_is_cancelled_or_stopped_keeps_its_progress,
+    a_stored_cache_of_format_1_opens_whole,
+);
+
 /// `<|im_start|>assistant\n`, before which a model with checkpoints resumes a repeated prompt.
 const OPENING: u64 = 11;
 
@@ -13,12 +23,11 @@ fn system_tokens(length: u64) -> u64 {
     length + "<system\n>\n<user\n".len() as u64
 }
 
-#[test]
-fn after_a_restart_every_family_reuses_what_chats_share() {
+fn after_a_restart_every_family_reuses_what_chats_share(machine: Machine) {
     let [system, first, second, other] =
         [(1, 300), (2, 200), (3, 150), (4, 90)].map(|(seed, length)| letters(seed, length));
     for family in Family::MEMORIES {
-        let home = Home::of(family);
+        let home = machine.of(family);
         let after_restart = |turns: &[&str]| {
             let (server, request) = (home.serve(""), chat(turns, 20));
             let reply = server.post(CHAT, &request);
@@ -50,10 +59,9 @@ fn after_a_restart_every_family_reuses_what_chats_share() {
     }
 }
 
-#[test]
-fn a_live_sequence_is_reused_with_the_disk_off() {
+fn a_live_sequence_is_reused_with_the_disk_off(machine: Machine) {
     for family in Family::MEMORIES {
-        let home = Home::of(family);
+        let home = machine.of(family);
         let server = home.serve("--cache-size 0");
         let first = server.post(CHAT, &chat(&["sys", &letters(0, 300)], 10));
         let request = chat(&["sys", &letters(0, 300), content(&first), "more"], 10);
@@ -65,9 +73,8 @@ fn a_live_sequence_is_reused_with_the_disk_off() {
     }
 }
 
-#[test]
-fn a_short_live_hit_does_not_hide_a_longer_stored_one() {
-    let home = Home::of(Family::Plain);
+fn a_short_live_hit_does_not_hide_a_longer_stored_one(machine: Machine) {
+    let home = machine.of(Family::Plain);
     let server = home.serve("--parallel 1");
     let long = chat(&[&letters(0, 100), &letters(1, 600)], 1);
     server.post(CHAT, &long);
@@ -76,9 +83,8 @@ fn a_short_live_hit_does_not_hide_a_longer_stored_one() {
     assert_eq!(cached(&again), prompt_tokens(&again) - 1);
 }
 
-#[test]
-fn twenty_turns_store_and_write_little_more_than_the_final_kv() {
-    let home = Home::of(Family::Plain);
+fn twenty_turns_store_and_write_little_more_than_the_final_kv(machine: Machine) {
+    let home = machine.of(Family::Plain);
     let server = home.serve("");
     let (mut turns, mut kv_bytes) = (vec![letters(100, 200)], 0);
     for turn in 0..20 {
@@ -117,10 +123,9 @@ fn other_weights_under_the_same_name_or_other_settings_reuse_nothing() {
     assert!(!reused(""));
 }
 
-#[test]
-fn concurrent_requests_compute_a_common_prefix_once() {
+fn concurrent_requests_compute_a_common_prefix_once(machine: Machine) {
     for family in Family::MEMORIES {
-        let home = Home::of(family);
+        let home = machine.of(family);
         let server = home.serve("");
         let request = |seed| chat(&[&letters(99, 1500), &letters(seed, 20)], 4);
         let replies = at_once(0..4, |seed| server.post(CHAT, &request(seed)));
@@ -130,10 +135,9 @@ fn concurrent_requests_compute_a_common_prefix_once() {
     }
 }
 
-#[test]
-fn a_prefill_that_is_cancelled_or_stopped_keeps_its_progress() {
+fn a_prefill_that_is_cancelled_or_stopped_keeps_its_progress(machine: Machine) {
     for family in [Family::Plain, Family::Hybrid] {
-        let home = Home::of(family);
+        let home = machine.of(family);
         let request = chat(&["", &letters(0, 30_000)], 1);
         let mut reached = 0;
         for stops_server in [false, true, false] {
@@ -211,9 +215,8 @@ fn two_servers_share_one_cap_and_a_common_system_prompt_outlives_single_chats() 
 }
 
 /// tests/data/cache-v1 was written by version 0.1.0, and every later version must open it.
-#[test]
-fn a_stored_cache_of_format_1_opens_whole() {
-    let home = Home::with(&Tiny {
+fn a_stored_cache_of_format_1_opens_whole(machine: Machine) {
+    let home = machine.with(&Tiny {
         layers: 3,
         width: 32,
         heads: 1,

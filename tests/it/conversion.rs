@@ -1,5 +1,7 @@
 //! Safetensors folders: what converts, and what is refused rather than converted roughly.
 
+use std::process::Stdio;
+
 use safetensors::Dtype;
 use safetensors::tensor::TensorView;
 
@@ -7,18 +9,22 @@ use crate::support::*;
 
 const WIDTH: usize = 32;
 
-/// Writes a Llama checkpoint of one layer into the folder `source`.
+/// Writes a Llama checkpoint of one layer into the folder `source`, or whatever `config` makes of it.
 pub fn checkpoint(home: &Home, config: Value, tokenizer: Value, extra_tensor: Option<&str>) {
     let sizes = json!({"model_type": "llama", "vocab_size": vocab::SIZE, "hidden_size": WIDTH,
         "intermediate_size": WIDTH, "num_hidden_layers": 1, "num_attention_heads": 1,
         "max_position_embeddings": 512, "rms_norm_eps": 1e-5, "tie_word_embeddings": true});
-    home.write("source/config.json", with(sizes, config).to_string());
+    let config = with(sizes, config);
+    home.write("source/config.json", config.to_string());
 
     let names: Value = vocab::names(&[]).into_iter().zip(0..).collect();
-    let control = |(id, text)| json!({"id": id, "content": text, "special": true});
-    let bpe = json!({"model": {"vocab": names, "merges": [vocab::MERGE]},
+    let control = |(id, text)| {
+        json!({"id": id, "content": text, "special": true,
+            "single_word": false, "lstrip": false, "rstrip": false, "normalized": false})
+    };
+    let bpe = json!({"model": {"type": "BPE", "vocab": names, "merges": [vocab::MERGE]},
         "added_tokens": vocab::CONTROLS.iter().enumerate().map(control).collect::<Value>(),
-        "pre_tokenizer": {"type": "ByteLevel", "add_prefix_space": false}});
+        "pre_tokenizer": {"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": true}});
     home.write("source/tokenizer.json", with(bpe, tokenizer).to_string());
     let settings = json!({"eos_token": "<|im_end|>", "chat_template": vocab::TEMPLATE});
     home.write(
@@ -26,29 +32,78 @@ pub fn checkpoint(home: &Home, config: Value, tokenizer: Value, extra_tensor: Op
         format!("\u{feff}{settings:#}").replace('\n', "\r\n"),
     );
 
-    let layer = |name| format!("model.layers.0.{name}");
-    let matrices = [
-        "self_attn.q",
-        "self_attn.k",
-        "self_attn.v",
-        "self_attn.o",
-        "mlp.gate",
-        "mlp.up",
-        "mlp.down",
+    let [width, layers, heads] = ["hidden_size", "num_hidden_layers", "num_attention_heads"]
+        .map(|key| number(&config[key]) as usize);
+    let keys = width / heads * config["num_key_value_heads"].as_u64().map_or(heads, |n| n as usize);
+    let layer = [
+        ("self_attn.q_proj", vec![width, width]),
+        ("self_attn.k_proj", vec![keys, width]),
+        ("self_attn.v_proj", vec![keys, width]),
+        ("self_attn.o_proj", vec![width, width]),
+        ("mlp.gate_proj", vec![width, width]),
+        ("mlp.up_proj", vec![width, width]),
+        ("mlp.down_proj", vec![width, width]),
+        ("input_layernorm", vec![width]),
+        ("post_attention_layernorm", vec![width]),
     ];
-    let norms = [layer("input_layernorm"), layer("post_attention_layernorm"), "model.norm".into()];
-    let shapes = (matrices.map(|name| (layer(name) + "_proj", vec![WIDTH, WIDTH])).into_iter())
+    let named =
+        |at| layer.clone().map(|(name, shape)| (format!("model.layers.{at}.{name}"), shape));
+    let shapes = (0..layers)
+        .flat_map(named)
         .chain(
-            norms.into_iter().chain(extra_tensor.map(String::from)).map(|name| (name, vec![WIDTH])),
+            ["model.norm"].into_iter().chain(extra_tensor).map(|name| (name.into(), vec![width])),
         )
-        .chain([("model.embed_tokens".into(), vec![vocab::SIZE, WIDTH])]);
-    let values: Vec<u8> =
-        (0..vocab::SIZE * WIDTH).flat_map(|at| (at as f32).sin().to_le_bytes()).collect();
-    let tensors = shapes.map(|(name, shape)| {
-        let bytes = &values[..4 * shape.iter().product::<usize>()];
+        .chain([("model.embed_tokens".into(), vec![vocab::SIZE, width])]);
+    // Each tensor starts one value further on in the same random values.
+    let values: Vec<u8> = letters(0, width * width.max(vocab::SIZE) + 1024)
+        .bytes()
+        .flat_map(|letter| ((f32::from(letter) - 109.5) / 25.0).to_le_bytes())
+        .collect();
+    let tensors = shapes.enumerate().map(|(at, (name, shape))| {
+        let bytes = &values[4 * at..][..4 * shape.iter().product::<usize>()];
         (name + ".weight", TensorView::new(Dtype::F32, shape, bytes).unwrap())
     });
     home.write("source/model.safetensors", safetensors::serialize(tensors, None).unwrap());
+}
+
+/// Five layers, so that one without RoPE lies between others that have it.
+fn tiny_smollm3(more: Value) -> Value {
+    let sizes = json!({"model_type": "smollm3", "num_hidden_layers": 5, "hidden_size": 64,
+        "intermediate_size": 64, "num_attention_heads": 2, "num_key_value_heads": 1,
+        "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": vocab::END});
+    with(sizes, more)
+}
+
+#[test]
+fn a_tiny_smollm3_gives_the_logprobs_of_transformers() {
+    let reference = include_str!("../data/smollm3-tiny.json");
+    for machine in [Machine::Cpu, Machine::OneCard] {
+        let home = Home::new().with_cards(&vec![CARD_MIB; machine.cards()]);
+        checkpoint(
+            &home,
+            tiny_smollm3(json!({"no_rope_layers": [1, 1, 1, 0, 1]})),
+            json!({}),
+            None,
+        );
+        assert_scores_as(&Server::start(&home, "source:f16"), reference, 0.02);
+    }
+}
+
+#[test]
+#[cfg(target_os = "linux")]
+fn converting_takes_far_less_memory_than_the_model() {
+    let home = Home::new();
+    let sizes = json!({"hidden_size": 512, "intermediate_size": 512, "num_hidden_layers": 40});
+    checkpoint(&home, sizes, json!({}), None);
+    let mut pull = home.command("pull source:q4_0");
+    let mut pull = pull.stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap();
+    let mut peak_kib = 0;
+    wait_until("it has converted", || {
+        peak_kib = peak_kib.max(status_kib(pull.id(), "VmHWM:").unwrap_or(0));
+        pull.try_wait().unwrap().inspect(|status| assert!(status.success())).is_some()
+    });
+    let model_kib = home.path("source/model.safetensors").metadata().unwrap().len() >> 10;
+    assert!((1..model_kib / 4).contains(&peak_kib), "{peak_kib} KiB for a model of {model_kib}");
 }
 
 #[test]
@@ -70,6 +125,15 @@ fn what_cannot_convert_exactly_is_refused_with_a_pointer_to_a_gguf() {
         (json!({"attention_bias": true}), none(), None, "attention_bias"),
         (json!({"rope_scaling": {"type": "yarn", "factor": 4}}), none(), None, "RoPE scaling"),
         (json!({"intermediate_size": 64}), none(), None, "has the shape"),
+        (tiny_smollm3(json!({"no_rope_layers": [1, 0, 1, 0, 1]})), none(), None, "no_rope_layers"),
+        (tiny_smollm3(json!({"no_rope_layer_interval": 2})), none(), None, "interval"),
+        (tiny_smollm3(json!({"sliding_window": 64})), none(), None, "sliding_window"),
+        (
+            tiny_smollm3(json!({"rope_scaling": {"rope_type": "llama3"}})),
+            none(),
+            None,
+            "RoPE scaling",
+        ),
         (none(), json!({"normalizer": {"type": "NFC"}}), None, "normalises"),
         (none(), none(), Some("model.layers.0.self_attn.q_norm"), "q_norm"),
     ];

@@ -2,6 +2,15 @@
 
 use crate::support::*;
 
+on_each_machine!(
+    the_plan_is_what_is_then_allocated,
+    a_reply_that_crosses_growths_matches_one_from_a_fixed_context,
+    idle_memory_is_given_back_and_nothing_is_recomputed,
+    four_requests_finish_whole_under_a_budget_that_holds_fewer,
+    a_parked_sequence_resumes_without_recomputing,
+    replies_that_share_a_prompt_each_get_room_for_a_wide_window,
+);
+
 fn total(devices: &Value) -> u64 {
     let parts = |device: &Value| {
         ["weights_bytes", "compute_bytes", "kv_bytes", "draft_bytes"]
@@ -19,12 +28,11 @@ fn serve_with_budget(home: &Home, tokens: u64, flags: &str) -> Server {
     home.serve(&format!("{flags} --kv-budget {}", number(&ledger["kv_budget_bytes"]) - surplus))
 }
 
-#[test]
-fn the_plan_is_what_is_then_allocated() {
+fn the_plan_is_what_is_then_allocated(machine: Machine) {
     let families =
         Family::MEMORIES.into_iter().chain([Family::Experts]).map(|family| (family, "f16"));
     for (family, kv_type) in families.chain([(Family::Plain, "q8_0"), (Family::Window, "q4_0")]) {
-        let home = Home::of(family);
+        let home = machine.of(family);
         let flags = format!("--ctx-size 8192 --kv-reserve 8192 --kv-type {kv_type}");
         let plan = home.json(&format!("plan tiny.gguf {flags}"));
         let server = home.serve(&flags);
@@ -33,6 +41,15 @@ fn the_plan_is_what_is_then_allocated() {
         assert_within(0.01, number(&plan["kv_bytes"]), number(&ledger["kv_allocated_bytes"]));
         assert_within(0.05, total(&plan["devices"]), total(&ledger["devices"]));
         assert_eq!(plan["kv_bytes_per_token"], ledger["kv_bytes_per_token"], "{family:?}");
+        assert_eq!(items(&plan["devices"]).len(), 1 + machine.cards());
+        for (at, planned) in items(&plan["devices"])[1..].iter().enumerate() {
+            let allocated = home.card(at).get(card::Panel::AllocatedBytes);
+            assert_eq!(
+                allocated,
+                number(&planned["total_bytes"]),
+                "{family:?}: {planned} {ledger}"
+            );
+        }
     }
 }
 
@@ -44,10 +61,9 @@ fn bytes_a_token_count_only_the_layers_that_keep_every_token() {
     assert_eq!(Family::MEMORIES.map(layers), [6, 1, 2, 2, 0]);
 }
 
-#[test]
-fn a_reply_that_crosses_growths_matches_one_from_a_fixed_context() {
+fn a_reply_that_crosses_growths_matches_one_from_a_fixed_context(machine: Machine) {
     for family in Family::MEMORIES {
-        let home = Home::of(family);
+        let home = machine.of(family);
         let request = chat(&["", &letters(0, 200)], 900);
         let fixed = cold(&home.serve("--kv-reserve 2048"), &request);
         let server = home.serve("--kv-reserve 256");
@@ -61,9 +77,8 @@ fn a_reply_that_crosses_growths_matches_one_from_a_fixed_context() {
     }
 }
 
-#[test]
-fn idle_memory_is_given_back_and_nothing_is_recomputed() {
-    let home = Home::of(Family::Window);
+fn idle_memory_is_given_back_and_nothing_is_recomputed(machine: Machine) {
+    let home = machine.of(Family::Window);
     let server = home.serve("--kv-shrink-after 0.5");
     let shape =
         || ["kv_allocated_tokens", "allocated_slots"].map(|key| number(&server.ledger()[key]));
@@ -76,15 +91,14 @@ fn idle_memory_is_given_back_and_nothing_is_recomputed() {
     assert!(cached(&server.post(CHAT, &request)) > 2000);
 }
 
-#[test]
-fn four_requests_finish_whole_under_a_budget_that_holds_fewer() {
+fn four_requests_finish_whole_under_a_budget_that_holds_fewer(machine: Machine) {
     for (family, cache) in [
         (Family::Plain, "0"),
         (Family::Plain, "1GB"),
         (Family::Hybrid, "0"),
         (Family::Hybrid, "1GB"),
     ] {
-        let home = Home::of(family);
+        let home = machine.of(family);
         let server = serve_with_budget(&home, 2048, &format!("--parallel 4 --cache-size {cache}"));
         assert_eq!(server.ledger()["kv_budget_tokens"], 2048);
         let request = |seed| chat(&[&letters(seed, 771), ""], 400);
@@ -100,12 +114,11 @@ fn four_requests_finish_whole_under_a_budget_that_holds_fewer() {
     }
 }
 
-#[test]
-fn a_parked_sequence_resumes_without_recomputing() {
+fn a_parked_sequence_resumes_without_recomputing(machine: Machine) {
     for (family, cache) in
         [(Family::Plain, "0"), (Family::Plain, "1GB"), (Family::Delta, "0"), (Family::Delta, "1GB")]
     {
-        let home = Home::of(family);
+        let home = machine.of(family);
         let server = serve_with_budget(&home, 1024, &format!("--parallel 2 --cache-size {cache}"));
         // One request, so that both replies start in the same step.
         let request = with(chat(&["", "hello"], 800), json!({"n": 2}));
@@ -169,9 +182,8 @@ fn a_long_rope_model_rotates_its_keys_one_way_whatever_has_been_allocated() {
     );
 }
 
-#[test]
-fn replies_that_share_a_prompt_each_get_room_for_a_wide_window() {
-    let home = Home::with(&Tiny { window: 1024, ..Tiny::of(Family::Window) });
+fn replies_that_share_a_prompt_each_get_room_for_a_wide_window(machine: Machine) {
+    let home = machine.with(&Tiny { window: 1024, ..Tiny::of(Family::Window) });
     let server = home.serve("--cache-size 0");
     let reply = server.post(CHAT, &with(chat(&["", &letters(0, 400)], 4), json!({"n": 3})));
     assert_same_reply(&json!({"choices": [reply["choices"][2]]}), &reply);

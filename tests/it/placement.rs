@@ -1,4 +1,4 @@
-//! Placement on cards that are not here, and on real devices lent by nodes on loopback.
+//! Placement on imagined cards, on simulated ones, and on devices lent by nodes on loopback.
 
 use std::net::{TcpListener, TcpStream};
 use std::process::{Child, Stdio};
@@ -48,6 +48,71 @@ fn experts_leave_a_card_before_any_layer_does() {
     let error = home.fail("plan tiny.gguf --vram 8GB --gpu-layers all --n-cpu-moe 0");
     assert_has(&error, "does not fit");
     assert_eq!(error.lines().count(), 1);
+}
+
+/// The cards are too small for the model and its context, so that parts of it stay in RAM.
+#[test]
+fn a_model_that_spills_off_its_cards_fills_them_as_planned_and_answers_as_on_the_cpu() {
+    let flags = "--ctx-size 2048 --kv-reserve 2048 --parallel 1 --ubatch-size 64";
+    for (family, spilled) in
+        [(Family::Plain, "layers run on the CPU"), (Family::Experts, "the experts of")]
+    {
+        let model = Tiny {
+            feed_forward: if family == Family::Plain { 4096 } else { 512 },
+            ..Tiny::of(family)
+        };
+        let request = chat(&["", &letters(0, 300)], 20);
+        let expected = cold(&Home::with(&model).serve(""), &request);
+        for sizes in [&[20][..], &[14, 9]] {
+            let home = Home::with(&model).with_cards(sizes);
+            let plan = home.json(&format!("plan tiny.gguf {flags}"));
+            assert_has(plan["warning"].as_str().unwrap(), spilled);
+            for is_restart in [false, true] {
+                let server = home.serve(flags);
+                let reply = server.post(CHAT, &request);
+                assert_same_reply(&reply, &expected);
+                assert_eq!(cached(&reply) > 300, is_restart);
+                for at in 0..sizes.len() {
+                    let (planned, card) = (&plan["devices"][1 + at], home.card(at));
+                    assert!(number(&planned["weights_bytes"]) > 0, "{plan}");
+                    assert_eq!(
+                        card.get(card::Panel::AllocatedBytes),
+                        number(&planned["total_bytes"])
+                    );
+                    assert_eq!(card.get(card::Panel::Refusals), 0);
+                }
+                server.stop();
+            }
+        }
+    }
+}
+
+#[test]
+fn flags_place_the_layers_on_two_cards() {
+    let home = Machine::TwoCards.of(Family::Plain);
+    let layers_with_kv = |flags: &str| {
+        let ledger = home.serve(&format!("{flags} --kv-reserve 256")).ledger();
+        // A layer has 256 bytes of KV for each token.
+        let layers = |device: &Value| number(&device["kv_bytes"]) / (256 * 256);
+        items(&ledger["devices"]).iter().map(layers).collect::<Vec<_>>()
+    };
+    assert_eq!(layers_with_kv(""), [0, 4, 2]);
+    assert_eq!(layers_with_kv("--tensor-split 2,5"), [0, 2, 4]);
+    assert_eq!(layers_with_kv("--gpu-layers 4"), [3, 2, 1]);
+    assert_eq!(layers_with_kv("--gpu-layers 0"), [6]);
+}
+
+#[test]
+fn a_token_reads_no_embedding_and_only_the_experts_that_it_uses() {
+    let read = |family| {
+        Machine::OneCard.of(family).json("plan tiny.gguf")["weights_read_per_token"].clone()
+    };
+    let (dense, mixture) = (read(Family::Plain), read(Family::Experts));
+    let (attention, feed_forward, norms) = (128 * 384 * 2, 3 * 128 * 256 * 2, 2 * 128 * 4);
+    let output = vocab::SIZE * 128 * 2 + 128 * 4;
+    assert_eq!(dense, json!({"CPU": 0, "SIM0": 6 * (attention + feed_forward + norms) + output}));
+    let router = 8 * 128 * 4;
+    assert_eq!(mixture["SIM0"], 6 * (attention + router + 2 * feed_forward + norms) + output);
 }
 
 struct Node(Child, String);

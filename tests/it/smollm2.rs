@@ -9,15 +9,15 @@ use crate::support::*;
 pub static REFERENCE: LazyLock<Value> =
     LazyLock::new(|| serde_json::from_str(include_str!("../data/smollm2-135m.json")).unwrap());
 
-/// The converted file's path. The first test to ask converts it, and the others wait.
 pub fn converted(quant: &str) -> String {
-    let home = concat!(env!("CARGO_TARGET_TMPDIR"), "/smollm2");
+    pulled(&format!("smollm2-135m:{quant}"))
+}
+
+/// The path of a model's file. The first test to ask fetches and converts it, and the others wait.
+pub fn pulled(model: &str) -> String {
+    let home = concat!(env!("CARGO_TARGET_TMPDIR"), "/models");
     let mut pull = Command::new(env!("CARGO_BIN_EXE_longwick"));
-    let pulled = pull
-        .args(["pull", &format!("smollm2-135m:{quant}")])
-        .env("LONGWICK_HOME", home)
-        .output()
-        .unwrap();
+    let pulled = pull.args(["pull", model]).env("LONGWICK_HOME", home).output().unwrap();
     assert!(pulled.status.success(), "{}", String::from_utf8_lossy(&pulled.stderr));
     String::from_utf8(pulled.stdout).unwrap().trim().to_owned()
 }

@@ -3,6 +3,14 @@
 
 use crate::support::*;
 
+on_each_machine!(
+    greedy_replies_and_their_logprobs_are_the_targets_own_across_growth_and_restore,
+    a_model_is_nearly_always_right_about_itself,
+    nothing_follows_the_end_of_a_reply_in_the_reply_or_in_the_cache,
+    a_drafters_memory_is_in_the_plan_and_the_ledger,
+    a_draft_model_keeps_within_a_small_batch,
+);
+
 fn drafts(reply: &Value) -> [u64; 2] {
     ["draft_tokens", "draft_tokens_accepted"].map(|key| number(&reply["usage"][key]))
 }
@@ -21,8 +29,8 @@ const DRAFTERS: [(Family, &str); 10] = [
     (Family::Delta, "--draft other.gguf"),
 ];
 
-fn home(family: Family) -> Home {
-    let home = Home::of(family);
+fn home(machine: Machine, family: Family) -> Home {
+    let home = machine.of(family);
     Tiny { seed: 8, ..Tiny::of(family) }.write(&home.path("other.gguf"));
     home
 }
@@ -47,10 +55,11 @@ fn after_penalty(reply: &Value) -> Value {
     reply
 }
 
-#[test]
-fn greedy_replies_and_their_logprobs_are_the_targets_own_across_growth_and_restore() {
+fn greedy_replies_and_their_logprobs_are_the_targets_own_across_growth_and_restore(
+    machine: Machine,
+) {
     for (family, drafter) in DRAFTERS {
-        let home = home(family);
+        let home = home(machine, family);
         let penalised = json!({"frequency_penalty": PENALTY});
         let request = |seed| with(chat(&["", &letters(seed, 150)], 200), penalised.clone());
         let plain = home.serve("--speculate off --cache-size 0");
@@ -70,10 +79,9 @@ fn greedy_replies_and_their_logprobs_are_the_targets_own_across_growth_and_resto
     }
 }
 
-#[test]
-fn a_model_is_nearly_always_right_about_itself() {
+fn a_model_is_nearly_always_right_about_itself(machine: Machine) {
     for (family, drafter) in DRAFTERS.into_iter().filter(|(_, drafter)| drafter.contains("tiny")) {
-        let home = home(family);
+        let home = home(machine, family);
         let server = home.serve(&format!("{drafter} --draft-length 3"));
         // A request that holds the reply to letters would make the two differ.
         let request = with(
@@ -91,7 +99,7 @@ fn a_model_is_nearly_always_right_about_itself() {
 #[test]
 fn sampling_keeps_its_distribution() {
     const REPLIES: usize = 4 * 128;
-    let home = home(Family::Plain);
+    let home = home(Machine::Cpu, Family::Plain);
     // How often each letter follows each, with other seeds on each side.
     let pairs = |flags: &str, first_seed: u64| {
         let (server, mut counts, mut accepted) = (home.serve(flags), [0.0f64; 9], 0);
@@ -115,8 +123,7 @@ fn sampling_keeps_its_distribution() {
     assert!(chi_square < 26.1, "{plain:?} against {assisted:?}");
 }
 
-#[test]
-fn nothing_follows_the_end_of_a_reply_in_the_reply_or_in_the_cache() {
+fn nothing_follows_the_end_of_a_reply_in_the_reply_or_in_the_cache(machine: Machine) {
     const TEXT: &str = "One two three four five six seven eight.";
     let model = Tiny::reciting(TEXT);
     let whole = model.script.len() as u64 + 1;
@@ -125,7 +132,7 @@ fn nothing_follows_the_end_of_a_reply_in_the_reply_or_in_the_cache() {
         (json!({"max_tokens": 5}), "One two th", 5),
         (json!({"stop": "three"}), "One two ", 7),
     ] {
-        let home = Home::with(&model);
+        let home = machine.with(&model);
         let server = home.serve("--draft tiny.gguf --draft-length 8");
         let reply = server.post(CHAT, &with(ask("go"), with(more, json!({"temperature": 0}))));
         assert_eq!((content(&reply), number(&reply["usage"]["completion_tokens"])), (text, tokens));
@@ -148,21 +155,18 @@ fn lookup_draws_on_recent_replies_unless_cache_prompt_is_false() {
     );
 }
 
-#[test]
-fn a_drafters_memory_is_in_the_plan_and_the_ledger() {
+fn a_drafters_memory_is_in_the_plan_and_the_ledger(machine: Machine) {
     for (family, drafter) in [
         (Family::Plain, "--draft other.gguf"),
         (Family::Delta, ""),
         (Family::Delta, "--draft other.gguf"),
     ] {
-        let (home, flags) = (home(family), format!("{drafter} --ctx-size 512"));
+        let (home, flags) = (home(machine, family), format!("{drafter} --ctx-size 512"));
         let planned = number(&home.json(&format!("plan tiny.gguf {flags}"))["draft_bytes"]);
         assert!(planned > 0);
-        assert_within(
-            0.05,
-            number(&home.serve(&flags).ledger()["devices"][0]["draft_bytes"]),
-            planned,
-        );
+        let ledger = home.serve(&flags).ledger();
+        let held = items(&ledger["devices"]).iter().map(|device| number(&device["draft_bytes"]));
+        assert_within(0.05, held.sum(), planned);
     }
 }
 
@@ -182,7 +186,7 @@ fn what_cannot_draft_says_why() {
 
 #[test]
 fn the_benchmarks_cover_each_drafter_and_count_drafted_tokens() {
-    let home = home(Family::Delta);
+    let home = home(Machine::Cpu, Family::Delta);
     let report = home.json("bench speculation tiny.gguf --threads 1 --repeat 1 --gen-tokens 8 --cases open,list-edit --gpu-layers 0,all");
     let rows = items(&report["rows"]);
     assert_eq!(rows.len(), 2 * 3 * 2);
@@ -192,9 +196,8 @@ fn the_benchmarks_cover_each_drafter_and_count_drafted_tokens() {
     assert_eq!([&sweep["rows"][1]["prefill_tokens"], &sweep["rows"][1]["gen_tokens"]], [64, 32]);
 }
 
-#[test]
-fn a_draft_model_keeps_within_a_small_batch() {
-    let home = home(Family::Plain);
+fn a_draft_model_keeps_within_a_small_batch(machine: Machine) {
+    let home = home(machine, Family::Plain);
     let server = home.serve("--draft other.gguf --draft-length 7 --batch-size 32");
     let _decoding = [0, 1, 2, 3].map(|seed| endless(&server, seed));
     for length in (10..200).step_by(7) {

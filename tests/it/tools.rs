@@ -3,26 +3,6 @@
 use crate::support::tools::*;
 use crate::support::*;
 
-fn with_tools(more: Value) -> Value {
-    with(
-        with(ask("go"), json!({"tools": [tool("weather"), tool("tides")], "temperature": 0})),
-        more,
-    )
-}
-
-fn message(reply: &Value) -> &Value {
-    &reply["choices"][0]["message"]
-}
-
-fn calls(reply: &Value) -> Vec<(String, Value)> {
-    let read = |call: &Value| {
-        let [name, arguments] =
-            ["name", "arguments"].map(|key| call["function"][key].as_str().unwrap());
-        (name.to_owned(), serde_json::from_str(arguments).unwrap())
-    };
-    message(reply)["tool_calls"].as_array().into_iter().flatten().map(read).collect()
-}
-
 #[test]
 fn reasoning_content_and_parallel_calls_are_split_the_same_streamed_and_not() {
     let script = format!(
@@ -74,9 +54,7 @@ fn a_gpt_oss_style_call_is_read_and_the_effort_reaches_the_template() {
         (&message(&reply)["reasoning_content"], &message(&reply)["content"]),
         (&json!("Hm."), &Value::Null)
     );
-    let prompt =
-        server.post("/detokenize", &json!({"tokens": reply["choices"][0]["prompt_token_ids"]}));
-    assert_has(prompt["prompt"].as_str().unwrap(), "Effort: low");
+    assert_has(&prompt_text(&server, &reply), "Effort: low");
 }
 
 #[test]

@@ -7,12 +7,12 @@ use std::path::PathBuf;
 use anyhow::{Result, anyhow, ensure};
 use clap::ValueEnum;
 
-use super::flags::{EngineFlags, MODEL_HELP, MOST_TOKENS, Output};
+use super::flags::{BackendModules, EngineFlags, MODEL_HELP, MOST_TOKENS, Output};
 use super::models::installed_models;
 use super::values::{count, plot_path};
 use crate::bench::speculation;
 use crate::paths::Paths;
-use crate::{bench, files, signals};
+use crate::{bench, device, files, signals};
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -28,6 +28,19 @@ pub enum Command {
     Perplexity(PerplexityArgs),
     /// The time for each token that is spent outside llama.cpp
     Overhead(OverheadArgs),
+    /// How fast each device moves its memory, which limits decoding
+    Bandwidth(BandwidthArgs),
+}
+
+#[derive(clap::Args)]
+pub struct BandwidthArgs {
+    /// CPU threads [default: one for each physical core]
+    #[arg(long, short = 't', value_name = "N", value_parser = count(1, 512))]
+    threads: Option<usize>,
+    #[command(flatten)]
+    output: Output,
+    #[command(flatten)]
+    modules: BackendModules,
 }
 
 #[derive(clap::Args)]
@@ -112,7 +125,14 @@ pub fn run(command: &Command, paths: &Paths) -> Result<()> {
         Command::Requests(args) => servers::requests(args, paths),
         Command::Perplexity(args) => perplexity(args, paths),
         Command::Overhead(args) => overhead(args, paths),
+        Command::Bandwidth(args) => bandwidth(args),
     }
+}
+
+fn bandwidth(args: &BandwidthArgs) -> Result<()> {
+    args.modules.load()?;
+    let threads = args.threads.unwrap_or_else(device::default_threads);
+    bench::bandwidth::run(threads)?.print(args.output.format)
 }
 
 fn cache(args: &CacheArgs, paths: &Paths) -> Result<()> {

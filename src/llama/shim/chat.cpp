@@ -114,7 +114,6 @@ Template *lw_template_new(const llama_model *model, const char *source, Reply re
         auto abilities = common_chat_templates_get_caps(made->parsed.get());
         common_json result = common_json::object();
         result["source"] = original;
-        result["calls_tools"] = abilities["supports_tools"] && abilities["supports_tool_calls"];
         result["reads_effort"] = abilities["supports_reasoning_effort"];
         result["is_dated"] = !made->times.empty();
         return result.dump();

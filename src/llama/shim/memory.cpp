@@ -129,6 +129,18 @@ private:
     size_t taken = 0;
 };
 
+using UsageReport = void (*)(void *target, const char *device, size_t weights, size_t kv,
+                             size_t rows, size_t compute);
+
+// Null for the host's RAM.
+const char *device_name(ggml_backend_buffer_type_t type) {
+    ggml_backend_dev_t device = ggml_backend_buft_get_device(type);
+    const bool on_host = !device || ggml_backend_buft_is_host(type) ||
+                         ggml_backend_dev_type(device) == GGML_BACKEND_DEVICE_TYPE_CPU ||
+                         ggml_backend_dev_type(device) == GGML_BACKEND_DEVICE_TYPE_ACCEL;
+    return on_host ? nullptr : ggml_backend_dev_name(device);
+}
+
 } // namespace
 
 extern "C" {
@@ -150,20 +162,30 @@ uint32_t lw_short_rope_cells(const llama_model *model) noexcept {
     return has_two ? model->hparams.n_ctx_orig_yarn : 0;
 }
 
-// Reports each kind of buffer with its device, or with null if it lies in the host's RAM.
-void lw_memory_usage(const llama_context *context,
-                     void (*report)(void *target, const char *device, size_t weights, size_t kv,
-                                    size_t rows, size_t compute),
-                     void *target) noexcept {
+// Reports each kind of buffer with its device.
+void lw_memory_usage(const llama_context *context, UsageReport report, void *target) noexcept {
     const llama_kv_cache *cache = full_attention(context);
     auto rows = cache ? cache->memory_breakdown() : std::map<ggml_backend_buffer_type_t, size_t>{};
     for (const auto &[type, bytes] : llama_get_memory_breakdown(context)) {
-        ggml_backend_dev_t device = ggml_backend_buft_get_device(type);
-        const bool on_host = !device || ggml_backend_buft_is_host(type) ||
-                             ggml_backend_dev_type(device) == GGML_BACKEND_DEVICE_TYPE_CPU ||
-                             ggml_backend_dev_type(device) == GGML_BACKEND_DEVICE_TYPE_ACCEL;
-        report(target, on_host ? nullptr : ggml_backend_dev_name(device), bytes.model,
-               bytes.context, rows[type], bytes.compute);
+        report(target, device_name(type), bytes.model, bytes.context, rows[type], bytes.compute);
+    }
+}
+
+// Reports the weights that one token reads: of an embedding next to nothing, and of a mixture only
+// the experts that are used.
+void lw_weights_read(const llama_model *model, UsageReport report, void *target) noexcept {
+    const llama_hparams &sizes = model->hparams;
+    for (const auto &[name, tensor] : model->tensors_by_name) {
+        size_t bytes = ggml_nbytes(tensor);
+        if (name.find("token_embd.weight") != name.npos && tensor != model->output) {
+            bytes = 0;
+        } else if (name.find("exps.") != name.npos && sizes.n_expert > 0) {
+            bytes = bytes / sizes.n_expert * sizes.n_expert_used_max();
+        }
+        if (tensor->buffer) {
+            report(target, device_name(ggml_backend_buffer_get_type(tensor->buffer)), bytes, 0, 0,
+                   0);
+        }
     }
 }
 

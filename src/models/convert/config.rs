@@ -5,8 +5,9 @@ use std::path::Path;
 
 use anyhow::{Context as _, Result, bail, ensure};
 use serde::Deserialize;
-use serde_json::Value as Json;
+use serde_json::{Map, Value as Json};
 
+use super::architecture::{Architecture, Size};
 use super::{Metadata, Quant};
 use crate::files;
 use crate::models::gguf::Value;
@@ -34,12 +35,13 @@ struct Stretch {
 }
 
 pub struct Config {
+    pub architecture: &'static Architecture,
     pub vocab: usize,
-    pub width: usize,
-    pub feed_forward: usize,
+    width: usize,
+    feed_forward: usize,
     pub layers: usize,
-    pub heads: usize,
-    pub kv_heads: usize,
+    heads: usize,
+    kv_heads: usize,
     pub head_width: usize,
     pub ties_output: bool,
     pub end_tokens: Vec<u32>,
@@ -52,29 +54,11 @@ pub struct Config {
 
 impl Config {
     pub fn read(folder: &Path) -> Result<Self> {
-        let json: Json = files::read_json(&folder.join("config.json"))?;
-        ensure!(
-            json["model_type"] == "llama",
-            "its model_type is {}, and only \"llama\" converts",
-            json["model_type"]
-        );
-        let usual = [
-            ("hidden_act", Json::from("silu")),
-            ("attention_bias", false.into()),
-            ("mlp_bias", false.into()),
-            ("rope_interleaved", false.into()),
-            ("partial_rotary_factor", 1.0.into()),
-            ("sliding_window", Json::Null),
-            ("quantization_config", Json::Null),
-            ("auto_map", Json::Null),
-        ];
-        for (key, usual) in usual {
-            ensure!(
-                json[key].is_null() || json[key] == usual,
-                "config.json sets {key} to {}",
-                json[key]
-            );
-        }
+        let given: Map<String, Json> = files::read_json(&folder.join("config.json"))?;
+        let architecture = Architecture::of(given.get("model_type").unwrap_or(&Json::Null))?;
+        let mut json = (architecture.defaults)();
+        given.into_iter().for_each(|(key, value)| json[key] = value);
+        (architecture.check)(&json)?;
         // transformers 5 moved these into `rope_parameters`.
         let rope = if json["rope_scaling"].is_null() {
             &json["rope_parameters"]
@@ -83,7 +67,9 @@ impl Config {
         };
         let stretch = match rope["rope_type"].as_str().or(rope["type"].as_str()) {
             None | Some("default") if rope["factor"].is_null() => None,
-            Some("llama3") => Some(Stretch::deserialize(rope).context("in its RoPE scaling")?),
+            Some("llama3") if architecture.stretches_rope => {
+                Some(Stretch::deserialize(rope).context("in its RoPE scaling")?)
+            }
             _ => bail!("it uses the RoPE scaling {rope}"),
         };
         let sizes = Sizes::deserialize(&json).context("in config.json")?;
@@ -99,6 +85,7 @@ impl Config {
             .into_iter()
             .flat_map(|ids| ids.as_array().map_or(std::slice::from_ref(ids), Vec::as_slice));
         Ok(Self {
+            architecture,
             vocab: sizes.vocab_size as usize,
             width: sizes.hidden_size as usize,
             feed_forward: sizes.intermediate_size as usize,
@@ -113,30 +100,43 @@ impl Config {
             rope_base: rope["rope_theta"]
                 .as_f64()
                 .or(json["rope_theta"].as_f64())
-                .unwrap_or(10_000.0) as f32,
+                .context("its rope_theta is not a number")? as f32,
             stretch,
             generation,
         })
     }
 
+    pub fn size(&self, size: Size) -> usize {
+        match size {
+            Size::Vocab => self.vocab,
+            Size::Width => self.width,
+            Size::FeedForward => self.feed_forward,
+            Size::Queries => self.heads * self.head_width,
+            Size::Keys => self.kv_heads * self.head_width,
+        }
+    }
+
     pub fn metadata(&self) -> Metadata {
-        let count = |count: usize| Value::U32(count as u32);
-        let mut metadata = vec![
-            ("general.architecture", Value::Text("llama".into())),
-            ("general.file_type", Value::U32(Quant::F16 as u32)),
-            ("llama.vocab_size", count(self.vocab)),
-            ("llama.context_length", Value::U32(self.context)),
-            ("llama.block_count", count(self.layers)),
-            ("llama.embedding_length", count(self.width)),
-            ("llama.feed_forward_length", count(self.feed_forward)),
-            ("llama.attention.head_count", count(self.heads)),
-            ("llama.attention.head_count_kv", count(self.kv_heads)),
-            ("llama.attention.key_length", count(self.head_width)),
-            ("llama.attention.value_length", count(self.head_width)),
-            ("llama.attention.layer_norm_rms_epsilon", Value::F32(self.epsilon)),
-            ("llama.rope.dimension_count", count(self.head_width)),
-            ("llama.rope.freq_base", Value::F32(self.rope_base)),
+        let (name, count) = (self.architecture.gguf_name, |count: usize| Value::U32(count as u32));
+        let mut metadata: Metadata = vec![
+            ("general.architecture".into(), Value::Text(name.into())),
+            ("general.file_type".into(), Value::U32(Quant::F16 as u32)),
         ];
+        let sizes = [
+            ("vocab_size", count(self.vocab)),
+            ("context_length", Value::U32(self.context)),
+            ("block_count", count(self.layers)),
+            ("embedding_length", count(self.width)),
+            ("feed_forward_length", count(self.feed_forward)),
+            ("attention.head_count", count(self.heads)),
+            ("attention.head_count_kv", count(self.kv_heads)),
+            ("attention.key_length", count(self.head_width)),
+            ("attention.value_length", count(self.head_width)),
+            ("attention.layer_norm_rms_epsilon", Value::F32(self.epsilon)),
+            ("rope.dimension_count", count(self.head_width)),
+            ("rope.freq_base", Value::F32(self.rope_base)),
+        ];
+        metadata.extend(sizes.map(|(key, value)| (format!("{name}.{key}"), value)));
         let samplers = [
             ("temperature", "general.sampling.temp"),
             ("top_p", "general.sampling.top_p"),
@@ -144,14 +144,14 @@ impl Config {
             ("repetition_penalty", "general.sampling.penalty_repeat"),
         ];
         metadata.extend(samplers.into_iter().filter_map(|(from, key)| {
-            Some((key, Value::F32(self.generation[from].as_f64()? as f32)))
+            Some((key.into(), Value::F32(self.generation[from].as_f64()? as f32)))
         }));
         metadata.extend(
             self.generation["top_k"]
                 .as_i64()
-                .map(|top_k| ("general.sampling.top_k", Value::I32(top_k as i32))),
+                .map(|top_k| ("general.sampling.top_k".into(), Value::I32(top_k as i32))),
         );
-        metadata.into_iter().map(|(key, value)| (key.to_owned(), value)).collect()
+        metadata
     }
 
     /// What llama.cpp divides each RoPE frequency by.

@@ -1,6 +1,7 @@
-//! Converts a Llama-architecture safetensors model to GGUF. What would come out only nearly right
-//! is refused, since a model that is slightly wrong still writes fluent text.
+//! Converts a safetensors model to GGUF, a row at a time. What would come out only nearly right is
+//! refused, since a model that is slightly wrong still writes fluent text.
 
+mod architecture;
 mod config;
 mod tokenizer;
 mod weights;
@@ -54,8 +55,7 @@ pub fn check(folder: &Path) -> Result<()> {
 pub fn convert(folder: &Path, quant: Quant, to: &Path) -> Result<()> {
     let (config, metadata) = describe(folder).map_err(refusal)?;
     info!("converting to GGUF ({})", quant.name());
-    let shards = weights::map(folder).map_err(refusal)?;
-    let tensors = weights::tensors(&config, &shards).map_err(refusal)?;
+    let tensors = weights::tensors(&config, folder).map_err(refusal)?;
     let unquantised = if quant == Quant::F16 { to.to_owned() } else { to.with_extension("f16") };
     let written =
         gguf::write(&unquantised, &metadata, &tensors).map_err(|error| match error.kind() {

@@ -1,94 +1,96 @@
-//! Maps the tensors of a Llama checkpoint to llama.cpp's names and row order.
+//! Maps the tensors of a checkpoint to llama.cpp's names and row order.
 
 use std::collections::HashMap;
+use std::fs::File;
+use std::os::unix::fs::FileExt;
 use std::path::Path;
+use std::rc::Rc;
 
 use anyhow::{Context as _, Result, bail, ensure};
 use half::{bf16, f16};
-use memmap2::Mmap;
-use safetensors::tensor::TensorView;
+use safetensors::tensor::TensorInfo;
 use safetensors::{Dtype, SafeTensors};
 
+use super::architecture::Size::{Vocab, Width};
+use super::architecture::TensorRule;
 use super::config::Config;
 use crate::files;
 use crate::models::gguf::Tensor;
 use crate::models::{list_files, select};
 
-pub fn map(folder: &Path) -> Result<Vec<(String, Mmap)>> {
-    let map = |name: String| {
-        Ok((
-            name.clone(),
-            files::map(&folder.join(&name)).with_context(|| format!("cannot read {name}"))?,
-        ))
-    };
-    select::safetensors(&list_files(folder)?).into_iter().map(map).collect()
+/// Where a tensor lies in a checkpoint.
+struct Stored {
+    shard: Rc<File>,
+    /// Of the shard's data, from which the tensor's own offsets count.
+    data_offset: usize,
+    info: TensorInfo,
 }
 
-pub fn tensors<'a>(config: &Config, shards: &'a [(String, Mmap)]) -> Result<Vec<Tensor<'a>>> {
-    let mut unused = HashMap::new();
-    for (name, bytes) in shards {
-        unused.extend(
-            SafeTensors::deserialize(bytes)
-                .with_context(|| format!("{name} is damaged"))?
-                .tensors(),
-        );
-    }
-    let &Config { vocab, width, feed_forward, head_width, .. } = config;
-    let (queries, keys) = (config.heads * head_width, config.kv_heads * head_width);
+pub fn tensors(config: &Config, folder: &Path) -> Result<Vec<Tensor<'static>>> {
+    let mut unused = read_headers(folder)?;
     let mut tensors = Vec::new();
-    let mut take = |from: &str, to: &str, shape: &[usize]| {
-        let view = unused
-            .remove(&format!("{from}.weight"))
-            .with_context(|| format!("it lacks {from}.weight"))?;
+    let mut take = |from: &str, to: &str, rule: &TensorRule| {
+        let name = format!("{from}{}.weight", rule.from);
+        let stored = unused.remove(&name).with_context(|| format!("it lacks {name}"))?;
+        let shape: Vec<_> = rule.shape.iter().map(|&size| config.size(size)).collect();
         ensure!(
-            view.shape() == shape,
-            "{from} has the shape {:?}, but config.json implies {shape:?}",
-            view.shape()
+            stored.info.shape == shape,
+            "{name} has the shape {:?}, but config.json implies {shape:?}",
+            stored.info.shape
         );
-        let rotated = to.ends_with("attn_q") || to.ends_with("attn_k");
-        tensors.push(convert(format!("{to}.weight"), view, rotated.then_some(head_width))?);
+        let rotated_head = rule.is_rotated.then_some(config.head_width);
+        tensors.push(convert(format!("{to}{}.weight", rule.to), stored, rotated_head)?);
         Ok(())
     };
 
-    take("model.embed_tokens", "token_embd", &[vocab, width])?;
+    take("model.", "", &TensorRule::new("embed_tokens", "token_embd", &[Vocab, Width]))?;
     for layer in 0..config.layers {
-        let parts: [(&str, &str, &[usize]); 9] = [
-            ("input_layernorm", "attn_norm", &[width]),
-            ("self_attn.q_proj", "attn_q", &[queries, width]),
-            ("self_attn.k_proj", "attn_k", &[keys, width]),
-            ("self_attn.v_proj", "attn_v", &[keys, width]),
-            ("self_attn.o_proj", "attn_output", &[width, queries]),
-            ("post_attention_layernorm", "ffn_norm", &[width]),
-            ("mlp.gate_proj", "ffn_gate", &[feed_forward, width]),
-            ("mlp.up_proj", "ffn_up", &[feed_forward, width]),
-            ("mlp.down_proj", "ffn_down", &[width, feed_forward]),
-        ];
-        for (from, to, shape) in parts {
-            take(&format!("model.layers.{layer}.{from}"), &format!("blk.{layer}.{to}"), shape)?;
+        for rule in config.architecture.layer_tensors {
+            take(&format!("model.layers.{layer}."), &format!("blk.{layer}."), rule)?;
         }
     }
-    take("model.norm", "output_norm", &[width])?;
+    take("model.", "", &TensorRule::new("norm", "output_norm", &[Width]))?;
     if !config.ties_output {
-        take("lm_head", "output", &[vocab, width])?;
+        take("", "", &TensorRule::new("lm_head", "output", &[Vocab, Width]))?;
     }
 
     let is_redundant =
         |name: &&String| *name == "lm_head.weight" || name.ends_with("rotary_emb.inv_freq");
     if let Some(extra) = unused.keys().filter(|name| !is_redundant(name)).min() {
-        bail!("it has the tensor {extra}, which Llama has no place for");
+        bail!(
+            "it has the tensor {extra}, which {} has no place for",
+            config.architecture.gguf_name
+        );
     }
     tensors.extend(config.rope_divisors().map(|divisors| Tensor {
         name: "rope_freqs.weight".into(),
         shape: vec![divisors.len()],
-        row: Box::new(move |_| divisors.clone()),
+        row: Box::new(move |_| Ok(divisors.clone())),
     }));
     Ok(tensors)
 }
 
+fn read_headers(folder: &Path) -> Result<HashMap<String, Stored>> {
+    let mut all = HashMap::new();
+    for name in select::safetensors(&list_files(folder)?) {
+        let path = folder.join(&name);
+        let opened = File::open(&path).and_then(|shard| Ok((Rc::new(shard), files::map(&path)?)));
+        let (shard, bytes) = opened.with_context(|| format!("cannot read {name}"))?;
+        let (header_bytes, header) =
+            SafeTensors::read_metadata(&bytes).with_context(|| format!("{name} is damaged"))?;
+        let data_offset = size_of::<u64>() + header_bytes;
+        all.extend(header.tensors().into_iter().map(|(name, info)| {
+            (name, Stored { shard: Rc::clone(&shard), data_offset, info: info.clone() })
+        }));
+    }
+    Ok(all)
+}
+
 /// transformers rotates row `i` of a head with row `i + half`, and llama.cpp rotates neighbours.
 /// So with a `rotated_head` width, the two halves of each head are interleaved.
-fn convert(name: String, view: TensorView<'_>, rotated_head: Option<usize>) -> Result<Tensor<'_>> {
-    let read: fn(&[u8]) -> Vec<f32> = match view.dtype() {
+fn convert(name: String, stored: Stored, rotated_head: Option<usize>) -> Result<Tensor<'static>> {
+    let Stored { shard, data_offset, info: TensorInfo { dtype, shape, data_offsets } } = stored;
+    let widen: fn(&[u8]) -> Vec<f32> = match dtype {
         Dtype::BF16 => |row| {
             row.as_chunks().0.iter().map(|&value| bf16::from_le_bytes(value).to_f32()).collect()
         },
@@ -100,12 +102,17 @@ fn convert(name: String, view: TensorView<'_>, rotated_head: Option<usize>) -> R
         }
         other => bail!("{name} is stored as {other:?}"),
     };
-    let (shape, data) = (view.shape().to_vec(), view.data());
-    let row_bytes = shape[shape.len() - 1] * view.dtype().bitsize() / 8;
+    let row_bytes = shape[shape.len() - 1] * dtype.bitsize() / 8;
+    // Read and not mapped, since mapped pages would count as this process's memory until the end.
     let row = move |row: usize| {
         let source = rotated_head
             .map_or(row, |head| row / head * head + row % 2 * (head / 2) + row % head / 2);
-        read(&data[source * row_bytes..][..row_bytes])
+        let mut bytes = vec![0; row_bytes];
+        shard.read_exact_at(
+            &mut bytes,
+            (data_offset + data_offsets.0 + source * row_bytes) as u64,
+        )?;
+        Ok(widen(&bytes))
     };
     Ok(Tensor { name, shape, row: Box::new(row) })
 }

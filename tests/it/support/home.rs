@@ -6,11 +6,13 @@ use std::process::{Command, Output, Stdio};
 
 use tempfile::TempDir;
 
+use super::card::{Card, MODULE};
 use super::{Family, Server, Tiny, Value};
 
 pub struct Home {
     folder: TempDir,
     variables: Vec<(&'static str, String)>,
+    has_cards: bool,
 }
 
 impl Home {
@@ -19,7 +21,7 @@ impl Home {
         let folder = TempDir::new().unwrap();
         let hub_cache = folder.path().join("hub").display().to_string();
         let variables = vec![("HF_HUB_CACHE", hub_cache), ("HF_HUB_OFFLINE", "1".into())];
-        Self { folder, variables }
+        Self { folder, variables, has_cards: false }
     }
 
     /// With the model as `tiny.gguf`.
@@ -38,6 +40,19 @@ impl Home {
         self
     }
 
+    /// Every command that computes then has simulated cards of these sizes.
+    pub fn with_cards(self, mib: &[u64]) -> Self {
+        let sizes: Vec<_> = mib.iter().map(u64::to_string).collect();
+        let panels = self.folder.path().display().to_string();
+        Self { has_cards: !mib.is_empty(), ..self }
+            .set("LONGWICK_SIMULATED_MIB", &sizes.join(","))
+            .set("LONGWICK_SIMULATED_PANELS", &panels)
+    }
+
+    pub fn card(&self, index: usize) -> Card {
+        Card::open(self.path(&format!("SIM{index}")))
+    }
+
     pub fn path(&self, name: &str) -> PathBuf {
         self.folder.path().join(name)
     }
@@ -51,6 +66,10 @@ impl Home {
     pub fn command(&self, arguments: &str) -> Command {
         let mut command = Command::new(env!("CARGO_BIN_EXE_longwick"));
         command.args(arguments.split_whitespace()).current_dir(self.folder.path());
+        let computes = ["serve", "plan", "bench", "doctor"].map(|name| arguments.starts_with(name));
+        if self.has_cards && computes.contains(&true) {
+            command.args(["--backend-module", &MODULE]);
+        }
         command.env("LONGWICK_HOME", self.folder.path()).env_remove("LONGWICK_API_KEY");
         command.envs(self.variables.iter().cloned()).stdin(Stdio::null());
         command

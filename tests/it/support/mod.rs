@@ -1,9 +1,11 @@
 //! Tiny models, a home for each test, servers, and a mock of the hub.
 
+pub mod card;
 #[path = "../../../src/models/gguf.rs"]
 mod gguf;
 mod home;
 pub mod hub;
+mod machine;
 mod models;
 mod replies;
 mod server;
@@ -15,9 +17,11 @@ use std::time::{Duration, Instant};
 pub use serde_json::{Value, json};
 
 pub use self::home::Home;
+pub(crate) use self::machine::on_each_machine;
+pub use self::machine::{CARD_MIB, Machine};
 pub use self::models::{Family, Tiny};
 pub use self::replies::*;
-pub use self::server::{Server, Stream};
+pub use self::server::{Server, Stream, status_kib};
 
 /// Only a hang takes this long.
 const PATIENCE: Duration = Duration::from_secs(120);

@@ -338,7 +338,11 @@ impl Tiny {
                 bytes.into_iter().map(|byte| (f32::from(byte) - 127.5) * scale).collect()
             }
         };
-        Tensor { name: part.name.clone(), shape: part.shape.clone(), row: Box::new(row) }
+        Tensor {
+            name: part.name.clone(),
+            shape: part.shape.clone(),
+            row: Box::new(move |at| Ok(row(at))),
+        }
     }
 
     /// A token's embedding is how many pieces have been said, and the layers add nothing.

@@ -58,12 +58,39 @@ pub fn cached(reply: &Value) -> u64 {
     number(&reply["usage"]["cached_tokens"])
 }
 
+pub fn say(role: &str, text: &str) -> Value {
+    json!({"role": role, "content": text})
+}
+
+/// All of a reply is in the cache but its last token, which was never computed.
+pub fn all_of(reply: &Value) -> u64 {
+    number(&reply["usage"]["total_tokens"]) - 1
+}
+
 pub fn prompt_tokens(reply: &Value) -> u64 {
     number(&reply["usage"]["prompt_tokens"])
 }
 
 pub fn figures(reply: &Value) -> &Value {
     &reply["usage"]["longwick"]
+}
+
+/// The server tokenises and scores a text as in `reference`, which scripts/reference-logprobs made.
+#[track_caller]
+pub fn assert_scores_as(server: &Server, reference: &str, tolerance: f64) {
+    let reference: Value = serde_json::from_str(reference).unwrap();
+    let text = json!({"prompt": reference["text"]});
+    assert_eq!(server.post("/tokenize", &text)["tokens"], reference["token_ids"]);
+    let reply = server
+        .post(COMPLETIONS, &with(text, json!({"max_tokens": 0, "echo": true, "logprobs": 0})));
+    let actual = &items(&reply["choices"][0]["logprobs"]["token_logprobs"])[1..];
+    let expected = items(&reference["logprobs"]);
+    assert_eq!(actual.len(), expected.len());
+    let gaps =
+        actual.iter().zip(expected).map(|(a, b)| (a.as_f64().unwrap() - b.as_f64().unwrap()).abs());
+    let widest = gaps.fold(0.0, f64::max);
+    println!("the logprobs differ by at most {widest:.4}");
+    assert!(widest < tolerance, "{actual:?} is not {expected:?}");
 }
 
 /// Two greedy replies agree in every logprob. They may part only where two tokens nearly tie,

@@ -3,6 +3,7 @@
 use std::io::{BufRead, BufReader, Lines};
 use std::process::{Child, Command, Stdio};
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use ureq::http::Response;
 use ureq::{Agent, Body, BodyReader};
@@ -21,7 +22,14 @@ pub struct Stream(Lines<BufReader<BodyReader<'static>>>);
 
 impl Server {
     pub fn start(home: &Home, arguments: &str) -> Self {
-        let mut command = home.command(&format!("serve {arguments} --port 0 --threads 1"));
+        Self::start_within(
+            PATIENCE,
+            home.command(&format!("serve {arguments} --port 0 --threads 1")),
+        )
+    }
+
+    /// `patience` is for each request.
+    pub fn start_within(patience: Duration, mut command: Command) -> Self {
         let mut child = command.stderr(Stdio::piped()).spawn().unwrap();
         let log = Arc::new(Mutex::new(String::new()));
         let (lines, sink) =
@@ -30,7 +38,7 @@ impl Server {
             lines.map_while(Result::ok).for_each(|line| *sink.lock().unwrap() += &(line + "\n"));
         });
         let config = Agent::config_builder().http_status_as_error(false).proxy(None);
-        let agent = config.timeout_global(Some(PATIENCE)).build().into();
+        let agent = config.timeout_global(Some(patience)).build().into();
         let mut server = Self { child, log, agent, url: String::new() };
         wait_until("the server is ready", || {
             assert!(server.child.try_wait().unwrap().is_none(), "the server ended");
@@ -112,11 +120,8 @@ impl Server {
 
     /// The anonymous memory of all its processes; zero on a system without /proc.
     pub fn private_kib(&self) -> u64 {
-        let of = |pid: u32| {
-            let status = std::fs::read_to_string(format!("/proc/{pid}/status")).ok()?;
-            status.split_once("RssAnon:")?.1.split_whitespace().next()?.parse::<u64>().ok()
-        };
-        self.worker_pids().into_iter().chain([self.pid()]).filter_map(of).sum()
+        let pids = self.worker_pids().into_iter().chain([self.pid()]);
+        pids.filter_map(|pid| status_kib(pid, "RssAnon:")).sum()
     }
 
     pub fn kill_workers(&self) {
@@ -145,6 +150,12 @@ impl Drop for Server {
             eprintln!("the server's log:\n{}", self.log());
         }
     }
+}
+
+/// A figure from Linux's account of a process.
+pub fn status_kib(pid: u32, label: &str) -> Option<u64> {
+    let status = std::fs::read_to_string(format!("/proc/{pid}/status")).ok()?;
+    status.split_once(label)?.1.split_whitespace().next()?.parse().ok()
 }
 
 fn signal(name: &str, pid: u32) {
