@@ -42,14 +42,7 @@ fn the_plan_is_what_is_then_allocated(machine: Machine) {
         assert_within(0.05, total(&plan["devices"]), total(&ledger["devices"]));
         assert_eq!(plan["kv_bytes_per_token"], ledger["kv_bytes_per_token"], "{family:?}");
         assert_eq!(items(&plan["devices"]).len(), 1 + machine.cards());
-        for (at, planned) in items(&plan["devices"])[1..].iter().enumerate() {
-            let allocated = home.card(at).get(card::Panel::AllocatedBytes);
-            assert_eq!(
-                allocated,
-                number(&planned["total_bytes"]),
-                "{family:?}: {planned} {ledger}"
-            );
-        }
+        home.assert_cards_hold(&plan, &ledger, 512);
     }
 }
 

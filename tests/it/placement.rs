@@ -72,15 +72,7 @@ fn a_model_that_spills_off_its_cards_fills_them_as_planned_and_answers_as_on_the
                 let reply = server.post(CHAT, &request);
                 assert_same_reply(&reply, &expected);
                 assert_eq!(cached(&reply) > 300, is_restart);
-                for at in 0..sizes.len() {
-                    let (planned, card) = (&plan["devices"][1 + at], home.card(at));
-                    assert!(number(&planned["weights_bytes"]) > 0, "{plan}");
-                    assert_eq!(
-                        card.get(card::Panel::AllocatedBytes),
-                        number(&planned["total_bytes"])
-                    );
-                    assert_eq!(card.get(card::Panel::Refusals), 0);
-                }
+                home.assert_cards_hold(&plan, &server.ledger(), 64);
                 server.stop();
             }
         }

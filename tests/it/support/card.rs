@@ -6,6 +6,8 @@ use std::path::PathBuf;
 use std::process::Command;
 use std::sync::LazyLock;
 
+use super::{Home, Value, items, number};
+
 /// The module's path. The first test to ask compiles it, and the others wait.
 pub static MODULE: LazyLock<String> = LazyLock::new(|| {
     let folder = concat!(env!("CARGO_TARGET_TMPDIR"), "/simulated");
@@ -68,5 +70,24 @@ impl Card {
         let before = fields.map(|field| self.get(field));
         act();
         std::array::from_fn(|at| self.get(fields[at]) - before[at])
+    }
+}
+
+impl Home {
+    /// Each card holds what the ledger says, which is what was planned. ggml lays its compute buffer
+    /// out anew when a step's graph changes, which can differ by one set of activations.
+    #[track_caller]
+    pub fn assert_cards_hold(&self, plan: &Value, ledger: &Value, ubatch_size: u64) {
+        let activation_bytes = ubatch_size * 128 * 4;
+        for (at, planned) in items(&plan["devices"])[1..].iter().enumerate() {
+            let (held, card) = (&ledger["devices"][1 + at], self.card(at));
+            let parts = ["weights_bytes", "kv_bytes", "draft_bytes", "compute_bytes"];
+            let [actual, expected] = [held, planned].map(|on| parts.map(|part| number(&on[part])));
+            assert_eq!(card.get(Panel::AllocatedBytes), actual.iter().sum::<u64>(), "{held}");
+            assert_eq!(card.get(Panel::Refusals), 0);
+            assert!(actual[0] > 0, "{held}");
+            assert_eq!(actual[..3], expected[..3], "{held} is not {planned}");
+            assert!(actual[3].abs_diff(expected[3]) <= activation_bytes, "{held} is not {planned}");
+        }
     }
 }
