@@ -27,6 +27,7 @@ impl Output {
     pub fn new(parser: Option<Arc<Parser>>) -> Self {
         let given =
             parser.as_ref().and_then(|parser| parser.parse("", true).ok()).unwrap_or_default();
+        let given = without_padding(given);
         Self { parser, raw: String::new(), sent: given.clone(), given, next_parse: Instant::now() }
     }
 
@@ -96,7 +97,7 @@ impl Output {
     }
 
     fn advance_to(&mut self, parsed: Parsed) -> Vec<Piece> {
-        let mut pieces = Vec::new();
+        let (parsed, mut pieces) = (without_padding(parsed), Vec::new());
         pieces.extend(growth(&mut self.sent.reasoning, &parsed.reasoning).map(Piece::Reasoning));
         pieces.extend(growth(&mut self.sent.content, &parsed.content).map(Piece::Text));
         for (at, (name, arguments)) in
@@ -114,6 +115,16 @@ impl Output {
         }
         pieces
     }
+}
+
+/// Models put line breaks after their thinking tags. llama.cpp drops them only where the template
+/// shows them too, which one that never writes past reasoning does not.
+fn without_padding(mut parsed: Parsed) -> Parsed {
+    if !parsed.reasoning.is_empty() {
+        parsed.reasoning = parsed.reasoning.trim_start().into();
+        parsed.content = parsed.content.trim_start_matches('\n').into();
+    }
+    parsed
 }
 
 /// What `now` adds to `sent`, which then catches up.
@@ -202,6 +213,12 @@ mod tests {
             &[],
         );
         assert_reads(QWEN, "<think>\nCut sho", "Cut sho", "", &[]);
+    }
+
+    #[test]
+    fn line_breaks_around_reasoning_are_dropped_where_the_template_never_writes_it() {
+        let template = include_str!("../../tests/data/smollm3-style.jinja");
+        assert_reads(template, "<think>\nHm.\n</think>\n\nSo.\n", "Hm.", "So.\n", &[]);
     }
 
     #[test]

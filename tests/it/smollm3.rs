@@ -40,6 +40,7 @@ fn it_thinks_by_default() {
     println!("{}", message(&reply));
     assert_has(message(&reply)["reasoning_content"].as_str().unwrap(), "17");
     assert!(content(&reply).contains("42") && !content(&reply).contains("think>"), "{reply}");
+    assert_eq!(content(&reply), content(&reply).trim_start());
 }
 
 #[test]
