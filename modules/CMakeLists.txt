@@ -28,6 +28,10 @@ else()
 
     set(backend ggml-${BACKEND})
     target_compile_definitions(${backend} PRIVATE GGML_BACKEND_DL)
+    if(BACKEND STREQUAL "vulkan")
+        # It hides its symbols, and exports its entry point only with this.
+        target_compile_definitions(${backend} PRIVATE GGML_BACKEND_SHARED)
+    endif()
     get_target_property(libraries ${backend} LINK_LIBRARIES)
     list(REMOVE_ITEM libraries ggml-base)
     add_library(module MODULE $<TARGET_OBJECTS:${backend}>)
