@@ -4,10 +4,13 @@
 use std::path::Path;
 
 use anyhow::Result;
+use serde_json::json;
 
 use super::{Spread, text};
 use crate::pool::Worker;
-use crate::protocol::{CacheSettings, Prompt, Request, Sampling, Settings, Usage};
+use crate::protocol::{
+    CacheSettings, Constraint, Prompt, Request, Rules, Sampling, Settings, Usage,
+};
 use crate::report::{Cell, Table};
 
 pub async fn run(
@@ -25,11 +28,17 @@ pub async fn run(
     let prompt = worker.tokenize(Prompt::Text { text, add_special: true }).await?;
     let mut rows = Vec::new();
     for &depth in depths {
-        for (sampler, temperature) in [("greedy", Some(0.0)), ("default", None)] {
+        let samplers = [
+            ("greedy", Some(0.0), None),
+            ("default", None, None),
+            ("schema", None, Some(records(tokens))),
+        ];
+        for (sampler, temperature, constraint) in samplers {
             let request = Request {
                 max_tokens: Some(tokens + 1),
                 sampling: Sampling { temperature, ..Sampling::default() },
                 ignore_eos: true,
+                constraint,
                 ..Request::new([Prompt::Tokens(prompt[..depth].to_vec())])
             };
             let mut replies = Vec::new();
@@ -50,4 +59,17 @@ pub async fn run(
     }
     worker.stop().await;
     Ok(Table { columns: vec!["ctx_tokens", "sampler", "decode_us", "outside_us"], rows })
+}
+
+/// A list that outlasts `tokens`. The prompt asks for no JSON, so the model must often be corrected.
+fn records(tokens: usize) -> Constraint {
+    let fields = json!({
+        "note": {"type": "string", "maxLength": 80},
+        "day": {"type": "string", "format": "date"},
+        "count": {"type": "integer", "minimum": 0, "maximum": 999},
+        "state": {"enum": ["open", "closed"]},
+    });
+    let record = json!({"type": "object", "properties": fields, "required": ["note", "day", "count", "state"]});
+    let schema = json!({"type": "array", "items": record, "minItems": tokens / 16 + 1});
+    Constraint { rules: Rules::Schema(schema), field: "the benchmark's schema".into() }
 }

@@ -3,7 +3,7 @@
 use anyhow::Result;
 use serde_json::json;
 
-use crate::llama::{Rendered, Template};
+use crate::llama::{Derived, Template};
 use crate::protocol::ToolCall;
 
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -25,6 +25,15 @@ impl CallStyle {
             ("<|tool_list_start|>", Self::Pythonic),
         ];
         hints.into_iter().find(|(hint, _)| source.contains(hint)).map(|(_, style)| style)
+    }
+
+    /// How a model that has not been trained to call is told to.
+    pub const LESSON: &str =
+        "<tool_call>\n{\"name\": \"its name\", \"arguments\": {...}}\n</tool_call>";
+
+    /// What stands between a message's text and its calls.
+    pub fn gap(self) -> &'static str {
+        if self == Self::Tagged { "\n" } else { "" }
     }
 
     pub fn start(self) -> &'static str {
@@ -58,14 +67,14 @@ impl CallStyle {
     }
 
     /// A template from which llama.cpp derives how to read such calls, and reasoning in the tags of
-    /// `own`, the model's rendering of any chat. `None` if it knows that from the model's template.
-    pub fn stand_in(self, own: Option<&Rendered>) -> Result<Option<Template>> {
+    /// `own`, what it derived from the model's. `None` if it knows the style from the model's template.
+    pub fn stand_in(self, own: &Derived) -> Result<Option<Template>> {
         let style = match self {
             Self::Tagged => "tagged",
             Self::Listed => "listed",
             Self::Pythonic => return Ok(None),
         };
-        let (start, end) = own.and_then(Rendered::thinking_tags).unwrap_or_default();
+        let (start, end) = own.thinking_tags().unwrap_or_default();
         let settings = [("style", style), ("thinking_start", start), ("thinking_end", end)]
             .map(|(name, value)| format!("{{%- set {name} = {} -%}}", json!(value)));
         let source = settings.concat() + include_str!("call_style.jinja");

@@ -5,29 +5,41 @@ use std::sync::Arc;
 use anyhow::Context as _;
 use serde_json::Value;
 
-use super::call_style::CallStyle;
-use super::control::ControlTokens;
-use super::format::{Answer, Format};
-use super::input::input;
+use super::Encoded;
+use super::call_rules::{CallRules, CallSource};
+use super::format::{self, Allowed, Format, ThinkingFormat};
+use super::guide::Body;
+use super::input::{Ending, Input};
 use super::landmarks::Landmarks;
 use super::probe::{Calls, Probe};
 use super::recall::Recall;
-use super::{Encoded, adapt};
+use super::repair::{self, History, Repair, WrittenIds};
+use super::schema::Fitter;
+use super::syntax::Lexicon;
 use crate::cache::Notes;
-use crate::llama::{Model, Rendered, Template};
+use crate::llama::{Derived, Model, Parser, Template};
 use crate::protocol::{
-    Chat, Constraint, Error, Message, Role, Thinking, Token, ToolChoice, common_prefix, unix_time,
+    Chat, Constraint, Error, Message, Role, Rules, Thinking, Token, ToolChoice, common_prefix,
+    unix_time,
 };
 
 pub struct Conversations {
-    model: Arc<Model>,
+    pub lexicon: Arc<Lexicon>,
     pub template: Template,
     pub probe: Probe,
     /// Gives the grammar and the parser for calls, where the model's template cannot.
     stand_in: Option<Template>,
-    controls: ControlTokens,
+    fitter: Fitter,
     notes: Notes,
     needs_checkpoints: bool,
+}
+
+/// What a chat's reply is asked to be.
+struct Wanted<'a> {
+    chat: &'a Chat,
+    constraint: Option<&'a Constraint>,
+    /// The tools that it may call, as a grammar can hold them.
+    callable: Vec<Value>,
 }
 
 impl Conversations {
@@ -40,11 +52,11 @@ impl Conversations {
         let template = Template::new(Some(&model), source)
             .context("the chat template is not valid Jinja; give another with --chat-template")?;
         let probe = Probe::of(&template);
-        let stand_in = probe.tools.style().map(|style| style.stand_in(probe.question.as_ref()));
+        let stand_in = probe.tools.style().map(|style| style.stand_in(&probe.reply));
         Ok(Self {
-            controls: ControlTokens::new(model.vocab().control_tokens()),
+            lexicon: Arc::new(Lexicon::new(model, &template.abilities.source)),
             stand_in: stand_in.transpose()?.flatten(),
-            model,
+            fitter: Fitter::default(),
             template,
             probe,
             notes,
@@ -53,170 +65,150 @@ impl Conversations {
     }
 
     pub fn encode(&self, chat: &Chat, constraint: Option<&Constraint>) -> Result<Encoded, Error> {
-        self.try_encode(chat, constraint).or_else(|error| {
-            let mut chat = chat.clone();
-            if adapt::loosen_tools(&mut chat.tools) {
-                self.try_encode(&chat, constraint)
-            } else {
-                Err(error)
-            }
-        })
-    }
-
-    fn try_encode(&self, chat: &Chat, constraint: Option<&Constraint>) -> Result<Encoded, Error> {
-        let vocab = self.model.vocab();
+        let chat = &settled(chat, constraint)?;
+        let (vocab, markup) = (self.lexicon.model.vocab(), &self.lexicon.markup);
         let recall = Recall::new(&self.notes, chat, self.template.abilities.is_dated);
         let time = recall.time().unwrap_or_else(unix_time);
-        let mut chat = chat.clone();
-        if let Some(Constraint::Grammar(_)) = constraint {
-            chat.thinking = Some(Thinking::Off);
-        }
-        let schema = constraint.and_then(Constraint::schema).filter(|_| self.probe.thinks());
-        let rendered = self.render(&chat.messages, &chat, schema, time)?;
-        let tokens = recall.reuse_sampled(self.tokenize_prompt(&rendered.text), &vocab);
+        let fit = |tool| self.fitter.fit(tool, &self.template, &self.probe.tools);
+        let (shown, held): (Vec<_>, Vec<_>) = chat
+            .tools
+            .iter()
+            .map(fit)
+            .map(|tool| (markup.hide_in_json(&tool.shown), tool.held))
+            .unzip();
+        let mut variables = repair::thinking_variables(chat, &self.probe);
+        variables.values_mut().for_each(|value| *value = markup.hide_in_json(value));
+        let ending = if chat.continues { Ending::Continued } else { Ending::Opening };
+        let parallel_calls = chat.parallel_calls;
+        let settings =
+            Input { tools: &shown, variables, time, ending, parallel_calls, ..Input::default() };
 
-        let history_end =
-            tokens.len().saturating_sub(self.tokenize(&rendered.opening).len().max(1));
+        let history = self.repair(chat.messages.clone(), &recall.written_ids(), &settings);
+        let wanted = Wanted::of(chat, constraint, held);
+        let (text, opening, format) = self.render(history, &settings, &wanted)?;
+        let tokens = recall.reuse_sampled(self.tokenize(&text), &vocab);
+
+        let history_end = tokens.len().saturating_sub(self.lexicon.encode(&opening).len().max(1));
         let mut landmarks = Landmarks::find(&chat.messages, &tokens, history_end, &vocab);
         if self.needs_checkpoints {
-            landmarks.system_end = self.system_end(&chat, &tokens, time);
+            landmarks.system_end = self.system_end(chat, &tokens, settings);
         }
-        let format = match (&chat.tool_choice, constraint) {
-            _ if chat.tools.is_empty() => self.format(&chat, constraint, rendered, time)?,
-            (ToolChoice::None, None) => Format {
-                forbidden: self.call_starts(&chat, time)?,
-                ..self.format(&chat, None, rendered, time)?
-            },
-            (ToolChoice::Auto, Some(schema @ Constraint::Schema(_))) => {
-                self.call_or_answer(&chat, schema, rendered, time)?
-            }
-            _ => self.format(&chat, constraint, rendered, time)?,
-        };
         Ok(Encoded { turn: Some(recall.into_turn(history_end, time)), tokens, landmarks, format })
     }
 
-    /// With both tools and a schema. Where no marker shows that a call begins, only the schema holds.
-    fn call_or_answer(
+    fn repair(
         &self,
-        chat: &Chat,
-        schema: &Constraint,
-        rendered: Rendered,
-        time: u64,
-    ) -> Result<Format, Error> {
-        let starts = self.call_starts(chat, time)?;
-        if starts.is_empty() {
-            return self.format(chat, Some(schema), rendered, time);
-        }
-        let mut format =
-            self.format(chat, None, self.render(&chat.messages, chat, None, time)?, time)?;
-        let thinking_start = format.thinking.as_ref().map(|thinking| thinking.start.as_str());
-        let before = ["\n", "\n\n"]
-            .into_iter()
-            .chain(thinking_start)
-            .filter_map(|text| self.tokenize(text).first().copied());
-        format.answer = Format::plain(&self.model, Some(schema))?.grammar.map(|grammar| Answer {
-            grammar,
-            may_precede: before.collect(),
-            call_starts: starts.iter().filter_map(|start| start.first().copied()).collect(),
-        });
-        Ok(format)
+        messages: Vec<Message>,
+        written_ids: &WrittenIds,
+        settings: &Input,
+    ) -> History {
+        let (probe, markup, tools) = (&self.probe, &self.lexicon.markup, settings.tools);
+        let continues = settings.ending == Ending::Continued;
+        Repair { probe, markup, tools, written_ids, continues }.of(messages)
     }
 
-    fn format(
-        &self,
-        chat: &Chat,
-        constraint: Option<&Constraint>,
-        rendered: Rendered,
-        time: u64,
-    ) -> Result<Format, Error> {
-        let may_call = !chat.tools.is_empty() && chat.tool_choice != ToolChoice::None;
-        let must_call = may_call && chat.tool_choice != ToolChoice::Auto;
-        let constraint = constraint.filter(|_| !must_call);
-        let is_plain = match constraint {
-            Some(Constraint::Grammar(_)) => true,
-            Some(Constraint::Schema(_)) => {
-                !rendered.thinks || rendered.is_lazy || rendered.grammar.is_empty()
-            }
-            None => !may_call && !rendered.thinks,
-        };
-        if is_plain {
-            return Ok(Format { stops: rendered.stops, ..Format::plain(&self.model, constraint)? });
-        }
-
-        // The prompt lists every tool, so that it stays cached; only the grammar is narrowed.
-        let stand_in = self.stand_in.as_ref().filter(|_| may_call && constraint.is_none());
-        let mut narrowed = chat.clone();
-        if let ToolChoice::Named(name) = &chat.tool_choice {
-            narrowed.tools.retain(|tool| tool["function"]["name"] == **name);
-        }
-        let rules = match stand_in {
-            Some(stand_in) => render_stand_in(stand_in, narrowed, &rendered)?,
-            None if must_call => self.render(&chat.messages, &narrowed, None, time)?,
-            None => rendered,
-        };
-        let budget = chat
-            .thinking
-            .as_ref()
-            .and_then(|thinking| thinking.budget(self.template.abilities.reads_effort));
-        let mut format = Format::structured(&self.model, rules, budget, |text| self.tokenize(text))
-            .map_err(|reason| {
-                Error::invalid(
-                    if constraint.is_some() { "response_format" } else { "tools" },
-                    reason,
-                )
-            })?;
-        // A model that was not trained to call tools would never begin, and once begun never stop.
-        let is_taught = stand_in.is_some() && matches!(self.probe.tools.calls, Calls::Taught);
-        let is_named = matches!(chat.tool_choice, ToolChoice::Named(_));
-        format.has_one_call =
-            constraint.is_none() && (!chat.parallel_calls || is_named || is_taught);
-        if must_call && is_taught && format.thinking.as_ref().is_none_or(|tags| !tags.is_open) {
-            format.forced = self.tokenize(CallStyle::Tagged.start());
-        }
-        Ok(format)
-    }
-
-    /// The tokens of each marker that begins a call. A format such as gpt-oss's has none.
-    fn call_starts(&self, chat: &Chat, time: u64) -> Result<Vec<Vec<Token>>, Error> {
-        let chat = Chat { tool_choice: ToolChoice::Auto, ..chat.clone() };
-        let words = match self.probe.tools.style() {
-            Some(style) => vec![style.start().into()],
-            None => self.render(&chat.messages, &chat, None, time)?.trigger_words,
-        };
-        Ok(words.iter().map(|word| self.tokenize(word)).collect())
-    }
-
+    /// The prompt, its end that opens the reply, and that reply's format. The template runs over the
+    /// whole history once; the rest is derived from the history's end.
     fn render(
         &self,
-        messages: &[Message],
-        chat: &Chat,
-        schema: Option<&Value>,
-        time: u64,
-    ) -> Result<Rendered, Error> {
-        // Hidden first, since the markup that is filled in must stay markup.
-        let mut chat = self.controls.hide(Chat { messages: messages.to_vec(), ..chat.clone() });
-        let mut messages = std::mem::take(&mut chat.messages);
-        if !self.probe.keeps_late_system {
-            messages = adapt::without_late_system(messages);
+        history: History,
+        settings: &Input,
+        wanted: &Wanted,
+    ) -> Result<(String, String, Format), Error> {
+        let whole = Input { messages: &history.messages, ..settings.clone() };
+        let input = match whole.messages.split_last().filter(|_| whole.ending == Ending::Continued)
+        {
+            Some((_, messages)) => Input { messages, ending: Ending::Nothing, ..whole.clone() },
+            None => whole.clone(),
+        };
+        let mut text = self.template.render(&input).map_err(refused)?;
+        let (opening, format) = self
+            .format(Input { messages: &last_round(whole.messages), ..whole.clone() }, wanted)
+            .ok()
+            .filter(|(opening, _)| whole.ending == Ending::Continued || text.ends_with(opening))
+            .map_or_else(|| self.format(whole.clone(), wanted), Ok)?;
+        if whole.ending == Ending::Continued {
+            text += &opening;
         }
-        let messages = adapt::fill_in_tools(messages, &chat.tools, &self.probe.tools);
-        if self.stand_in.is_some() {
-            chat.tool_choice = ToolChoice::Auto;
-        }
-        let input = input(&messages, &chat, schema, time);
-        self.template.render(&input).map_err(|reason| {
-            Error::invalid("messages", format!("the chat template refused them: {reason}"))
-        })
+        Ok((history.splices.add_to(&text), opening, format))
     }
 
-    fn tokenize(&self, rendered: &str) -> Vec<Token> {
-        let vocab = self.model.vocab();
-        self.controls.encode(rendered, |run| vocab.encode_plain(run))
+    fn format(&self, input: Input, wanted: &Wanted) -> Result<(String, Format), Error> {
+        let Wanted { chat, constraint, callable } = wanted;
+        let (opening, derived, calls) = self.derive(input, wanted)?;
+        let must_call = calls.is_some() && chat.tool_choice == ToolChoice::Required;
+        let answer = match constraint {
+            _ if must_call => None,
+            Some(constraint) => Some(format::compile(&self.lexicon, constraint)?),
+            None => Some(Body::FreeAnswer),
+        };
+        let reads_effort = self.template.abilities.reads_effort;
+        let budget = chat.thinking.as_ref().and_then(|thinking| thinking.budget(reads_effort));
+        let parser = (derived.thinks || calls.is_some()).then(|| Parser::new(&derived));
+        let support = &self.probe.tools;
+        let mut format = Format {
+            parser: parser.transpose().map_err(refused)?.map(Arc::new),
+            thinking: ThinkingFormat::of(&derived, budget, &self.lexicon),
+            // A model that was not trained to call tools would never stop.
+            has_one_call: !chat.parallel_calls
+                || !support.shows_parallel_calls
+                || matches!(support.calls, Calls::Taught),
+            stops: derived.stops,
+            ..Format::default()
+        };
+        if callable.is_empty() && !chat.tools.is_empty() {
+            format.forbidden.clone_from(&support.call_markers);
+        }
+        format.restrict(Allowed { calls, answer }, &self.probe.leads);
+        Ok((opening, format))
     }
 
-    fn tokenize_prompt(&self, rendered: &str) -> Vec<Token> {
-        let mut tokens = self.tokenize(rendered);
-        let start = self.model.vocab().required_start();
+    /// The reply's opening, the way to read it, and the rules for any calls.
+    fn derive(
+        &self,
+        input: Input,
+        wanted: &Wanted,
+    ) -> Result<(String, Derived, Option<CallRules>), Error> {
+        let own = || {
+            self.template
+                .derive(&Input { calls: ToolChoice::None, ..input.clone() })
+                .map_err(refused)
+        };
+        if wanted.callable.is_empty() {
+            return own().map(|own| (own.opening.clone(), own, None));
+        }
+        let calls = |template, input| {
+            let is_strict =
+                wanted.constraint.is_some() || wanted.chat.tool_choice == ToolChoice::Required;
+            let names_arguments = self.probe.tools.names_arguments;
+            let source = CallSource {
+                model: &self.lexicon.model,
+                template,
+                input,
+                names_arguments,
+                is_strict,
+            };
+            source.derive(wanted.callable.clone()).map_err(|reason| Error::invalid("tools", reason))
+        };
+        let Some(stand_in) = &self.stand_in else {
+            // The template may fail on the form of a tool that suits a grammar.
+            let (derived, rules) =
+                calls(&self.template, input.clone().with("tools", &input.tools[..1]))?;
+            return Ok((derived.opening.clone(), derived, Some(rules)));
+        };
+        let own = own()?;
+        let thinking = own.thinking_tags().and_then(|(start, _)| own.opening.find(start));
+        let begun = input.messages.last().filter(|_| input.ending == Ending::Continued).cloned();
+        let question: Vec<_> = [Message::new(Role::User, "?")].into_iter().chain(begun).collect();
+        let input = Input { messages: &question, ..input.clone() };
+        let (derived, rules) =
+            calls(stand_in, input.with("begun", thinking.map_or("", |at| &own.opening[at..])))?;
+        Ok((own.opening, derived, Some(rules)))
+    }
+
+    fn tokenize(&self, prompt: &str) -> Vec<Token> {
+        let mut tokens = self.lexicon.encode(prompt);
+        let start = self.lexicon.model.vocab().required_start();
         if let Some(start) = start.filter(|start| tokens.first() != Some(start)) {
             tokens.insert(0, start);
         }
@@ -224,22 +216,63 @@ impl Conversations {
     }
 
     /// Renders the same system prompt with another first message, and sees where the two part.
-    fn system_end(&self, chat: &Chat, tokens: &[Token], time: u64) -> Option<usize> {
+    fn system_end(&self, chat: &Chat, tokens: &[Token], settings: Input) -> Option<usize> {
         let system = chat.messages.iter().take_while(|message| message.role == Role::System);
-        let other: Vec<_> = system.cloned().chain([Message::new(Role::User, "\u{1}")]).collect();
-        let other =
-            self.render(&other, &Chat { continues: false, ..chat.clone() }, None, time).ok()?;
-        Some(common_prefix(tokens, &self.tokenize_prompt(&other.text)))
+        let other = system.cloned().chain([Message::new(Role::User, "\u{1}")]).collect();
+        let settings = Input { ending: Ending::Opening, ..settings };
+        let other = self.repair(other, &WrittenIds::new(), &settings).messages;
+        let other = self.template.render(&Input { messages: &other, ..settings }).ok()?;
+        Some(common_prefix(tokens, &self.tokenize(&other)))
     }
 }
 
-/// How to hold and read calls, for a reply that begins as `own`, the model's rendering, opens it.
-fn render_stand_in(stand_in: &Template, mut chat: Chat, own: &Rendered) -> Result<Rendered, Error> {
-    let thinking = own.thinking_tags().and_then(|(start, _)| own.opening.find(start));
-    chat.variables.insert("begun".into(), thinking.map_or("", |at| &own.opening[at..]).into());
-    let begun = chat.messages.last().filter(|_| chat.continues).cloned();
-    let question: Vec<_> = [Message::new(Role::User, "?")].into_iter().chain(begun).collect();
-    stand_in
-        .render(&input(&question, &chat, None, 0))
-        .map_err(|reason| Error::invalid("tools", reason))
+impl<'a> Wanted<'a> {
+    fn of(chat: &'a Chat, constraint: Option<&'a Constraint>, mut callable: Vec<Value>) -> Self {
+        let is_allowed = |tool: &Value| {
+            let allowed = chat.allowed_tools.as_ref();
+            allowed.is_none_or(|names| names.iter().any(|name| tool["function"]["name"] == **name))
+        };
+        callable.retain(|tool| chat.tool_choice != ToolChoice::None && is_allowed(tool));
+        Self { chat, constraint, callable }
+    }
+}
+
+/// The chat with its fields brought into agreement.
+fn settled(chat: &Chat, constraint: Option<&Constraint>) -> Result<Chat, Error> {
+    let mut chat = chat.clone();
+    // GBNF describes the whole reply, with any calls or thinking that its writer wants.
+    if let Some(Constraint { rules: Rules::Gbnf(_), .. }) = constraint {
+        chat.thinking = Some(Thinking::Off);
+        if chat.tool_choice == ToolChoice::Auto {
+            chat.tool_choice = ToolChoice::None;
+        }
+    }
+    if let Some(last) = chat.messages.last().filter(|_| chat.continues) {
+        if last.role != Role::Assistant || !last.tool_calls.is_empty() {
+            let problem = "the last message must be the assistant's, and have no tool calls";
+            return Err(Error::invalid("continue_final_message", problem));
+        }
+        if last.content.is_empty() && last.reasoning.as_ref().is_none_or(String::is_empty) {
+            chat.messages.pop();
+            chat.continues = false;
+        }
+    }
+    Ok(chat)
+}
+
+/// The system prompt, the last question and the last reply with its results. No template looks at
+/// more to open the next reply.
+fn last_round(messages: &[Message]) -> Vec<Message> {
+    let last = |role| messages.iter().rposition(|message| message.role == role);
+    let (asked, replied) = (last(Role::User), last(Role::Assistant));
+    let is_kept = |&(at, message): &(usize, &Message)| {
+        (at == 0 && message.role == Role::System)
+            || Some(at) == asked
+            || Some(at) >= asked.max(replied)
+    };
+    messages.iter().enumerate().filter(is_kept).map(|(_, message)| message.clone()).collect()
+}
+
+fn refused(reason: anyhow::Error) -> Error {
+    Error::invalid("messages", format!("the chat template refused them: {reason}"))
 }

@@ -2,10 +2,12 @@
 
 use std::sync::Arc;
 
-use anyhow::{Result, ensure};
-
-use crate::llama::{Grammar, Model, Parser, Rendered};
-use crate::protocol::{Constraint, Error, Token};
+use super::call_rules::CallRules;
+use super::guide::{Body, Branch};
+use super::probe::Leads;
+use super::syntax::{Lexicon, Syntax};
+use crate::llama::{Derived, Grammar, Parser};
+use crate::protocol::{Constraint, Error, Rules, Token};
 
 #[derive(Default)]
 pub struct Format {
@@ -13,27 +15,17 @@ pub struct Format {
     pub stops: Vec<String>,
     /// Without one, the reply is all text.
     pub parser: Option<Arc<Parser>>,
-    pub grammar: Option<Grammar>,
-    /// The grammar waits for a call to begin, so it does not apply to thinking.
-    pub is_lazy: bool,
     pub thinking: Option<ThinkingFormat>,
+    /// The reply must begin as one of these, if there are any.
+    pub branches: Vec<Branch>,
+    /// The same for what follows its thinking.
+    pub after_thinking: Vec<Branch>,
+    /// Holds the calls of a reply that is otherwise free, from when one begins.
+    pub lazy_calls: Option<Grammar>,
     /// The reply ends with its first call. Not all of llama.cpp's grammars see to that.
     pub has_one_call: bool,
     /// What begins a call, when none may be made.
-    pub forbidden: Vec<Vec<Token>>,
-    /// With both tools and a schema: the form of a reply that makes no call.
-    pub answer: Option<Answer>,
-    /// The reply's first tokens.
-    pub forced: Vec<Token>,
-}
-
-#[derive(Clone)]
-pub struct Answer {
-    pub grammar: Grammar,
-    /// First tokens that show the reply to be a call instead.
-    pub call_starts: Vec<Token>,
-    /// Tokens that do not yet show which it is.
-    pub may_precede: Vec<Token>,
+    pub forbidden: Vec<String>,
 }
 
 #[derive(Clone)]
@@ -44,68 +36,86 @@ pub struct ThinkingFormat {
     pub closing: Vec<Token>,
     /// The prompt has already begun it.
     pub is_open: bool,
+    /// The prompt has already ended it.
+    pub is_over: bool,
     pub budget: Option<usize>,
 }
 
+/// What a chat's reply may be, apart from its thinking.
+pub struct Allowed {
+    pub calls: Option<CallRules>,
+    /// `None` if a call is required.
+    pub answer: Option<Body>,
+}
+
 impl Format {
-    pub fn plain(model: &Arc<Model>, constraint: Option<&Constraint>) -> Result<Self, Error> {
-        let compile = |rules: &str| Grammar::new(model, rules, &[], &[]);
-        let grammar = constraint.map(|constraint| match constraint {
-            Constraint::Grammar(rules) => {
-                compile(rules).map_err(|reason| Error::invalid("grammar", reason))
-            }
-            Constraint::Schema(schema) => Grammar::rules_for(schema)
-                .and_then(|rules| compile(&rules))
-                .map_err(|reason| Error::invalid("response_format", reason)),
-        });
-        Ok(Self { grammar: grammar.transpose()?, ..Self::default() })
+    /// For a prompt without a template.
+    pub fn plain(lexicon: &Arc<Lexicon>, constraint: Option<&Constraint>) -> Result<Self, Error> {
+        let answer = constraint.map(|constraint| compile(lexicon, constraint)).transpose()?;
+        let branches = answer.into_iter().map(|answer| Branch::new("", answer)).collect();
+        Ok(Self { branches, ..Self::default() })
     }
 
-    /// As llama.cpp derived it from the template.
-    pub fn structured(
-        model: &Arc<Model>,
-        rendered: Rendered,
-        budget: Option<usize>,
-        tokenize: impl Fn(&str) -> Vec<Token>,
-    ) -> Result<Self> {
-        let grammar = match (rendered.grammar.is_empty(), rendered.is_lazy) {
-            (true, _) => None,
-            (false, true) => Some(Grammar::new(
-                model,
-                &rendered.grammar,
-                &rendered.trigger_words,
-                &rendered.trigger_patterns,
-            )?),
-            (false, false) => {
-                let mut grammar = Grammar::new(model, &rendered.grammar, &[], &[])?;
-                // SentencePiece puts a space before text that is tokenised alone.
-                let adds_space = |token: &Token| {
-                    !rendered.opening.starts_with(' ') && model.vocab().spelling(*token) == b" "
-                };
-                let mut opening = tokenize(&rendered.opening).into_iter().skip_while(adds_space);
-                ensure!(
-                    opening.all(|token| grammar.accept(token)),
-                    "this template's grammar does not allow its own opening"
-                );
-                Some(grammar)
-            }
+    /// Makes the reply one of the things that are allowed, after any thinking.
+    pub fn restrict(&mut self, allowed: Allowed, leads: &Leads) {
+        let Allowed { calls, answer } = allowed;
+        // Where an answer has markup of its own, requiring that is the way to forbid a call.
+        let is_free = matches!(answer, Some(Body::FreeAnswer))
+            && (calls.is_some() || leads.answer.is_empty() || self.forbidden.is_empty());
+        if is_free {
+            self.lazy_calls = calls.map(|calls| calls.lazy).unwrap_or_default();
+            return;
+        }
+        let calls = calls.and_then(|calls| calls.strict).map(Body::Calls);
+        let branches = |before: &str, answer_lead: &str| {
+            let answer =
+                answer.clone().map(|answer| Branch::new(&[before, answer_lead].concat(), answer));
+            calls
+                .clone()
+                .map(|calls| Branch::new(before, calls))
+                .into_iter()
+                .chain(answer)
+                .collect()
         };
-        let Rendered { thinking_start: start, thinking_ends: ends, opening, .. } = &rendered;
-        let thinking = ends.first().filter(|_| !start.is_empty()).map(|end| ThinkingFormat {
-            is_open: opening.rfind(start) > ends.iter().filter_map(|end| opening.rfind(end)).max(),
-            closing: tokenize(end),
-            start: start.clone(),
+        match &self.thinking {
+            Some(thinking) if thinking.is_over => self.branches = branches("", ""),
+            Some(thinking) if thinking.is_open || thinking.budget != Some(0) => {
+                self.after_thinking = branches(&leads.after_thinking, &leads.answer);
+                if !thinking.is_open {
+                    self.branches = branches("", &leads.answer);
+                    self.branches.push(Branch::new(&thinking.start, Body::Thinking));
+                }
+            }
+            _ => self.branches = branches("", &leads.answer),
+        }
+    }
+}
+
+impl ThinkingFormat {
+    pub fn of(derived: &Derived, budget: Option<usize>, lexicon: &Lexicon) -> Option<Self> {
+        let ((start, end), Derived { thinking_ends: ends, opening, .. }) =
+            (derived.thinking_tags()?, derived);
+        let ended = ends.iter().filter_map(|end| opening.rfind(end)).max();
+        let is_open = opening.rfind(start) > ended;
+        Some(Self {
+            start: start.into(),
             ends: ends.clone(),
+            closing: lexicon.encode(end),
+            is_open,
+            is_over: !is_open && ended.is_some(),
             budget,
-        });
-        let parser = Some(Arc::new(Parser::new(&rendered)?));
-        Ok(Self {
-            stops: rendered.stops,
-            is_lazy: rendered.is_lazy,
-            parser,
-            grammar,
-            thinking,
-            ..Self::default()
         })
     }
+}
+
+pub fn compile(lexicon: &Arc<Lexicon>, constraint: &Constraint) -> Result<Body, Error> {
+    let Constraint { rules, field } = constraint;
+    let held = |syntax| Body::Syntax(Box::new(syntax), field.clone());
+    let body = match rules {
+        Rules::Schema(schema) => Syntax::of_schema(lexicon, schema).map(held),
+        Rules::Regex(regex) => Syntax::of_regex(lexicon, regex).map(held),
+        Rules::Lark(rules) => Syntax::of_lark(lexicon, rules).map(held),
+        Rules::Gbnf(rules) => Grammar::new(&lexicon.model, rules, &[], &[]).map(Body::Gbnf),
+    };
+    body.map_err(|reason| Error::invalid(field, reason))
 }

@@ -1,32 +1,46 @@
-//! A chat in the form that the shim renders.
+//! A chat in the form that the shim reads.
 
-use serde_json::{Value, json};
+use serde::{Serialize, Serializer};
+use serde_json::{Map, Value, json};
 
-use crate::protocol::{Chat, Message, Thinking, ToolChoice};
+use crate::protocol::{Message, ToolChoice};
 
-/// With `messages` in place of the chat's own.
-pub fn input(messages: &[Message], chat: &Chat, schema: Option<&Value>, time: u64) -> Value {
-    let mut variables = chat.variables.clone();
-    if let Some(thinking) = &chat.thinking {
-        variables.entry("enable_thinking").or_insert(json!(*thinking != Thinking::Off));
-        if let Thinking::Effort(effort) = thinking {
-            variables.entry("reasoning_effort").or_insert(json!(effort));
-        }
+#[derive(Clone, Default, Serialize)]
+pub struct Input<'a> {
+    #[serde(serialize_with = "as_templates_read_them")]
+    pub messages: &'a [Message],
+    pub tools: &'a [Value],
+    pub calls: ToolChoice,
+    pub parallel_calls: bool,
+    pub ending: Ending,
+    pub variables: Map<String, Value>,
+    pub time: u64,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Ending {
+    /// The opening of a new turn of the assistant's follows the messages.
+    #[default]
+    Opening,
+    /// The last message is the start of that turn.
+    Continued,
+    Nothing,
+}
+
+impl<'a> Input<'a> {
+    pub fn of(messages: &'a [Message], tools: &'a [Value]) -> Self {
+        Self { messages, tools, ..Self::default() }
     }
-    json!({
-        "messages": messages.iter().map(template_message).collect::<Value>(),
-        "tools": chat.tools,
-        "tool_choice": match chat.tool_choice {
-            ToolChoice::Auto => "auto",
-            ToolChoice::None => "none",
-            ToolChoice::Required | ToolChoice::Named(_) => "required",
-        },
-        "parallel_calls": chat.parallel_calls,
-        "continues": chat.continues,
-        "schema": schema,
-        "variables": variables,
-        "time": time,
-    })
+
+    pub fn with(mut self, variable: &str, value: impl Into<Value>) -> Self {
+        self.variables.insert(variable.into(), value.into());
+        self
+    }
+}
+
+fn as_templates_read_them<S: Serializer>(messages: &[Message], to: S) -> Result<S::Ok, S::Error> {
+    to.collect_seq(messages.iter().map(template_message))
 }
 
 fn template_message(message: &Message) -> Value {

@@ -1,20 +1,29 @@
 //! Messages to tokens; and tokens back to text, reasoning and tool calls.
+//!
+//! `probe` tries a template once, `repair` fits each chat to what it found, and `conversation`
+//! renders that. `format` says what the reply must keep to, `guide` holds it to that, and `output`
+//! reads it.
 
-mod adapt;
+mod call_rules;
 mod call_style;
-mod control;
 mod conversation;
 mod format;
 mod guide;
 mod input;
 mod landmarks;
+mod markup;
 mod output;
 mod probe;
 mod prompt;
 mod recall;
+mod repair;
 mod reply;
+mod report;
+mod schema;
+mod syntax;
 
-pub use guide::Guide;
+pub use conversation::Conversations;
+pub use guide::{Guide, Said};
 pub use output::Output;
 pub use prompt::{Encoded, Encoder};
 pub use recall::Sampled;

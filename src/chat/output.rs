@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 use rand::distr::{Alphanumeric, SampleString};
 use tracing::warn;
 
+use super::format::Format;
 use crate::llama::{Parsed, Parser};
 use crate::protocol::{Message, Piece, Role, ToolCall};
 
@@ -15,6 +16,8 @@ const REST_FACTOR: u32 = 40;
 
 pub struct Output {
     parser: Option<Arc<Parser>>,
+    /// The tags that end reasoning.
+    thinking_ends: Vec<String>,
     raw: String,
     /// What has been handed out.
     sent: Parsed,
@@ -24,11 +27,31 @@ pub struct Output {
 }
 
 impl Output {
-    pub fn new(parser: Option<Arc<Parser>>) -> Self {
+    pub fn new(format: &Format) -> Self {
+        let parser = format.parser.clone();
         let given =
             parser.as_ref().and_then(|parser| parser.parse("", true).ok()).unwrap_or_default();
         let given = without_padding(given);
-        Self { parser, raw: String::new(), sent: given.clone(), given, next_parse: Instant::now() }
+        Self {
+            parser,
+            thinking_ends: format.thinking.iter().flat_map(|tags| tags.ends.clone()).collect(),
+            raw: String::new(),
+            sent: given.clone(),
+            given,
+            next_parse: Instant::now(),
+        }
+    }
+
+    pub fn is_verbatim(&self) -> bool {
+        self.parser.is_none()
+    }
+
+    /// `text` is the last of the reasoning and its tags. All that follows is content as it stands.
+    pub fn begin_verbatim(&mut self, text: &str) -> Vec<Piece> {
+        self.raw += text;
+        let parsed = self.parser.take().and_then(|parser| parser.parse(&self.raw, true).ok());
+        let reasoning = parsed.unwrap_or_default().reasoning.trim_end().into();
+        self.advance_to(Parsed { reasoning, ..Parsed::default() })
     }
 
     /// Returns the pieces that are now certain.
@@ -82,22 +105,23 @@ impl Output {
         })
     }
 
-    /// The reply as its client has it.
+    /// The reply as its client has it, but with the ids that the model wrote.
     pub fn message(&self) -> Message {
-        let call = |(name, arguments): &(String, String)| ToolCall {
-            id: String::new(),
+        let call = |((name, arguments), id): (&(String, String), &String)| ToolCall {
+            id: id.clone(),
             name: name.clone(),
             arguments: arguments.clone(),
         };
         Message {
             reasoning: Some(self.sent.reasoning[self.given.reasoning.len()..].to_owned()),
-            tool_calls: self.sent.calls.iter().map(call).collect(),
+            tool_calls: self.sent.calls.iter().zip(&self.sent.call_ids).map(call).collect(),
             ..Message::new(Role::Assistant, &self.sent.content[self.given.content.len()..])
         }
     }
 
     fn advance_to(&mut self, parsed: Parsed) -> Vec<Piece> {
-        let (parsed, mut pieces) = (without_padding(parsed), Vec::new());
+        let (mut parsed, mut pieces) = (without_padding(parsed), Vec::new());
+        self.restore_indentation(&mut parsed.content);
         pieces.extend(growth(&mut self.sent.reasoning, &parsed.reasoning).map(Piece::Reasoning));
         pieces.extend(growth(&mut self.sent.content, &parsed.content).map(Piece::Text));
         for (at, (name, arguments)) in
@@ -113,7 +137,27 @@ impl Output {
             }
             pieces.extend(growth(&mut self.sent.calls[at].1, &arguments).map(Piece::Arguments));
         }
+        self.sent.call_ids = parsed.call_ids;
+        self.sent.call_ids.resize(self.sent.calls.len(), String::new());
         pieces
+    }
+
+    /// llama.cpp's parsers take the spaces that begin the content for part of the markup. Only line
+    /// breaks beside thinking tags are.
+    fn restore_indentation(&self, content: &mut String) {
+        let after_tag = self.thinking_ends.iter().find_map(|end| self.raw.split_once(end));
+        let rest = after_tag.map_or(&self.raw[..], |(_, rest)| rest);
+        let (space, text) = rest.split_at(rest.len() - rest.trim_start().len());
+        let said = content.trim_start();
+        if !said.is_empty() && self.given.content.is_empty() && text.starts_with(said) {
+            let indentation = match space.rsplit_once('\n') {
+                _ if self.thinking_ends.is_empty() => space,
+                Some((_, last_line)) => last_line,
+                None if after_tag.is_some() => "",
+                None => space,
+            };
+            *content = [indentation, said].concat();
+        }
     }
 }
 
@@ -140,12 +184,11 @@ mod tests {
 
     use super::*;
     use crate::chat::call_style::CallStyle;
-    use crate::chat::input::input;
+    use crate::chat::input::Input;
     use crate::llama::Template;
-    use crate::protocol::Chat;
 
-    const QWEN: &str = include_str!("../../tests/data/qwen-style.jinja");
-    const HARMONY: &str = include_str!("../../tests/data/gpt-oss-style.jinja");
+    const QWEN: &str = include_str!("../../tests/data/templates/qwen-style.jinja");
+    const HARMONY: &str = include_str!("../../tests/data/templates/gpt-oss-style.jinja");
 
     /// Checks the reply whole, cut in two at every place, and a character at a time.
     #[track_caller]
@@ -158,22 +201,24 @@ mod tests {
     ) {
         let parameters = json!({"type": "object", "properties": {"city": {"type": "string"}}});
         let tool = |name| json!({"type": "function", "function": {"name": name, "parameters": parameters}});
-        let chat = Chat {
-            tools: ["sun", "sunset"].map(tool).into(),
-            parallel_calls: true,
-            ..Chat::default()
-        };
-        let question = [Message::new(Role::User, "?")];
-        let rendered =
-            Template::new(None, Some(template)).unwrap().render(&input(&question, &chat, None, 0));
-        let parser = Arc::new(Parser::new(&rendered.unwrap()).unwrap());
+        let (question, tools) = ([Message::new(Role::User, "?")], ["sun", "sunset"].map(tool));
+        let input = Input { parallel_calls: true, ..Input::of(&question, &tools) };
+        let derived = Template::new(None, Some(template)).unwrap().derive(&input).unwrap();
+        let parser = Some(Arc::new(Parser::new(&derived).unwrap()));
+        let format = Format { parser, ..Format::default() };
 
         let calls =
             calls.iter().map(|&(name, arguments)| (name.into(), arguments.into())).collect();
-        let expected = Parsed { reasoning: reasoning.into(), content: content.into(), calls };
+        let expected = Parsed {
+            reasoning: reasoning.into(),
+            content: content.into(),
+            calls,
+            call_ids: Vec::new(),
+        };
         let halves = reply.char_indices().map(|(at, _)| vec![&reply[..at], &reply[at..]]);
         for parts in halves.chain([reply.split("").collect()]) {
-            let mut output = Output::new(Some(Arc::clone(&parser)));
+            let mut output =
+                Output { thinking_ends: derived.thinking_ends.clone(), ..Output::new(&format) };
             let mut pieces = Vec::new();
             for part in &parts {
                 output.next_parse = Instant::now();
@@ -217,7 +262,7 @@ mod tests {
 
     #[test]
     fn line_breaks_around_reasoning_are_dropped_where_the_template_never_writes_it() {
-        let template = include_str!("../../tests/data/smollm3-style.jinja");
+        let template = include_str!("../../tests/data/templates/smollm3-style.jinja");
         assert_reads(template, "<think>\nHm.\n</think>\n\nSo.\n", "Hm.", "So.\n", &[]);
     }
 
@@ -254,15 +299,20 @@ mod tests {
             arguments: arguments.into(),
         });
         let thinker = Template::new(None, Some(QWEN)).unwrap();
-        let own =
-            thinker.render(&input(&[Message::new(Role::User, "?")], &Chat::default(), None, 0));
-        let own = own.unwrap();
+        let own = thinker.derive(&Input::of(&[Message::new(Role::User, "?")], &[])).unwrap();
+        let plain = Default::default();
         for style in [CallStyle::Tagged, CallStyle::Listed] {
             let source = |own| style.stand_in(own).unwrap().unwrap().abilities.source.clone();
-            assert_reads(&source(None), &style.write(&calls), "", "", &read);
+            assert_reads(&source(&plain), &style.write(&calls), "", "", &read);
             let reply = format!("<think>\nHm.\n</think>\nSo.{}", style.write(&calls));
-            assert_reads(&source(Some(&own)), &reply, "Hm.", "So.", &read);
+            assert_reads(&source(&own), &reply, "Hm.", "So.", &read);
         }
+    }
+
+    #[test]
+    fn the_spaces_that_begin_the_content_are_kept() {
+        assert_reads(QWEN, "    return", "", "    return", &[]);
+        assert_reads(QWEN, "<think>\nHm.\n</think>\n\n\treturn", "Hm.", "\treturn", &[]);
     }
 
     #[test]

@@ -59,7 +59,7 @@ impl Encoder {
         };
         Ok(Encoded {
             tokens,
-            format: Format::plain(&self.model, constraint)?,
+            format: Format::plain(&self.conversations.lexicon, constraint)?,
             ..Encoded::default()
         })
     }
@@ -91,8 +91,9 @@ impl Encoder {
             Error::invalid("suffix", "this model has no fill-in-the-middle tokens")
         })?;
         let mut tokens: Vec<_> = vocab.required_start().into_iter().collect();
+        let markup = &self.conversations.lexicon.markup;
         let mut add = |mark: Option<Token>, text: &str| {
-            tokens.extend(mark.into_iter().chain(vocab.encode_plain(text)))
+            tokens.extend(mark.into_iter().chain(markup.encode_text(text, true, &vocab)))
         };
         if !infill.files.is_empty() {
             marks.repository.inspect(|&mark| add(Some(mark), "project\n"));

@@ -8,6 +8,7 @@
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
+use super::repair::WrittenIds;
 use crate::cache::{Key, Notes};
 use crate::llama::Vocab;
 use crate::protocol::{Chat, Message, Role, Token};
@@ -15,7 +16,8 @@ use crate::protocol::{Chat, Message, Role, Token};
 /// The notes on one chat's replies.
 pub struct Recall<'a> {
     notes: &'a Notes,
-    replies: Vec<(&'a Message, Note)>,
+    /// Each with its place in the chat.
+    replies: Vec<(usize, &'a Message, Note)>,
     began_at: Option<u64>,
     thread: Thread,
 }
@@ -43,6 +45,9 @@ struct Note {
     opening: Vec<Token>,
     reply: Vec<Token>,
     reasoning: Key,
+    /// The ids that the model wrote into its calls, in formats that have it do so.
+    #[serde(default)]
+    call_ids: Vec<String>,
 }
 
 /// A conversation so far, by its meaning.
@@ -79,17 +84,18 @@ impl<'a> Recall<'a> {
             length: 0,
         };
         let (mut replies, mut reply_keys, mut date_keys) = (Vec::new(), Vec::new(), Vec::new());
-        for message in &chat.messages {
+        for (at, message) in chat.messages.iter().enumerate() {
             let before = thread;
             thread = thread.then(message);
             if message.role == Role::Assistant {
-                replies.push(message);
+                replies.push((at, message));
                 reply_keys.push(thread.whole);
                 date_keys.extend(before.date_key(message));
             }
         }
         let found = replies.into_iter().zip(notes.read(&reply_keys));
-        let replies = found.filter_map(|(message, note)| Some((message, note?))).collect();
+        let replies =
+            found.filter_map(|((at, message), note)| Some((at, message, note?))).collect();
         Self {
             notes,
             replies,
@@ -102,10 +108,15 @@ impl<'a> Recall<'a> {
         self.began_at
     }
 
+    /// A call's result must name it as its reused tokens do, not as the client does.
+    pub fn written_ids(&self) -> WrittenIds {
+        self.replies.iter().map(|(at, _, note)| (*at, note.call_ids.clone())).collect()
+    }
+
     /// Replaces each reply in the rendered tokens by what was sampled for it.
     pub fn reuse_sampled(&self, rendered: Vec<Token>, vocab: &Vocab) -> Vec<Token> {
         let (mut tokens, mut rest) = (Vec::with_capacity(rendered.len()), &rendered[..]);
-        for (message, note) in &self.replies {
+        for (_, message, note) in &self.replies {
             let (length, history) = note.history;
             let Some((before, after)) =
                 length.checked_sub(tokens.len()).and_then(|gap| rest.split_at_checked(gap))
@@ -146,8 +157,10 @@ impl Note {
         let controls =
             |tokens: &[Token]| tokens.iter().filter(|&&token| vocab.is_control(token)).count();
         let is_one_turn = sampled.last() == Some(&end) && controls(turn) <= controls(&sampled);
-        // What the client or the template has left out of the history must not come back.
-        let shows_all = text.starts_with(vocab.decode(&self.opening).trim_end())
+        // What the client or the template has left out of the history must not come back. The empty
+        // thinking tags before a call may, or an agent would recompute every call that it makes.
+        let is_bare_call = !message.tool_calls.is_empty() && reasoning(message).is_empty();
+        let shows_all = (is_bare_call || text.starts_with(vocab.decode(&self.opening).trim_end()))
             && self.reasoning == Key::of(&[reasoning(message).as_bytes()])
             && text.contains(reasoning(message));
         (is_one_turn && shows_all).then_some(sampled)
@@ -167,6 +180,7 @@ impl Turn {
                 opening: tokens[self.history_end..prompt_length].to_vec(),
                 reply: tokens[prompt_length..].to_vec(),
                 reasoning: Key::of(&[reasoning(message).as_bytes()]),
+                call_ids: message.tool_calls.iter().map(|call| call.id.clone()).collect(),
             };
             self.notes.write(self.thread.then(message).whole, &note);
         }

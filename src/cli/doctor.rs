@@ -1,20 +1,63 @@
-//! `doctor`: what this machine has, what this build can use of it, and what is amiss.
+//! `doctor`: what this machine has, what this build can use of it, and what is amiss. With a
+//! model: what its template accepts, and what will be repaired.
 
-use anyhow::Result;
+use std::sync::Arc;
+
+use anyhow::{Result, ensure};
 use bytesize::ByteSize;
 
-use super::flags::BackendModules;
+use super::flags::{BackendModules, TemplateFile};
+use crate::cache::Notes;
+use crate::chat::Conversations;
+use crate::llama::{Model, Placement, Reading};
+use crate::models::Library;
 use crate::paths::Paths;
 use crate::{device, llama, report};
 
 #[derive(clap::Args)]
 pub struct Args {
+    /// Try this model's chat template, instead of reporting on the machine
+    model: Option<String>,
+    #[command(flatten)]
+    template: TemplateFile,
     #[command(flatten)]
     modules: BackendModules,
 }
 
 pub fn run(args: &Args, paths: &Paths) -> Result<()> {
     args.modules.load()?;
+    let template = args.template.read()?;
+    ensure!(
+        args.model.is_some() || template.is_none(),
+        "--chat-template needs a model to try it on"
+    );
+    let lines = match &args.model {
+        Some(model) => of_model(model, template.as_deref(), paths)?,
+        None => of_machine(paths),
+    };
+    report::print(
+        &lines.iter().map(|(name, value)| format!("{name:<15}{value}\n")).collect::<String>(),
+    )
+}
+
+fn of_model(
+    name: &str,
+    template: Option<&str>,
+    paths: &Paths,
+) -> Result<Vec<(&'static str, String)>> {
+    let resolved = Library::open(paths)?.resolve(name)?;
+    let model = Model::open(&resolved.weights[0], &Placement::default(), Reading::Sketch, false)?;
+    let source = match (template, model.metadata::<String>("tokenizer.chat_template")) {
+        (Some(_), _) => "It is the one that --chat-template gives.",
+        (None, Some(_)) => "It is the model's own.",
+        (None, None) => "The model has none, so ChatML stands in. --chat-template gives another.",
+    };
+    let conversations = Conversations::new(Arc::new(model), template, false, Notes::default())?;
+    Ok([vec![("model", resolved.name), ("template", source.into())], conversations.report()?]
+        .concat())
+}
+
+fn of_machine(paths: &Paths) -> Vec<(&'static str, String)> {
     let memory = |free, total| format!("{} free of {}", ByteSize(free), ByteSize(total));
     let (ram, gpus) = (device::ram(), llama::gpus());
     let mut lines = vec![
@@ -65,9 +108,7 @@ pub fn run(args: &Args, paths: &Paths) -> Result<()> {
         [gpus.is_empty().then(device::unused_gpu_warning).flatten(), missing_vector_instructions()];
     lines.extend(problems.iter().flatten().map(|problem| ("problem", problem.clone())));
     lines.extend(problems.iter().all(Option::is_none).then(|| ("problems", "none found".into())));
-    report::print(
-        &lines.iter().map(|(name, value)| format!("{name:<15}{value}\n")).collect::<String>(),
-    )
+    lines
 }
 
 /// Some build environments drop them without a word, which makes the CPU several times slower.

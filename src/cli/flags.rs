@@ -94,9 +94,8 @@ pub struct EngineFlags {
     /// By how much to stretch it
     #[arg(long, value_name = "FACTOR", help_heading = "Computing")]
     rope_scale: Option<f32>,
-    /// A Jinja template that replaces the model's
-    #[arg(long, value_name = "FILE", help_heading = "Computing")]
-    chat_template: Option<PathBuf>,
+    #[command(flatten)]
+    template: TemplateFile,
 
     /// What drafts tokens, whenever that is faster [default: auto, but off in a sweep]
     #[arg(long, value_enum, ignore_case = true, help_heading = "Speculation")]
@@ -125,6 +124,24 @@ impl BackendModules {
     /// Loads them into this process, and returns the paths by which a worker can do so too.
     pub fn load(&self) -> Result<Vec<PathBuf>> {
         self.backend_module.iter().map(|file| Ok(llama::load_module(file)?.path)).collect()
+    }
+}
+
+#[derive(Args)]
+pub struct TemplateFile {
+    /// A Jinja template that replaces the model's
+    #[arg(long, value_name = "FILE", help_heading = "Computing")]
+    chat_template: Option<PathBuf>,
+}
+
+impl TemplateFile {
+    pub fn read(&self) -> Result<Option<String>> {
+        let source = self.chat_template.as_deref().map(files::read_text).transpose()?;
+        ensure!(
+            source.as_ref().is_none_or(|source| !source.trim().is_empty()),
+            "the file given to --chat-template is empty"
+        );
+        Ok(source)
     }
 }
 
@@ -188,11 +205,7 @@ impl EngineFlags {
             shares.is_empty() || are_shares,
             "--tensor-split needs shares of zero or more, and not all zero"
         );
-        let chat_template = self.chat_template.as_deref().map(files::read_text).transpose()?;
-        ensure!(
-            chat_template.as_ref().is_none_or(|source| !source.trim().is_empty()),
-            "the file given to --chat-template is empty"
-        );
+        let chat_template = self.template.read()?;
 
         let backend_modules = self.modules.load()?;
         let library = Library::open(paths)?;

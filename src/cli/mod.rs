@@ -58,7 +58,7 @@ enum Command {
     Bench(bench::Command),
     /// Find the fastest settings for a model on this machine, for `serve` to use
     Tune(tune::Args),
-    /// Report devices, drivers and this build's abilities
+    /// Report devices, drivers and this build's abilities, or try a model's template
     Doctor(doctor::Args),
     /// Lend this machine's devices to a server elsewhere
     Node(node::Args),

@@ -37,7 +37,7 @@ impl Intake {
             (settings.chat_template.as_deref(), Notes::new(engine.memory.cache.clone()));
         let encoder = Encoder::new(Arc::clone(model), template, needs_checkpoints, notes)?;
         let info = ModelInfo {
-            thinks: encoder.conversations.probe.thinks(),
+            thinks: encoder.conversations.probe.reply.thinks,
             chat_template: encoder.conversations.template.abilities.source.clone(),
             ..engine.info.clone()
         };

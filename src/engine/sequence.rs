@@ -5,11 +5,12 @@ use std::time::{Duration, Instant};
 
 use super::logprobs;
 use super::sampler::Sampler;
-use crate::chat::{Encoded, Guide, Output, ReplyText, Sampled};
+use crate::chat::{Encoded, Guide, Output, ReplyText, Said, Sampled};
 use crate::kv::Snapshot;
 use crate::llama::Vocab;
 use crate::protocol::{
-    Delta, Error, ErrorKind, FinishReason, Request, RequestId, Token, TokenLogprobs, Usage, millis,
+    Delta, Error, ErrorKind, FinishReason, Piece, Request, RequestId, Token, TokenLogprobs, Usage,
+    millis,
 };
 
 /// One choice of a validated request.
@@ -71,7 +72,7 @@ impl Sequence {
             sampler: Sampler::new(request.sampling, bias, seed),
             text: ReplyText::new([&request.stop[..], &job.prompt.format.stops].concat()),
             guide: Guide::new(&job.prompt.format, special.end.first().copied()),
-            output: Output::new(job.prompt.format.parser.clone()),
+            output: Output::new(&job.prompt.format),
             scored: 0,
             last_token_at: None,
             tokens,
@@ -134,13 +135,7 @@ impl Sequence {
         special: &SpecialTokens,
     ) -> Result<(Delta, Option<FinishReason>), Error> {
         let draw = |logits: &[f32]| self.sampler.sample(logits, &self.tokens);
-        let token = self.guide.choose(logits, self.text.is_between_characters(), draw);
-        // With `ignore_eos`, nothing else may follow a grammar's end.
-        let token = token.or(special
-            .end
-            .first()
-            .copied()
-            .filter(|_| self.guide.has_grammar() && !logits[0].is_nan()));
+        let token = self.guide.choose(logits, self.text.is_between_characters(), vocab, draw)?;
         let token = token.ok_or_else(|| {
             Error::new(
                 ErrorKind::Internal,
@@ -152,26 +147,35 @@ impl Sequence {
         self.usage.completion_tokens += 1;
         self.time_token();
 
-        // To a grammar or a parser, control tokens are part of the text.
-        let format = &self.job.prompt.format;
         let is_end = special.end.contains(&token);
-        let bytes = match format.parser.is_some() || format.grammar.is_some() {
-            _ if is_end => Vec::new(),
-            true => vocab.spelling(token),
-            false => vocab.piece(token),
-        };
-        self.guide.accept(token, &bytes);
-        let text = self.text.push(&bytes);
-        let (pieces, finish) =
-            match is_end || self.text.stopped_at.is_some() || self.tokens.len() >= self.limit {
-                true => {
-                    (self.output.finish(&(text + &self.text.finish())), Some(self.conclude(is_end)))
-                }
-                false => (self.output.push(&text), None),
-            };
+        let said = if is_end { Said::default() } else { self.guide.accept(token, vocab)? };
+        let mut pieces = self.read(&said);
+        let is_last = is_end || self.text.stopped_at.is_some() || self.tokens.len() >= self.limit;
+        if is_last {
+            let undecided = self.guide.finish();
+            pieces.extend(self.read(&undecided));
+            pieces.extend(self.output.finish(&self.text.finish()));
+        }
+        let finish = is_last.then(|| self.conclude(is_end));
         let logprobs =
             self.job.request.logprobs.map(|count| logprobs::of(logits, token, count, vocab));
         Ok((Delta { choice: self.job.choice, token, pieces, logprobs }, finish))
+    }
+
+    /// The tokens that its format all but forces next.
+    pub fn expected(&mut self) -> &[Token] {
+        self.guide.expected()
+    }
+
+    fn read(&mut self, said: &Said) -> Vec<Piece> {
+        let mut pieces = Vec::new();
+        if said.is_verbatim && !self.output.is_verbatim() {
+            pieces = self.output.begin_verbatim(&self.text.finish());
+        }
+        if !said.bytes.is_empty() {
+            pieces.extend(self.output.push(&self.text.push(&said.bytes)));
+        }
+        pieces
     }
 
     fn conclude(&mut self, is_end: bool) -> FinishReason {

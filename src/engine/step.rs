@@ -111,7 +111,9 @@ impl Engine {
         let Some(speculator) = &mut self.speculator else { return };
         let slots = &mut self.memory.slots;
         let longest = slots.context().rollback_limit().min(speculate::LONGEST_DRAFT);
-        let ask = |part: &Part| {
+        let expected: Vec<_> =
+            parts.iter().map(|part| self.running[part.at].1.expected().to_vec()).collect();
+        let ask = |(part, expected): (&Part, Vec<Token>)| {
             let (slot, sequence) = &self.running[part.at];
             let remaining = sequence.limit - sequence.tokens.len();
             Ask {
@@ -120,10 +122,11 @@ impl Engine {
                 reply: sequence.usage.completion_tokens,
                 most: longest.min(remaining - 1),
                 remaining,
+                expected,
                 may_use_recent: sequence.uses_cache(),
             }
         };
-        let asks: Vec<_> = parts.iter().map(ask).collect();
+        let asks: Vec<_> = parts.iter().zip(expected).map(ask).collect();
         // Within one pass of the device, so that no window moves past cells that a rollback needs.
         let room = slots.context().pass_limit().saturating_sub(parts.len());
         let room = room.min(Context::SPARE_LOGIT_ROWS).min(slots.spare_cells());

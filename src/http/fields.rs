@@ -6,7 +6,7 @@ use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
 use super::body::Body;
-use crate::protocol::{Constraint, Error, Prompt, Request, Sampling, Token};
+use crate::protocol::{Constraint, Error, Prompt, Request, Rules, Sampling, Token};
 
 const MOST_STOPS: usize = 64;
 const LONGEST_STOP: usize = 1024;
@@ -105,7 +105,8 @@ pub fn schema(schema: Value, field: &str) -> Result<Constraint, Error> {
     if !schema.is_object() {
         return Err(Error::invalid(field, "a schema must be a JSON object"));
     }
-    check_size(field, schema.to_string().len(), depth(&schema)).map(|()| Constraint::Schema(schema))
+    check_size(field, schema.to_string().len(), depth(&schema))
+        .map(|()| Constraint { rules: Rules::Schema(schema), field: field.into() })
 }
 
 fn gbnf(rules: String) -> Result<Constraint, Error> {
@@ -126,7 +127,8 @@ fn gbnf(rules: String) -> Result<Constraint, Error> {
         }
         deepest = deepest.max(depth);
     }
-    check_size("grammar", rules.len(), deepest).map(|()| Constraint::Grammar(rules))
+    check_size("grammar", rules.len(), deepest)
+        .map(|()| Constraint { rules: Rules::Gbnf(rules), field: "grammar".into() })
 }
 
 fn check_size(field: &str, bytes: usize, depth: usize) -> Result<(), Error> {

@@ -35,10 +35,16 @@ impl Transcript {
         content: &Value,
         field: &str,
     ) -> Result<&mut Message, Error> {
-        let mut texts = Vec::new();
+        let is_part = |part: &Value| part.is_string() || part["type"].is_string();
+        let (mut texts, data) = (Vec::new(), std::cell::OnceCell::new());
         match content {
             Value::Null => {}
             Value::String(text) => texts.push(text.as_str()),
+            _ if role == Role::Tool
+                && !content.as_array().is_some_and(|parts| parts.iter().all(is_part)) =>
+            {
+                texts.push(data.get_or_init(|| content.to_string()))
+            }
             Value::Array(parts) => {
                 for (at, part) in parts.iter().enumerate() {
                     texts.push(self.read_part(part, &format!("{field}[{at}]"))?);
@@ -93,7 +99,9 @@ impl Transcript {
         if !name.is_string() {
             return Err(Error::invalid(field, "must be a function with a name"));
         }
-        let parameters = if parameters.is_null() {
+        let parameters = if parameters == true {
+            json!({"type": "object"})
+        } else if parameters.is_null() {
             json!({"type": "object", "properties": {}})
         } else {
             parameters.clone()
@@ -109,7 +117,8 @@ impl Transcript {
         let tools = &self.chat.tools;
         self.chat.tool_choice = match (kind.as_str(), name.as_str()) {
             (_, Some(name)) if tools.iter().any(|tool| tool["function"]["name"] == name) => {
-                ToolChoice::Named(name.into())
+                self.chat.allowed_tools = Some(vec![name.into()]);
+                ToolChoice::Required
             }
             (_, Some(name)) => {
                 return Err(Error::invalid("tool_choice", format!("there is no tool {name:.100}")));

@@ -32,5 +32,5 @@ pub use model::{Model, Placement, Reading};
 pub use modules::{load_module, modules};
 pub use quantize::quantize;
 pub use state::Layout;
-pub use template::{Parsed, Parser, Rendered, Template};
-pub use vocab::{ControlToken, Vocab};
+pub use template::{Derived, Parsed, Parser, Template};
+pub use vocab::{SpecialToken, Vocab};

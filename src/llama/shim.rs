@@ -26,7 +26,13 @@ unsafe extern "C" {
     ) -> *mut c_void;
     pub fn lw_template_free(templates: *mut c_void);
     pub fn lw_template_render(
-        templates: *const c_void,
+        templates: *mut c_void,
+        request: *const c_char,
+        reply: Reply,
+        target: *mut c_void,
+    ) -> bool;
+    pub fn lw_template_derive(
+        templates: *mut c_void,
         request: *const c_char,
         reply: Reply,
         target: *mut c_void,

@@ -4,8 +4,7 @@ use std::ffi::{CString, c_void};
 use std::ptr::{NonNull, null};
 
 use anyhow::{Result, anyhow};
-use serde::Deserialize;
-use serde_json::Value;
+use serde::{Deserialize, Serialize};
 
 use super::{Model, shim};
 
@@ -32,24 +31,24 @@ pub struct Abilities {
     pub is_dated: bool,
 }
 
-#[derive(Debug, Deserialize)]
-pub struct Rendered {
-    pub text: String,
-    /// The end of `text` that opens the assistant's turn.
+/// The form that the reply to a chat takes.
+#[derive(Debug, Default, Deserialize)]
+pub struct Derived {
+    /// The end of the prompt, which opens the assistant's turn.
     pub opening: String,
     /// Strings that end a reply in this format.
     pub stops: Vec<String>,
-    /// GBNF, or nothing. Unless it is lazy, it covers the opening too.
+    /// GBNF for calls from one of the triggers on, or nothing. If a call is required, it is for the
+    /// whole turn.
     pub grammar: String,
-    /// The grammar applies only from one of the triggers on.
-    pub is_lazy: bool,
     pub trigger_words: Vec<String>,
     pub trigger_patterns: Vec<String>,
     pub thinks: bool,
     pub thinking_start: String,
     pub thinking_ends: Vec<String>,
     format: i32,
-    parser: String,
+    /// The nodes of a PEG parser, as JSON.
+    pub parser: String,
 }
 
 #[derive(Debug, Clone, Default, PartialEq)]
@@ -58,6 +57,8 @@ pub struct Parsed {
     pub content: String,
     /// Names and arguments.
     pub calls: Vec<(String, String)>,
+    /// One for each call, and empty unless the format has the model write them.
+    pub call_ids: Vec<String>,
 }
 
 impl Template {
@@ -74,18 +75,27 @@ impl Template {
         Ok(Self { handle, abilities: serde_json::from_str(&answer)? })
     }
 
-    /// `chat` has the fields that `read_inputs` in chat.cpp reads.
-    pub fn render(&self, chat: &Value) -> Result<Rendered> {
-        let request = CString::new(chat.to_string())?;
-        // SAFETY: the handle is alive, and the string outlives the call.
-        let answer = shim::ask(|reply, target| unsafe {
+    /// The prompt. `chat` has the fields that `read_inputs` in chat.cpp reads.
+    pub fn render(&self, chat: &impl Serialize) -> Result<String> {
+        let request = CString::new(serde_json::to_string(chat)?)?;
+        // SAFETY: the handle is alive and on this thread alone, and the string outlives the call.
+        shim::ask(|reply, target| unsafe {
             shim::lw_template_render(self.handle.as_ptr(), request.as_ptr(), reply, target)
+        })
+    }
+
+    /// This runs the template many times, so `chat` should be short.
+    pub fn derive(&self, chat: &impl Serialize) -> Result<Derived> {
+        let request = CString::new(serde_json::to_string(chat)?)?;
+        // SAFETY: as above.
+        let answer = shim::ask(|reply, target| unsafe {
+            shim::lw_template_derive(self.handle.as_ptr(), request.as_ptr(), reply, target)
         });
         Ok(serde_json::from_str(&answer?)?)
     }
 }
 
-impl Rendered {
+impl Derived {
     /// What begins reasoning and what usually ends it, if the format has such tags.
     pub fn thinking_tags(&self) -> Option<(&str, &str)> {
         let end = self.thinking_ends.first().filter(|_| !self.thinking_start.is_empty())?;
@@ -94,12 +104,11 @@ impl Rendered {
 }
 
 impl Parser {
-    pub fn new(rendered: &Rendered) -> Result<Self> {
-        let (rules, opening) =
-            (CString::new(&*rendered.parser)?, CString::new(&*rendered.opening)?);
+    pub fn new(derived: &Derived) -> Result<Self> {
+        let (rules, opening) = (CString::new(&*derived.parser)?, CString::new(&*derived.opening)?);
         // SAFETY: the strings outlive the call, and the result copies them.
         let (handle, reason) = shim::with_reply(|reply, target| unsafe {
-            shim::lw_parser_new(rendered.format, rules.as_ptr(), opening.as_ptr(), reply, target)
+            shim::lw_parser_new(derived.format, rules.as_ptr(), opening.as_ptr(), reply, target)
         });
         NonNull::new(handle).map(Self).ok_or_else(|| anyhow!(reason))
     }
@@ -118,9 +127,10 @@ impl Parser {
             )
         });
         let mut parts = serde_json::from_str::<Vec<String>>(&answer?)?.into_iter();
-        let mut pairs = std::iter::from_fn(|| parts.next().zip(parts.next()));
-        let (reasoning, content) = pairs.next().unwrap_or_default();
-        Ok(Parsed { reasoning, content, calls: pairs.collect() })
+        let (reasoning, content) = parts.next().zip(parts.next()).unwrap_or_default();
+        let call = || Some(((parts.next()?, parts.next()?), parts.next()?));
+        let (calls, call_ids) = std::iter::from_fn(call).unzip();
+        Ok(Parsed { reasoning, content, calls, call_ids })
     }
 }
 

@@ -8,10 +8,12 @@ use crate::protocol::Token;
 
 pub struct Vocab<'model>(pub(super) LlamaVocab<'model>);
 
-/// A token that plain text never produces, such as `<|im_end|>`.
-pub struct ControlToken {
+/// A token that the tokeniser looks for whole, such as `<|im_end|>` or `<think>`.
+pub struct SpecialToken {
     pub token: Token,
     pub text: String,
+    /// Plain text produces it too, unlike a control token.
+    pub is_user_defined: bool,
     pub strips_left: bool,
     pub strips_right: bool,
 }
@@ -40,9 +42,27 @@ impl Vocab<'_> {
         ids(self.0.tokenize(text.as_bytes(), false, false))
     }
 
+    /// As `encode_plain`, but without the space that SentencePiece puts before a text.
+    pub fn encode_inside(&self, text: &str) -> Vec<Token> {
+        // No token joins this character to what follows it.
+        const APART: &str = "\u{2}";
+        let tokens = self.encode_plain(&format!("{APART}{text}"));
+        match tokens.strip_prefix(&self.encode_plain(APART)[..]) {
+            Some(inside) => inside.to_vec(),
+            None => self.encode_plain(text),
+        }
+    }
+
+    /// The exact text. llama.cpp's own function tidies the spaces before punctuation away.
     pub fn decode(&self, tokens: &[Token]) -> String {
-        let tokens: Vec<_> = tokens.iter().map(|&token| self.checked(token)).collect();
-        String::from_utf8_lossy(&self.0.detokenize(&tokens, false, true)).into_owned()
+        let mut text = Vec::new();
+        tokens.iter().for_each(|&token| self.spell_into(token, &mut text));
+        let is_added = text.starts_with(b" ") && self.adds_space();
+        String::from_utf8_lossy(&text[usize::from(is_added)..]).into_owned()
+    }
+
+    fn adds_space(&self) -> bool {
+        self.encode_plain("a").first().is_some_and(|&first| self.spelling(first).starts_with(b" "))
     }
 
     /// The bytes that a token stands for, with a control token spelled out.
@@ -102,15 +122,19 @@ impl Vocab<'_> {
         ids(self.0.suppress_tokens().iter().copied())
     }
 
-    pub fn control_tokens(&self) -> Vec<ControlToken> {
+    pub fn special_tokens(&self) -> Vec<SpecialToken> {
         let describe = |token: LlamaToken| {
             let attributes = self.0.attr(token);
-            if !attributes.intersects(LlamaTokenAttr::Control | LlamaTokenAttr::Unknown) {
+            let is_user_defined = attributes.contains(LlamaTokenAttr::UserDefined);
+            if !is_user_defined
+                && !attributes.intersects(LlamaTokenAttr::Control | LlamaTokenAttr::Unknown)
+            {
                 return None;
             }
             let text = self.0.text(token)?.to_str().ok().filter(|text| !text.is_empty())?;
-            Some(ControlToken {
+            Some(SpecialToken {
                 token: token.0,
+                is_user_defined,
                 text: text.to_owned(),
                 strips_left: attributes.contains(LlamaTokenAttr::LStrip),
                 strips_right: attributes.contains(LlamaTokenAttr::RStrip),

@@ -9,6 +9,8 @@ pub struct Chat {
     /// Function definitions in OpenAI's form, which is what templates read.
     pub tools: Vec<Value>,
     pub tool_choice: ToolChoice,
+    /// The only tools that may be called. The prompt lists all the same, so that it stays cached.
+    pub allowed_tools: Option<Vec<String>>,
     pub parallel_calls: bool,
     /// `None` leaves it to the model.
     pub thinking: Option<Thinking>,
@@ -18,7 +20,7 @@ pub struct Chat {
     pub variables: Map<String, Value>,
 }
 
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Message {
     pub role: Role,
     pub content: String,
@@ -33,6 +35,12 @@ impl Message {
         let content = content.into();
         Self { role, content, reasoning: None, name: None, tool_calls: vec![], tool_call_id: None }
     }
+
+    /// Adds a paragraph.
+    pub fn append(&mut self, text: &str) {
+        let is_break = !self.content.is_empty() && !text.is_empty();
+        self.content.extend([if is_break { "\n\n" } else { "" }, text]);
+    }
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -46,7 +54,7 @@ pub enum Role {
     Tool,
 }
 
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct ToolCall {
     pub id: String,
     pub name: String,
@@ -73,13 +81,13 @@ impl ToolCall {
     }
 }
 
-#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
 pub enum ToolChoice {
     #[default]
     Auto,
     None,
     Required,
-    Named(String),
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]

@@ -12,7 +12,7 @@ pub use chat::{Chat, Message, Role, Thinking, ToolCall, ToolChoice};
 pub use error::{Error, ErrorKind};
 pub use event::{Delta, Event, FinishReason, Logprob, ModelInfo, Piece, Report, TokenLogprobs};
 pub use ledger::{DeviceUsage, HOST, Ledger, SequenceState, SequenceUsage};
-pub use request::{Command, Constraint, Infill, Prompt, Request, Sampling};
+pub use request::{Command, Constraint, Infill, Prompt, Request, Rules, Sampling};
 pub use settings::{
     CacheSettings, Compute, FlashAttention, KvType, RopeScaling, Settings, Speculate, Speculation,
 };

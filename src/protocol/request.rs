@@ -78,17 +78,20 @@ pub struct Infill {
     pub files: Vec<(String, String)>,
 }
 
+/// What the text of a reply must keep to.
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub enum Constraint {
-    Schema(Value),
-    /// GBNF.
-    Grammar(String),
+pub struct Constraint {
+    pub rules: Rules,
+    /// The request's field that gave it.
+    pub field: String,
 }
 
-impl Constraint {
-    pub fn schema(&self) -> Option<&Value> {
-        if let Self::Schema(schema) = self { Some(schema) } else { None }
-    }
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub enum Rules {
+    Schema(Value),
+    Regex(String),
+    Lark(String),
+    Gbnf(String),
 }
 
 /// Sampler settings. What a request leaves out comes from the catalogue, then from the GGUF.

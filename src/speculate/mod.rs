@@ -29,6 +29,9 @@ const RECENT_TOKENS: usize = 8192;
 /// A reply is assumed to go on for at most this many tokens, when a drafter's start-up is weighed.
 const HORIZON: usize = 256;
 
+/// The model may still cut forced text into other tokens.
+const EXPECTED_CHANCE: f64 = 0.97;
+
 /// A sequence that is about to decode.
 pub struct Ask<'a> {
     pub slot: usize,
@@ -40,6 +43,8 @@ pub struct Ask<'a> {
     pub most: usize,
     /// How many more tokens the reply may have.
     pub remaining: usize,
+    /// What its schema forces next.
+    pub expected: Vec<Token>,
     pub may_use_recent: bool,
 }
 
@@ -135,7 +140,7 @@ impl Speculator {
         target: &mut Context,
     ) -> Result<Vec<Vec<Token>>> {
         let (mut copies, chances): (Vec<Vec<_>>, _) =
-            asks.iter().map(|ask| self.look_up(ask)).unzip();
+            asks.iter().map(|ask| self.free_draft(ask)).unzip();
         let lookup = Offer { chances, pass_ms: 0.0 };
         let plan = match (self.fixed_length, self.costs.curve(target.rows_used(), asks.len())) {
             (Some(length), _) => {
@@ -155,6 +160,19 @@ impl Speculator {
             _ => copies.iter_mut().for_each(Vec::clear),
         }
         Ok(copies)
+    }
+
+    /// The tokens that a schema forces, unless lookup foresees those and more.
+    fn free_draft(&mut self, ask: &Ask) -> (Vec<Token>, Vec<f64>) {
+        let expected = &ask.expected[..ask.expected.len().min(ask.most)];
+        let (mut copy, mut chances) = self.look_up(ask);
+        if !copy.starts_with(expected) {
+            (copy, chances) = (expected.to_vec(), vec![0.0; expected.len()]);
+        }
+        for (chance, place) in chances.iter_mut().zip(1..=expected.len() as i32) {
+            *chance = chance.max(EXPECTED_CHANCE.powi(place));
+        }
+        (copy, chances)
     }
 
     fn look_up(&mut self, ask: &Ask) -> (Vec<Token>, Vec<f64>) {

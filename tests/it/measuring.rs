@@ -89,7 +89,9 @@ fn bench_overhead_has_a_row_for_each_depth_and_sampler() {
         .iter()
         .map(|row| format!("{} {}", row["ctx_tokens"], row["sampler"]))
         .collect();
-    assert_eq!(rows, ["100 \"greedy\"", "100 \"default\"", "300 \"greedy\"", "300 \"default\""]);
+    let samplers =
+        |depth| ["greedy", "default", "schema"].map(|name| format!("{depth} \"{name}\""));
+    assert_eq!(rows, [100, 300].map(samplers).concat());
 }
 
 #[test]

@@ -3,7 +3,7 @@
 use crate::support::tools::*;
 use crate::support::*;
 
-const SMOLLM3: &str = include_str!("../data/smollm3-style.jinja");
+const SMOLLM3: &str = include_str!("../data/templates/smollm3-style.jinja");
 const OUR_LIST: &str = "You can call these functions";
 const OUR_EXAMPLE: &str = "To call one, write";
 
@@ -75,7 +75,6 @@ fn a_template_that_lists_tools_but_names_no_style_gets_an_example_and_no_second_
 fn a_template_that_writes_calls_but_lists_no_tools_gets_a_list_and_its_own_example() {
     let template =
         QWEN.replace("{%- if tools %}", "{%- if false %}").replace("tool_call>", "invoke>");
-    let template = template.replace("enable_thinking is defined", "false");
     let prompt = round_trip(&template, &CALL.replace("tool_call>", "invoke>"));
     assert_has(&prompt, OUR_LIST);
     assert_has(&prompt, &format!("{OUR_EXAMPLE}:\n<invoke>\n{{\"name\": \"its_name\""));

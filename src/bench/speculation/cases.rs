@@ -1,9 +1,10 @@
 //! The kinds of text that speculation is measured on.
 
 use clap::ValueEnum;
+use serde_json::{Value, json};
 
 use crate::bench::text;
-use crate::protocol::{Chat, Message, Prompt, Role};
+use crate::protocol::{Chat, Message, Prompt, Role, Rules};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, ValueEnum)]
 pub enum Case {
@@ -16,6 +17,8 @@ pub enum Case {
     Repetitive,
     /// Copies a list without its numbers
     ListEdit,
+    /// Fills in a JSON schema that is mostly fixed keys
+    Form,
 }
 
 const TOPICS: [&str; 8] = [
@@ -50,6 +53,21 @@ const CHORES: [&str; 18] = [
     "Back up every file on the laptop to a spare disk.",
 ];
 
+const FORM_KEYS: [&str; 12] = [
+    "needs_a_trip_to_town",
+    "costs_money",
+    "can_wait_until_next_week",
+    "depends_on_the_weather",
+    "requires_help_from_a_neighbour",
+    "takes_longer_than_an_hour",
+    "has_a_fixed_deadline",
+    "needs_tools_from_the_garage",
+    "is_suitable_for_children",
+    "repeats_every_month",
+    "involves_a_telephone_call",
+    "can_be_done_after_dark",
+];
+
 const CODE: &str = r#"def summarise(items, limit):
     total = 0
     largest = None
@@ -70,7 +88,7 @@ const CODE: &str = r#"def summarise(items, limit):
 impl Case {
     /// The prompt and, for an edit, the one right reply. That is enforced, so that every model is
     /// timed on the same text, even one too small to do as it is told.
-    pub fn task(self, seed: u64) -> (Prompt, Option<String>) {
+    pub fn task(self, seed: u64) -> (Prompt, Option<Rules>) {
         let list = |skipped: usize, count, numbered: bool| {
             let line = |(at, line)| {
                 if numbered { format!("{}. {line}\n", at + 1) } else { format!("{line}\n") }
@@ -84,11 +102,12 @@ impl Case {
                 .map(line)
                 .collect::<String>()
         };
+        let exactly = |text: &str| Some(Rules::Gbnf(format!("root ::= {}", json!(text))));
         let copy = |order: &str, numbered| {
             let ask = |skipped, count| format!("{order}\n\n{}", list(skipped, count, true));
             (
                 vec![ask(0, 3), list(0, 3, numbered).trim().into(), ask(3, 15)],
-                Some(list(3, 15, numbered).trim().into()),
+                exactly(list(3, 15, numbered).trim()),
             )
         };
         let (turns, result) = match self {
@@ -106,11 +125,20 @@ impl Case {
                     vec![format!(
                         "Rename `total` to `amount`, and repeat the whole function:\n\n{code}"
                     )],
-                    Some(code.replace("total", "amount")),
+                    exactly(&code.replace("total", "amount")),
                 )
             }
             Self::Repetitive => copy("Copy this list exactly.", true),
             Self::ListEdit => copy("Copy this list without the numbers.", false),
+            Self::Form => {
+                let keys: Value =
+                    FORM_KEYS.into_iter().map(|key| (key, json!({"type": "boolean"}))).collect();
+                let schema = json!({"type": "object", "properties": keys, "required": FORM_KEYS});
+                (
+                    vec![format!("Describe this chore as JSON: {}", list(0, 1, false))],
+                    Some(Rules::Schema(schema)),
+                )
+            }
         };
         let roles = [Role::User, Role::Assistant].into_iter().cycle();
         let messages = roles.zip(turns).map(|(role, text)| Message::new(role, text));

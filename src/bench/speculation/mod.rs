@@ -87,13 +87,12 @@ fn drafters(settings: &Settings) -> Result<Vec<Speculate>> {
 }
 
 async fn generate(worker: &Arc<Worker>, case: Case, seed: u64, tokens: usize) -> Result<Usage> {
-    let (prompt, result) = case.task(seed);
+    let (prompt, rules) = case.task(seed);
     let request = Request {
         max_tokens: Some(tokens),
         sampling: Sampling { temperature: Some(0.0), ..Sampling::default() },
         cache_prompt: false,
-        constraint: result
-            .map(|text| Constraint::Grammar(format!("root ::= {}", serde_json::json!(text)))),
+        constraint: rules.map(|rules| Constraint { rules, field: "the case".into() }),
         ..Request::new([prompt])
     };
     super::finish(worker, request).await

@@ -1,5 +1,6 @@
 // llama.cpp's Jinja chat layer, as JSON in and JSON out. No exception leaves this file.
 
+#include "chat-auto-parser.h"
 #include "chat.h"
 #include "log.h"
 #include "reply.h"
@@ -8,13 +9,61 @@
 #include <map>
 #include <regex>
 
+// chat.cpp keeps this definition to itself.
+struct common_chat_templates {
+    bool add_bos;
+    bool add_eos;
+    bool has_explicit_template;
+    std::unique_ptr<common_chat_template> template_default;
+    std::unique_ptr<common_chat_template> template_tool_use;
+};
+
 namespace {
 
 struct Template {
     common_chat_templates_ptr parsed;
     // Variables that stand for the time, with their strftime formats.
     std::map<std::string, std::string> times;
+    // Without tools and with them: whether llama.cpp has code of its own for this family.
+    bool is_specialised[2] = {};
+    // How many more times the template may run. Negative is no limit.
+    int runs_left = -1;
 };
+
+// llama.cpp runs a template three times for one prompt, the last two only to find the assistant's
+// opening. Wrapped in this, the template writes nothing once its runs are used up.
+struct Rationed : jinja::statement {
+    jinja::program whole;
+    int &runs_left;
+
+    Rationed(jinja::program &&whole, int &runs_left)
+        : jinja::statement(), whole(std::move(whole.body)), runs_left(runs_left) {}
+
+    jinja::value execute_impl(jinja::context &context) const override {
+        if (runs_left == 0) {
+            return jinja::mk_val<jinja::value_array>();
+        }
+        runs_left -= runs_left > 0;
+        return jinja::runtime(context).execute(whole);
+    }
+};
+
+void ration(common_chat_template &jinja, int &runs_left) {
+    auto rationed = std::make_unique<Rationed>(std::move(jinja.prog), runs_left);
+    jinja.prog.body.clear();
+    jinja.prog.body.push_back(std::move(rationed));
+}
+
+bool is_specialised(const common_chat_template &jinja) {
+    autoparser::generation_params nothing;
+    nothing.messages = common_json::array();
+    try {
+        return common_chat_try_specialized_template(jinja, jinja.source(), nothing).has_value();
+    } catch (const std::exception &) {
+        // Only a family's own code runs the template, which may refuse an empty chat.
+        return true;
+    }
+}
 
 // The chat layer reads the clock itself. Turning each reading into a variable lets a conversation
 // keep the date that it began with.
@@ -44,11 +93,12 @@ common_chat_templates_inputs read_inputs(const Template &self, const common_json
     inputs.messages = common_chat_msgs_parse_oaicompat(request.at("messages"));
     inputs.tools = common_chat_tools_parse_oaicompat(request.at("tools"));
     inputs.tool_choice =
-        common_chat_tool_choice_parse_oaicompat(request.at("tool_choice").get<std::string>());
+        common_chat_tool_choice_parse_oaicompat(request.at("calls").get<std::string>());
     inputs.parallel_tool_calls = request.at("parallel_calls").get<bool>();
-    inputs.json_schema = request.at("schema").is_null() ? "" : request.at("schema").dump();
     inputs.reasoning_format = COMMON_REASONING_FORMAT_DEEPSEEK;
-    if (request.at("continues").get<bool>()) {
+    const std::string ending = request.at("ending").get<std::string>();
+    inputs.add_generation_prompt = ending == "opening";
+    if (ending == "continued") {
         inputs.continue_final_message = COMMON_CHAT_CONTINUATION_AUTO;
     }
     for (const auto &[name, format] : self.times) {
@@ -74,11 +124,9 @@ common_json describe(const common_chat_params &rendered) {
         }
     }
     common_json result = common_json::object();
-    result["text"] = rendered.prompt;
     result["opening"] = rendered.generation_prompt;
     result["stops"] = rendered.additional_stops;
     result["grammar"] = rendered.grammar;
-    result["is_lazy"] = rendered.grammar_lazy;
     result["trigger_words"] = words;
     result["trigger_patterns"] = patterns;
     result["thinks"] = rendered.supports_thinking;
@@ -111,6 +159,14 @@ Template *lw_template_new(const llama_model *model, const char *source, Reply re
                 made->times[name] = format;
             }
         }
+        auto *plain = made->parsed->template_default.get();
+        auto *for_tools = made->parsed->template_tool_use.get();
+        made->is_specialised[false] = is_specialised(*plain);
+        made->is_specialised[true] = is_specialised(for_tools ? *for_tools : *plain);
+        ration(*plain, made->runs_left);
+        if (for_tools) {
+            ration(*for_tools, made->runs_left);
+        }
         auto abilities = common_chat_templates_get_caps(made->parsed.get());
         common_json result = common_json::object();
         result["source"] = original;
@@ -123,10 +179,23 @@ Template *lw_template_new(const llama_model *model, const char *source, Reply re
 
 void lw_template_free(Template *self) noexcept { delete self; }
 
-bool lw_template_render(const Template *self, const char *request, Reply reply,
-                        void *target) noexcept {
+// Replies with the prompt alone, for which the template runs once.
+bool lw_template_render(Template *self, const char *request, Reply reply, void *target) noexcept {
+    return answer(reply, target, [&] {
+        auto inputs = read_inputs(*self, common_json::parse(request));
+        inputs.tool_choice = COMMON_CHAT_TOOL_CHOICE_NONE;
+        // This skips the analysis of a template, but would skip a family's own changes to messages.
+        inputs.force_pure_content = !self->is_specialised[!inputs.tools.empty()];
+        self->runs_left = 1;
+        return common_chat_templates_apply(self->parsed.get(), inputs).prompt;
+    });
+}
+
+// Replies with the form that the reply to a chat takes.
+bool lw_template_derive(Template *self, const char *request, Reply reply, void *target) noexcept {
     return answer(reply, target, [&] {
         const auto inputs = read_inputs(*self, common_json::parse(request));
+        self->runs_left = -1;
         return describe(common_chat_templates_apply(self->parsed.get(), inputs)).dump();
     });
 }
@@ -146,14 +215,14 @@ common_chat_parser_params *lw_parser_new(int32_t format, const char *rules, cons
 
 void lw_parser_free(common_chat_parser_params *parser) noexcept { delete parser; }
 
-// Replies with a list: the reasoning, the content, then the name and arguments of each call.
+// Replies with a list: the reasoning, the content, then the name, arguments and id of each call.
 bool lw_parser_parse(const common_chat_parser_params *parser, const char *text, size_t size,
                      bool is_partial, Reply reply, void *target) noexcept {
     return answer(reply, target, [&] {
         const common_chat_msg message = common_chat_parse({text, size}, is_partial, *parser);
         std::vector<std::string> parts = {message.reasoning_content, message.content};
         for (const auto &call : message.tool_calls) {
-            parts.insert(parts.end(), {call.name, call.arguments});
+            parts.insert(parts.end(), {call.name, call.arguments, call.id});
         }
         common_json result = common_json::object();
         result["parts"] = parts;

@@ -9,6 +9,7 @@ mod machine;
 mod models;
 mod replies;
 mod server;
+pub mod templates;
 pub mod tools;
 pub mod vocab;
 

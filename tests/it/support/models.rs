@@ -5,6 +5,7 @@
 use std::path::Path;
 
 use super::gguf::{self, Tensor, Value};
+use super::templates::ChatFamily;
 use super::vocab;
 
 const HEAD: usize = 32;
@@ -52,6 +53,7 @@ pub struct Tiny {
     pub context: usize,
     /// If not empty, the model says these pieces and stops, whatever it is asked.
     pub script: Vec<Vec<u8>>,
+    pub markup: Option<ChatFamily>,
     /// Leaves the weights as a hole in the file, for a large model that is only planned.
     pub is_hollow: bool,
     pub window: usize,
@@ -79,6 +81,7 @@ impl Tiny {
             kv_heads: 2,
             context: 65_536,
             script: Vec::new(),
+            markup: None,
             is_hollow: false,
             window: 128,
             has_long_rope: false,
@@ -101,16 +104,30 @@ impl Tiny {
         }
     }
 
-    /// Each token leads to the next, so the text is cut into the shortest pieces that all differ.
     pub fn reciting(text: &str) -> Self {
-        let (mut script, mut piece) = (Vec::<Vec<u8>>::new(), Vec::new());
-        for byte in text.bytes() {
-            piece.push(byte);
-            if piece.len() > 1 && !script.contains(&piece) {
-                script.push(std::mem::take(&mut piece));
+        Self::reciting_with(text, &[])
+    }
+
+    /// Each token leads to the next, so the text is cut into the shortest pieces that all differ.
+    /// Markup that it holds once is one token; any other is spelled.
+    pub fn reciting_with(text: &str, markup: &[&str]) -> Self {
+        let once = markup.iter().filter(|token| text.matches(*token).count() == 1);
+        let apart =
+            once.fold(text.to_owned(), |text, token| text.replace(token, &format!("\0{token}\0")));
+        let mut script = Vec::<Vec<u8>>::new();
+        for run in apart.split('\0') {
+            let (mut piece, begun) = (Vec::new(), script.len());
+            for byte in run.bytes() {
+                piece.push(byte);
+                if piece.len() > 1 && !script.contains(&piece) && !markup.contains(&run) {
+                    script.push(std::mem::take(&mut piece));
+                }
+            }
+            match script[begun..].last_mut() {
+                Some(last) => last.extend(piece),
+                None => script.extend((!piece.is_empty()).then_some(piece)),
             }
         }
-        script.last_mut().unwrap().extend(piece);
         Self { width: (script.len() + 1).next_multiple_of(HEAD), script, ..Self::thin() }
     }
 
@@ -215,12 +232,13 @@ impl Tiny {
             .into_iter()
             .chain(fields)
             .chain(extra)
-            .chain(vocab::metadata(&self.script))
+            .chain(vocab::metadata(&self.script, self.markup.as_ref()))
             .collect()
     }
 
     fn parts(&self) -> Vec<Part> {
-        let (tokens, width) = (vocab::SIZE + self.script.len(), self.width);
+        let (tokens, width) =
+            (vocab::names_with(&self.script, self.markup.as_ref()).len(), self.width);
         let last_norm =
             if self.family == Family::Hybrid { "token_embd_norm" } else { "output_norm" };
         let mut parts =
@@ -326,9 +344,10 @@ impl Tiny {
 
     fn tensor<'a>(&'a self, part: &'a Part) -> Tensor<'a> {
         let width = *part.shape.last().unwrap();
+        let script = vocab::script_tokens(&self.script, self.markup.as_ref());
         let row = move |row: usize| match part.constant {
             Some(value) => vec![value; width],
-            None if !self.script.is_empty() => self.scripted_row(&part.name, row, width),
+            None if !self.script.is_empty() => scripted_row(&script, &part.name, row, width),
             None => {
                 let mut bytes = vec![0; width];
                 let key = format!("{} {} {row}", self.seed, part.name);
@@ -344,17 +363,19 @@ impl Tiny {
             row: Box::new(move |at| Ok(row(at))),
         }
     }
+}
 
-    /// A token's embedding is how many pieces have been said, and the layers add nothing.
-    fn scripted_row(&self, name: &str, token: usize, width: usize) -> Vec<f32> {
-        let piece = token.checked_sub(vocab::SIZE);
-        let said = match name {
-            "token_embd.weight" => Some(piece.map_or(0, |piece| piece + 1)),
-            "output.weight" => piece.or((token == vocab::END).then_some(self.script.len())),
-            _ => None,
-        };
-        (0..width).map(|column| if Some(column) == said { 8.0 } else { 0.0 }).collect()
-    }
+/// A token's embedding is how many pieces have been said, and the layers add nothing.
+fn scripted_row(script: &[usize], name: &str, token: usize, width: usize) -> Vec<f32> {
+    let place = script.iter().position(|&piece| piece == token);
+    let said = match name {
+        "token_embd.weight" => {
+            Some(place.filter(|&place| place + 1 < script.len()).map_or(0, |place| place + 1))
+        }
+        "output.weight" => place,
+        _ => None,
+    };
+    (0..width).map(|column| if Some(column) == said { 8.0 } else { 0.0 }).collect()
 }
 
 fn matrix(name: &str, shape: &[usize]) -> Part {

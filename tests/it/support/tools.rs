@@ -2,8 +2,8 @@
 
 use super::{Home, Server, Tiny, Value, ask, json, with};
 
-pub const QWEN: &str = include_str!("../../data/qwen-style.jinja");
-pub const GPT_OSS: &str = include_str!("../../data/gpt-oss-style.jinja");
+pub const QWEN: &str = include_str!("../../data/templates/qwen-style.jinja");
+pub const GPT_OSS: &str = include_str!("../../data/templates/gpt-oss-style.jinja");
 
 /// Spaced as no template would space it.
 pub const CALL: &str = "<tool_call>\n{\"name\": \"weather\", \"arguments\": {\"city\":\"Oslo\", \"days\":2}}\n</tool_call>";

@@ -1,6 +1,8 @@
-//! The tiny models' vocabulary: three control tokens, a token for each byte, and one merge.
+//! The tiny models' vocabulary: three control tokens, a token for each byte, and one merge. A
+//! model may add pieces of a script, and a chat family's markup.
 
 use super::gguf::Value;
+use super::templates::ChatFamily;
 
 pub const CONTROLS: [&str; 3] = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"];
 pub const END: usize = 2;
@@ -22,21 +24,58 @@ pub fn names(extra: &[Vec<u8>]) -> Vec<String> {
     CONTROLS.map(String::from).into_iter().chain(rest).collect()
 }
 
-pub fn metadata(extra: &[Vec<u8>]) -> Vec<(String, Value)> {
-    let names = names(extra);
-    let kind = |token| Value::I32(if token < CONTROLS.len() { 3 } else { 1 });
+/// The names of a model's tokens, without any twice.
+pub fn names_with(script: &[Vec<u8>], family: Option<&ChatFamily>) -> Vec<String> {
+    let markup: Vec<_> = family.into_iter().flat_map(ChatFamily::markup).cloned().collect();
+    let is_new = |piece: &&Vec<u8>| {
+        piece.len() > 1 && !markup.iter().any(|token| token.as_bytes() == *piece)
+    };
+    let mut names = names(&script.iter().filter(is_new).cloned().collect::<Vec<_>>());
+    names.extend(markup.into_iter().filter(|token| !CONTROLS.contains(&token.as_str())));
+    names
+}
+
+/// The token for each piece of a script, and then the end.
+pub fn script_tokens(script: &[Vec<u8>], family: Option<&ChatFamily>) -> Vec<usize> {
+    let names = names_with(script, family);
+    let find = |piece: &[u8]| {
+        names.iter().position(|name| name.as_bytes() == piece || *name == spell(piece))
+    };
+    let end = family.map_or(CONTROLS[END], |family| &family.eos);
+    script
+        .iter()
+        .map(Vec::as_slice)
+        .chain([end.as_bytes()])
+        .map(|piece| find(piece).unwrap())
+        .collect()
+}
+
+pub fn metadata(script: &[Vec<u8>], family: Option<&ChatFamily>) -> Vec<(String, Value)> {
+    let names = names_with(script, family);
+    let plain =
+        ChatFamily { bos: CONTROLS[1].into(), eos: CONTROLS[END].into(), ..ChatFamily::default() };
+    let family = family.unwrap_or(&plain);
+    let id =
+        |name: &String| Value::U32(names.iter().position(|other| other == name).unwrap() as u32);
+    let kind = |token: usize| match &names[token] {
+        name if token < CONTROLS.len() || family.control.contains(name) => Value::I32(3),
+        name if family.user_defined.contains(name) => Value::I32(4),
+        _ => Value::I32(1),
+    };
+    let ends = [("ggml.eot_token_id", &family.eot), ("ggml.eom_token_id", &family.eom)];
+    let ends = ends.into_iter().filter_map(|(key, name)| Some((key, id(name.as_ref()?))));
     let fields = [
         ("ggml.model", Value::Text("gpt2".into())),
         ("ggml.pre", Value::Text("smollm".into())),
         ("ggml.token_type", Value::List((0..names.len()).map(kind).collect())),
-        ("ggml.tokens", Value::List(names.into_iter().map(Value::Text).collect())),
+        ("ggml.tokens", Value::List(names.iter().cloned().map(Value::Text).collect())),
         ("ggml.merges", Value::List(vec![Value::Text(MERGE.into())])),
-        ("ggml.bos_token_id", Value::U32(1)),
-        ("ggml.eos_token_id", Value::U32(END as u32)),
-        ("ggml.add_bos_token", Value::Bool(false)),
+        ("ggml.bos_token_id", id(&family.bos)),
+        ("ggml.eos_token_id", id(&family.eos)),
+        ("ggml.add_bos_token", Value::Bool(family.add_bos)),
         ("chat_template", Value::Text(TEMPLATE.into())),
     ];
-    fields.map(|(key, value)| (format!("tokenizer.{key}"), value)).into()
+    fields.into_iter().chain(ends).map(|(key, value)| (format!("tokenizer.{key}"), value)).collect()
 }
 
 /// GPT-2's alphabet, in which the bytes that do not print stand after 255.

@@ -1,0 +1,73 @@
+//! The grammar and the parser for a reply's calls, as llama.cpp derives them from a template.
+
+use std::sync::Arc;
+
+use anyhow::Result;
+use serde_json::{Value, json};
+use tracing::warn;
+
+use super::input::Input;
+use super::schema::{arguments, with_parameters};
+use crate::llama::{Derived, Grammar, Model, Template};
+use crate::protocol::ToolChoice;
+
+/// One of the two grammars is made, as the reply needs.
+pub struct CallRules {
+    /// It waits for a call to begin. A format in which nothing marks that has none.
+    pub lazy: Option<Grammar>,
+    /// It applies from the first token.
+    pub strict: Option<Grammar>,
+}
+
+pub struct CallSource<'a> {
+    pub model: &'a Arc<Model>,
+    pub template: &'a Template,
+    /// The end of the chat.
+    pub input: Input<'a>,
+    pub names_arguments: bool,
+    pub is_strict: bool,
+}
+
+impl CallSource<'_> {
+    /// If no grammar can be made of the tools' schemas, their arguments are left free.
+    pub fn derive(&self, tools: Vec<Value>) -> Result<(Derived, CallRules)> {
+        self.try_derive(tools.clone()).or_else(|reason| {
+            let mut free = json!({"type": "object"});
+            if self.names_arguments {
+                arguments::allow_unlisted(&mut free);
+            }
+            let derived = self.try_derive(
+                tools.iter().map(|tool| with_parameters(tool, free.clone())).collect(),
+            )?;
+            warn!("the arguments of calls are not held to the tools' schemas: {reason}");
+            Ok(derived)
+        })
+    }
+
+    fn try_derive(&self, mut tools: Vec<Value>) -> Result<(Derived, CallRules)> {
+        let required = if self.names_arguments {
+            arguments::take_required(&mut tools)
+        } else {
+            Default::default()
+        };
+        let derive =
+            |calls| self.template.derive(&Input { tools: &tools, calls, ..self.input.clone() });
+        let mut derived = derive(ToolChoice::Auto)?;
+        derived.parser = arguments::parser_for_any_name(&derived.parser);
+        let compile = |rules: &str, words, patterns| {
+            Grammar::new(self.model, &arguments::in_any_order(rules, &required), words, patterns)
+        };
+        let Derived { grammar, trigger_words, trigger_patterns, .. } = &derived;
+        let (lazy, strict) = match (self.is_strict, grammar.is_empty()) {
+            (false, true) => (None, None),
+            (false, false) => (Some(compile(grammar, trigger_words, trigger_patterns)?), None),
+            (true, false) => (None, Some(compile(grammar, &[], &[])?)),
+            (true, true) => {
+                let whole_turn = derive(ToolChoice::Required)?.grammar;
+                let rules = whole_turn.replace("\nroot ::=", "\nroot ::= tool-call\nturn ::=");
+                (None, Some(compile(&rules, &[], &[])?))
+            }
+        };
+        Ok((derived, CallRules { lazy, strict }))
+    }
+}

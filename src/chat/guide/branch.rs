@@ -1,0 +1,119 @@
+//! One of the ways in which a reply may go on, and how far it has come in it.
+
+use crate::chat::syntax::Syntax;
+use crate::llama::{Grammar, Vocab};
+use crate::protocol::{Error, Token};
+
+#[derive(Clone)]
+pub struct Branch {
+    /// The markup that is still to come before the body.
+    pub lead: Vec<u8>,
+    pub body: Body,
+    /// How many bytes of the body have come.
+    pub said: usize,
+}
+
+#[derive(Clone)]
+pub enum Body {
+    Thinking,
+    FreeAnswer,
+    Calls(Grammar),
+    Gbnf(Grammar),
+    /// With the request's field that gave it.
+    Syntax(Box<Syntax>, String),
+}
+
+impl Branch {
+    pub fn new(lead: &str, body: Body) -> Self {
+        Self { lead: lead.into(), body, said: 0 }
+    }
+
+    /// Whether its body is the reply's content as it stands, with no markup to be read in it.
+    pub fn is_verbatim(&self) -> bool {
+        matches!(self.body, Body::Gbnf(_) | Body::Syntax(..))
+    }
+
+    pub fn is_free(&self) -> bool {
+        matches!(self.body, Body::Thinking | Body::FreeAnswer)
+    }
+
+    pub fn allows(&mut self, token: Token, vocab: &Vocab) -> bool {
+        if !self.lead.is_empty() {
+            let spelling = vocab.spelling(token);
+            let goes_past = self.is_free() && spelling.starts_with(&self.lead);
+            return goes_past || (!spelling.is_empty() && self.lead.starts_with(&spelling));
+        }
+        match &mut self.body {
+            Body::Thinking | Body::FreeAnswer => true,
+            // Their grammars allow no call at all.
+            Body::Calls(_) if self.said == 0 && vocab.is_end(token) => false,
+            Body::Calls(grammar) | Body::Gbnf(grammar) => grammar.allows(token),
+            Body::Syntax(syntax, _) if vocab.is_end(token) => syntax.may_end(),
+            Body::Syntax(syntax, _) => syntax.allows(token),
+        }
+    }
+
+    /// Copies the logits of the tokens that it allows into `masked`.
+    pub fn unmask(
+        &mut self,
+        logits: &[f32],
+        masked: &mut [f32],
+        vocab: &Vocab,
+    ) -> Result<(), Error> {
+        let candidates = match &mut self.body {
+            _ if !self.lead.is_empty() => {
+                let lead = String::from_utf8_lossy(&self.lead);
+                let ways = [vocab.encode(&lead, false), vocab.encode_inside(&lead)];
+                ways.iter().filter_map(|tokens| tokens.first().copied()).collect()
+            }
+            Body::Thinking | Body::FreeAnswer => (0..logits.len() as Token).collect(),
+            Body::Calls(grammar) | Body::Gbnf(grammar) => {
+                let allowed =
+                    (0..).zip(grammar.mask(logits)).filter(|(_, logit)| logit.is_finite());
+                allowed.map(|(token, _)| token).collect()
+            }
+            Body::Syntax(syntax, field) => {
+                syntax.unmask(logits, masked).map_err(|reason| too_costly(field, &reason))?;
+                Vec::new()
+            }
+        };
+        for token in candidates {
+            let is_certain = self.lead.is_empty() && self.said > 0;
+            if is_certain
+                || (self.lead.is_empty() && !vocab.is_end(token))
+                || self.allows(token, vocab)
+            {
+                masked[token as usize] = logits[token as usize];
+            }
+        }
+        Ok(())
+    }
+
+    /// `token` must be one that it allows.
+    pub fn accept(&mut self, token: Token, spelling: &[u8]) -> Result<(), Error> {
+        if !self.lead.is_empty() {
+            self.lead.drain(..spelling.len().min(self.lead.len()));
+            return Ok(());
+        }
+        self.said += spelling.len();
+        match &mut self.body {
+            Body::Thinking | Body::FreeAnswer => {}
+            Body::Calls(grammar) | Body::Gbnf(grammar) => _ = grammar.accept(token),
+            Body::Syntax(syntax, field) => {
+                syntax.accept(token, spelling).map_err(|reason| too_costly(field, &reason))?
+            }
+        }
+        Ok(())
+    }
+
+    pub fn expected(&mut self) -> &[Token] {
+        match &mut self.body {
+            Body::Syntax(syntax, _) if self.lead.is_empty() => syntax.expected(),
+            _ => &[],
+        }
+    }
+}
+
+fn too_costly(field: &str, reason: &anyhow::Error) -> Error {
+    Error::invalid(field, format!("the reply could not be held to it: {reason}"))
+}
