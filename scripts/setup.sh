@@ -71,3 +71,9 @@ compile_for_local_cards() {
 # LONGWICK_FEATURES, or else CUDA where its compiler is installed. Metal needs no feature.
 features=${LONGWICK_FEATURES-$(if has nvcc; then echo cuda; fi)}
 cargo_flags=(--release --locked --manifest-path "$root/Cargo.toml" --features "$features")
+
+install_node_tools() {
+    has npm || install_packages npm
+    [ "$root/node_modules/.package-lock.json" -nt "$root/package-lock.json" ] ||
+        npm ci --prefix "$root" --no-audit --no-fund --silent
+}

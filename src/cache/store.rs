@@ -89,14 +89,22 @@ impl Store {
     }
 
     /// Notes may take a small share of the cap; beyond it, the oldest go.
-    pub fn put_note(&self, key: Key, value: &[u8]) -> Result<()> {
+    /// Returns whether there was room.
+    pub fn put_notes(&self, notes: &[(Key, Vec<u8>)]) -> Result<bool> {
         let (_lock, share) = (self.lock()?, (self.cap / 64).min(32 << 20));
-        if value.len() as u64 <= share && self.make_room(value.len() as u64, None)? {
+        let bytes = notes.iter().map(|(_, value)| value.len() as u64).sum();
+        let has_room = bytes <= share && self.make_room(bytes, None)?;
+        if has_room {
             let index = self.index(true)?;
-            index.insert_note(key, value, share)?;
+            notes.iter().try_for_each(|(key, value)| index.insert_note(*key, value, share))?;
             index.commit()?;
         }
-        Ok(())
+        Ok(has_room)
+    }
+
+    pub fn notes(&self, keys: &[Key]) -> Result<Vec<Option<Vec<u8>>>> {
+        let index = self.index(false)?;
+        keys.iter().map(|&key| Ok(index.note(key)?)).collect()
     }
 
     /// Removes an entry, and all that continue it.

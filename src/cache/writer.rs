@@ -138,7 +138,7 @@ impl Task {
         match self {
             Self::Put(header, payload) => return store.put(header, payload),
             Self::CountReuse(keys) => store.count_reuse(keys)?,
-            Self::Note(key, value) => store.put_note(*key, value)?,
+            Self::Note(key, value) => _ = store.put_notes(&[(*key, value.clone())])?,
             Self::Discard(key) => store.discard(*key)?,
             Self::Repair => drop(store.repair()?),
         }

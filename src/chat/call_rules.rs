@@ -34,7 +34,7 @@ impl CallSource<'_> {
         self.try_derive(tools.clone()).or_else(|reason| {
             let mut free = json!({"type": "object"});
             if self.names_arguments {
-                arguments::allow_unlisted(&mut free);
+                arguments::allow_free(&mut free);
             }
             let derived = self.try_derive(
                 tools.iter().map(|tool| with_parameters(tool, free.clone())).collect(),
@@ -53,7 +53,12 @@ impl CallSource<'_> {
         let derive =
             |calls| self.template.derive(&Input { tools: &tools, calls, ..self.input.clone() });
         let mut derived = derive(ToolChoice::Auto)?;
-        derived.parser = arguments::parser_for_any_name(&derived.parser);
+        let mut parser: Value = serde_json::from_str(&derived.parser)?;
+        if let Some(nodes) = parser["parsers"].as_array_mut() {
+            arguments::read_free(nodes);
+            drop_doubled_marker(&mut derived.grammar, nodes);
+        }
+        derived.parser = parser.to_string();
         let compile = |rules: &str, words, patterns| {
             Grammar::new(self.model, &arguments::in_any_order(rules, &required), words, patterns)
         };
@@ -70,4 +75,28 @@ impl CallSource<'_> {
         };
         Ok((derived, CallRules { lazy, strict }))
     }
+}
+
+/// Mistral Small 3.2 writes `name[CALL_ID]id[ARGS]`, but llama.cpp expects `[ARGS]` after the name too.
+fn drop_doubled_marker(grammar: &mut String, nodes: &mut [Value]) {
+    const DOUBLED: &str = r#" "[ARGS]") ("[CALL_ID]""#;
+    if !grammar.contains(DOUBLED) {
+        return;
+    }
+    *grammar = grammar.replace(DOUBLED, r#") ("[CALL_ID]""#);
+    let children =
+        |node: &Value| serde_json::from_value::<Vec<usize>>(node["children"].clone()).ok();
+    for sequence in nodes.iter().filter_map(children).collect::<Vec<_>>() {
+        if let [.., name, marker] = sequence[..]
+            && nodes[marker]["literal"] == "[ARGS]"
+            && is_tool_name(name, nodes)
+        {
+            nodes[marker]["literal"] = "".into();
+        }
+    }
+}
+
+fn is_tool_name(at: usize, nodes: &[Value]) -> bool {
+    let inner = nodes[at]["child"].as_u64().map(|child| &nodes[child as usize]);
+    [&nodes[at]].into_iter().chain(inner).any(|node| node["tag"] == "tool-name")
 }

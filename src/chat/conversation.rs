@@ -11,6 +11,7 @@ use super::format::{self, Allowed, Format, ThinkingFormat};
 use super::guide::Body;
 use super::input::{Ending, Input};
 use super::landmarks::Landmarks;
+use super::markup::new_marker;
 use super::probe::{Calls, Probe};
 use super::recall::Recall;
 use super::repair::{self, History, Repair, WrittenIds};
@@ -83,17 +84,42 @@ impl Conversations {
         let settings =
             Input { tools: &shown, variables, time, ending, parallel_calls, ..Input::default() };
 
-        let history = self.repair(chat.messages.clone(), &recall.written_ids(), &settings);
+        let seam = new_marker();
+        let history =
+            self.repair(self.after_earlier(chat, &seam), &recall.written_ids(), &settings);
         let wanted = Wanted::of(chat, constraint, held);
-        let (text, opening, format) = self.render(history, &settings, &wanted)?;
-        let tokens = recall.reuse_sampled(self.tokenize(&text), &vocab);
+        let (mut text, mut opening, format) = self.render(history, &settings, &wanted)?;
+        if chat.omits_opening && !chat.continues {
+            text.truncate(
+                text.strip_suffix(&std::mem::take(&mut opening)).map_or(text.len(), str::len),
+            );
+        }
+        let tokens = match text.split_once(&seam) {
+            Some((_, new)) => [&chat.earlier[..], &self.lexicon.encode(new)].concat(),
+            None => recall.reuse_sampled(self.tokenize(&text), &vocab),
+        };
 
         let history_end = tokens.len().saturating_sub(self.lexicon.encode(&opening).len().max(1));
         let mut landmarks = Landmarks::find(&chat.messages, &tokens, history_end, &vocab);
         if self.needs_checkpoints {
             landmarks.system_end = self.system_end(chat, &tokens, settings);
         }
-        Ok(Encoded { turn: Some(recall.into_turn(history_end, time)), tokens, landmarks, format })
+        let turn = Some(recall.into_turn(history_end, time));
+        Ok(Encoded { turn, tokens, landmarks, format, ..Encoded::default() })
+    }
+
+    /// The chat's messages. Turns that it has only as tokens are stood in for by a reply that is
+    /// `seam`, so that what the template writes after that continues them.
+    fn after_earlier(&self, chat: &Chat, seam: &str) -> Vec<Message> {
+        if chat.earlier.is_empty() {
+            return chat.messages.clone();
+        }
+        let earlier = self.lexicon.model.vocab().decode(&chat.earlier);
+        let is_new = |message: &&Message| {
+            message.role != Role::System || !earlier.contains(message.content.trim())
+        };
+        let stand_ins = [Message::new(Role::User, "?"), Message::new(Role::Assistant, seam)];
+        stand_ins.into_iter().chain(chat.messages.iter().filter(is_new).cloned()).collect()
     }
 
     fn repair(

@@ -1,6 +1,9 @@
 //! Turns a prompt of any kind into validated tokens.
 
+use std::collections::HashSet;
 use std::sync::Arc;
+
+use tracing::warn;
 
 use super::conversation::Conversations;
 use super::format::Format;
@@ -22,6 +25,8 @@ pub struct Encoded {
     pub format: Format,
     /// For a chat, how to remember the reply for the next turn.
     pub turn: Option<Turn>,
+    /// How many of an infill's other files did not fit.
+    pub files_left_out: usize,
 }
 
 impl Encoder {
@@ -43,25 +48,49 @@ impl Encoder {
         })
     }
 
+    /// Only an infill's other files are fitted to `room`. The caller refuses a prompt that is too long.
     pub fn encode(
         &self,
         prompt: &Prompt,
         constraint: Option<&Constraint>,
+        room: usize,
     ) -> Result<Encoded, Error> {
-        let tokens = match prompt {
-            Prompt::Chat(chat) => return self.conversations.encode(chat, constraint),
-            Prompt::Text { text, add_special } => self.model.vocab().encode(text, *add_special),
-            Prompt::Infill(infill) => self.encode_infill(infill)?,
+        let (tokens, files_left_out) = match prompt {
+            Prompt::Chat(chat) => {
+                self.check_tokens("context", chat.earlier.iter().copied())?;
+                return self.conversations.encode(chat, constraint);
+            }
+            Prompt::Text { text, add_special } => {
+                (self.model.vocab().encode(text, *add_special), 0)
+            }
+            Prompt::Infill(infill) => self.encode_infill(infill, room)?,
             Prompt::Tokens(tokens) => {
                 self.check_tokens("prompt", tokens.iter().copied())?;
-                tokens.clone()
+                (tokens.clone(), 0)
             }
         };
-        Ok(Encoded {
-            tokens,
-            format: Format::plain(&self.conversations.lexicon, constraint)?,
-            ..Encoded::default()
-        })
+        let format = Format::plain(&self.conversations.lexicon, constraint)?;
+        Ok(Encoded { tokens, format, files_left_out, ..Encoded::default() })
+    }
+
+    /// Keeps the token that closes the text, by which some models pool it.
+    pub fn truncate(&self, tokens: &mut Vec<Token>, length: usize) {
+        let closing = tokens.pop_if(|last| self.model.vocab().is_control(*last));
+        tokens.truncate(length - usize::from(closing.is_some()));
+        tokens.extend(closing);
+    }
+
+    pub fn tokens_holding(&self, texts: &[String]) -> HashSet<Token> {
+        let vocab = self.model.vocab();
+        let holds_one = |&token: &Token| {
+            let spelling = String::from_utf8_lossy(&vocab.spelling(token)).into_owned();
+            texts.iter().any(|text| !text.is_empty() && spelling.contains(text))
+        };
+        if texts.is_empty() {
+            HashSet::new()
+        } else {
+            (0..vocab.size() as Token).filter(holds_one).collect()
+        }
     }
 
     pub fn decode(&self, tokens: &[Token]) -> Result<String, Error> {
@@ -84,27 +113,44 @@ impl Encoder {
         }
     }
 
-    /// Other files come first, since they change least and so stay cached.
-    fn encode_infill(&self, infill: &Infill) -> Result<Vec<Token>, Error> {
-        let vocab = self.model.vocab();
+    /// Other files come first, since they change least and so stay cached. Editors send all that
+    /// they have gathered, the oldest first; returns also how many of those did not fit.
+    fn encode_infill(&self, infill: &Infill, room: usize) -> Result<(Vec<Token>, usize), Error> {
+        let (vocab, markup) = (self.model.vocab(), &self.conversations.lexicon.markup);
         let marks = vocab.infill_marks().ok_or_else(|| {
             Error::invalid("suffix", "this model has no fill-in-the-middle tokens")
         })?;
-        let mut tokens: Vec<_> = vocab.required_start().into_iter().collect();
-        let markup = &self.conversations.lexicon.markup;
-        let mut add = |mark: Option<Token>, text: &str| {
-            tokens.extend(mark.into_iter().chain(markup.encode_text(text, true, &vocab)))
+        let part = |mark: Option<Token>, text: &str| -> Vec<_> {
+            mark.into_iter().chain(markup.encode_text(text, true, &vocab)).collect()
         };
-        if !infill.files.is_empty() {
-            marks.repository.inspect(|&mark| add(Some(mark), "project\n"));
-            for (name, text) in &infill.files {
-                add(marks.file, &format!("{name}\n{text}"));
-            }
-            add(marks.file, "current\n");
+        let start = Vec::from_iter(vocab.required_start());
+        let project =
+            marks.repository.map(|mark| part(Some(mark), "project\n")).unwrap_or_default();
+        let current = part(marks.file, "current\n");
+        let (prefix, suffix) =
+            (part(Some(marks.prefix), &infill.prefix), part(Some(marks.suffix), &infill.suffix));
+        let gap = [prefix, suffix, vec![marks.middle]].concat();
+
+        let mut length = start.len() + project.len() + current.len() + gap.len();
+        let files = infill
+            .files
+            .iter()
+            .rev()
+            .map(|(name, text)| part(marks.file, &format!("{name}\n{text}")));
+        let fits = |file: &Vec<Token>| {
+            length += file.len();
+            length <= room
+        };
+        let mut files: Vec<_> = files.take_while(fits).collect();
+        files.reverse();
+        let left_out = infill.files.len() - files.len();
+        if left_out > 0 {
+            warn!(
+                "the first {left_out} files of input_extra do not fit in the context, and are left out"
+            );
         }
-        add(Some(marks.prefix), &infill.prefix);
-        add(Some(marks.suffix), &infill.suffix);
-        add(Some(marks.middle), "");
-        Ok(tokens)
+        let others =
+            if files.is_empty() { Vec::new() } else { [project, files.concat(), current].concat() };
+        Ok(([start, others, gap].concat(), left_out))
     }
 }

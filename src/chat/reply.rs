@@ -8,17 +8,33 @@ pub struct ReplyText {
     held: String,
     /// The stop string that ended it.
     pub stopped_at: Option<String>,
+    least_indent: usize,
+    /// How far the newest line is indented, while it has nothing else. Never the first line.
+    indent: Option<usize>,
+    /// A line that was indented by too little ended it.
+    pub is_outdented: bool,
+    pub has_line_break: bool,
 }
 
 impl ReplyText {
-    pub fn new(mut stops: Vec<String>) -> Self {
+    pub fn new(mut stops: Vec<String>, least_indent: usize) -> Self {
         stops.retain(|stop| !stop.is_empty());
-        Self { stops, partial: Vec::new(), held: String::new(), stopped_at: None }
+        Self {
+            stops,
+            partial: Vec::new(),
+            held: String::new(),
+            stopped_at: None,
+            least_indent,
+            indent: None,
+            is_outdented: false,
+            has_line_break: false,
+        }
     }
 
     /// Adds a token's bytes, and returns the text that is now final.
     pub fn push(&mut self, piece: &[u8]) -> String {
-        self.partial.extend_from_slice(piece);
+        let kept = piece.iter().take_while(|&&byte| self.keeps_indent(byte)).count();
+        self.partial.extend_from_slice(&piece[..kept]);
         let whole = self.partial.len() - unfinished_tail(&self.partial);
         self.held += &String::from_utf8_lossy(&self.partial[..whole]);
         self.partial.drain(..whole);
@@ -33,6 +49,20 @@ impl ReplyText {
             |&at: &usize| self.stops.iter().any(|stop| stop.starts_with(&self.held[at..]));
         let hold_from = self.held.char_indices().map(|(at, _)| at).find(may_stop);
         self.held.drain(..hold_from.unwrap_or(self.held.len())).collect()
+    }
+
+    fn keeps_indent(&mut self, byte: u8) -> bool {
+        self.has_line_break |= byte == b'\n';
+        match byte {
+            b'\n' => self.indent = Some(0),
+            b' ' | b'\t' => self.indent = self.indent.map(|indent| indent + 1),
+            b'\r' => {}
+            _ => {
+                self.is_outdented |=
+                    self.indent.take().is_some_and(|indent| indent < self.least_indent)
+            }
+        }
+        !self.is_outdented
     }
 
     pub fn is_between_characters(&self) -> bool {
@@ -59,7 +89,7 @@ mod tests {
     use super::*;
 
     fn assemble<'a>(pieces: impl Iterator<Item = &'a [u8]>, stops: &[&str]) -> String {
-        let mut reply = ReplyText::new(stops.iter().map(|&stop| stop.to_owned()).collect());
+        let mut reply = ReplyText::new(stops.iter().map(|&stop| stop.to_owned()).collect(), 0);
         let mut text = String::new();
         for piece in pieces {
             text += &reply.push(piece);

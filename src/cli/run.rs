@@ -12,7 +12,7 @@ use super::flags::{EngineFlags, MODEL_HELP};
 use crate::paths::Paths;
 use crate::pool::Worker;
 use crate::protocol::{
-    Chat, Command, Event, FinishReason, Message, Piece, Prompt, Request, Role, Sampling, Settings,
+    Chat, Command, Event, Message, Piece, Prompt, Request, Role, Sampling, Settings,
 };
 use crate::{report, signals};
 
@@ -147,7 +147,7 @@ impl Session<'_> {
             }
         };
         report::print("\n")?;
-        if reason == Some(FinishReason::Length) {
+        if reason.is_some_and(|reason| reason.is_cut()) {
             eprintln!("[cut off at --max-tokens or the end of the context]");
         }
         Ok(reply)

@@ -6,14 +6,11 @@ use std::time::Instant;
 
 use super::{Engine, Job};
 use crate::cache::Notes;
-use crate::chat::{Encoded, Encoder};
-use crate::protocol::{
-    Constraint, Error, ModelInfo, Prompt, Request, RequestId, Sampling, Settings, Token,
-};
+use crate::chat::Encoder;
+use crate::protocol::{Error, ModelInfo, Prompt, Request, RequestId, Sampling, Settings, Token};
 
 pub struct Intake {
     pub encoder: Encoder,
-    defaults: Sampling,
     pub info: ModelInfo,
 }
 
@@ -39,18 +36,23 @@ impl Intake {
         let info = ModelInfo {
             thinks: encoder.conversations.probe.reply.thinks,
             chat_template: encoder.conversations.template.abilities.source.clone(),
+            sampling: settings.sampling.or(published).or(Sampling::USUAL),
             ..engine.info.clone()
         };
-        Ok(Self { encoder, defaults: settings.sampling.or(published), info })
+        Ok(Self { encoder, info })
     }
 
     /// The tokens of texts to embed.
-    pub fn texts(&self, prompts: &[Prompt]) -> Result<Vec<Vec<Token>>, Error> {
+    pub fn texts(&self, prompts: &[Prompt], truncates: bool) -> Result<Vec<Vec<Token>>, Error> {
         let longest = self.info.context_tokens.min(self.info.trained_context_tokens);
-        prompts
-            .iter()
-            .map(|prompt| Ok(self.encode(prompt, None, "input", longest, 0)?.tokens))
-            .collect()
+        let encode = |prompt| {
+            let mut tokens = self.encoder.encode(prompt, None, longest)?.tokens;
+            if truncates {
+                self.encoder.truncate(&mut tokens, longest);
+            }
+            check_length(&tokens, "input", longest, 0).map(|()| tokens)
+        };
+        prompts.iter().map(encode).collect()
     }
 
     /// One job for each choice, in order; or none, if any part of the request is at fault.
@@ -63,42 +65,41 @@ impl Intake {
         request.cache_prompt &= request.prompt_logprobs.is_none();
         self.encoder
             .check_tokens("logit_bias", request.logit_bias.iter().map(|&(token, _)| token))?;
-        request.sampling = request.sampling.or(self.defaults);
+        request.sampling = request.sampling.or(self.info.sampling);
         let prompts = std::mem::take(&mut request.prompts);
         let request = Arc::new(request);
+        let uses_dry = request.sampling.dry_multiplier > Some(0.0);
+        let breakers = if uses_dry { &request.dry_breakers[..] } else { &[] };
+        let breakers = Arc::new(self.encoder.tokens_holding(breakers));
+        let context = self.info.context_tokens;
+        let room = context - request.max_tokens.unwrap_or(usize::MAX).min(context / 4).max(1);
         let mut jobs = Vec::new();
         for prompt in prompts {
             let field = if matches!(prompt, Prompt::Chat(_)) { "messages" } else { "prompt" };
-            let prompt = Arc::new(self.encode(
-                &prompt,
-                request.constraint.as_ref(),
-                field,
-                self.info.context_tokens,
-                1,
-            )?);
+            let prompt =
+                Arc::new(self.encoder.encode(&prompt, request.constraint.as_ref(), room)?);
+            check_length(&prompt.tokens, field, context, 1)?;
             for _ in 0..request.replies {
                 let (prompt, request) = (Arc::clone(&prompt), Arc::clone(&request));
-                jobs.push(Job { id, choice: jobs.len(), prompt, request, received });
+                let breakers = Arc::clone(&breakers);
+                jobs.push(Job { id, choice: jobs.len(), prompt, request, breakers, received });
             }
         }
         Ok(jobs)
     }
+}
 
-    fn encode(
-        &self,
-        prompt: &Prompt,
-        constraint: Option<&Constraint>,
-        field: &str,
-        context: usize,
-        least_reply: usize,
-    ) -> Result<Encoded, Error> {
-        let encoded = self.encoder.encode(prompt, constraint)?;
-        match encoded.tokens.len() {
-            0 => Err(Error::invalid(field, "has no tokens, and the model needs one to start from")),
-            length if length + least_reply > context => {
-                Err(Error::context_exceeded(field, length, context))
-            }
-            _ => Ok(encoded),
+fn check_length(
+    tokens: &[Token],
+    field: &str,
+    context: usize,
+    least_reply: usize,
+) -> Result<(), Error> {
+    match tokens.len() {
+        0 => Err(Error::invalid(field, "has no tokens, and the model needs one to start from")),
+        length if length + least_reply > context => {
+            Err(Error::context_exceeded(field, length, context))
         }
+        _ => Ok(()),
     }
 }

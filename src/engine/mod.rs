@@ -1,6 +1,7 @@
 //! The worker's loop: admit requests, plan a batch, decode it, apply the results.
 
 mod admission;
+mod dry;
 mod embedding;
 mod intake;
 mod load;

@@ -1,13 +1,16 @@
 //! Picks the next token from a row of logits.
 //!
-//! The stages run in llama.cpp's order: bias and penalties, top-k, top-p, min-p, temperature. Each
-//! cut is first turned into a threshold on the logits, so the vocabulary is scanned but not sorted.
+//! The stages run in llama.cpp's order: bias and penalties, DRY, top-k, top-p, min-p, XTC,
+//! temperature. Each cut is first turned into a threshold on the logits, so the vocabulary is
+//! scanned but not sorted.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
 
 use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
+use super::dry::Dry;
 use crate::protocol::{Sampling, Token};
 
 /// Wide enough for the compiler to compare logits in vector registers.
@@ -22,6 +25,9 @@ pub struct Sampler {
     repeat_last_n: usize,
     presence_penalty: f32,
     frequency_penalty: f32,
+    dry: Option<Dry>,
+    xtc_probability: f32,
+    xtc_threshold: f32,
     bias: Vec<(Token, f32)>,
     /// How often each token has been picked, if a penalty needs it.
     picks: HashMap<Token, u32>,
@@ -36,17 +42,20 @@ pub struct Candidate {
 }
 
 impl Sampler {
-    /// Settings that nobody gave take llama-server's defaults.
     pub fn new(sampling: Sampling, bias: Vec<(Token, f32)>, seed: u64) -> Self {
+        let sampling = sampling.or(Sampling::USUAL);
         Self {
-            temperature: sampling.temperature.unwrap_or(0.8),
-            top_k: sampling.top_k.unwrap_or(40),
-            top_p: sampling.top_p.unwrap_or(0.95),
-            min_p: sampling.min_p.unwrap_or(0.05),
-            repeat_penalty: sampling.repeat_penalty.unwrap_or(1.0),
-            repeat_last_n: sampling.repeat_last_n.unwrap_or(64),
-            presence_penalty: sampling.presence_penalty.unwrap_or(0.0),
-            frequency_penalty: sampling.frequency_penalty.unwrap_or(0.0),
+            temperature: sampling.temperature.unwrap_or_default(),
+            top_k: sampling.top_k.unwrap_or_default(),
+            top_p: sampling.top_p.unwrap_or_default(),
+            min_p: sampling.min_p.unwrap_or_default(),
+            repeat_penalty: sampling.repeat_penalty.unwrap_or_default(),
+            repeat_last_n: sampling.repeat_last_n.unwrap_or_default(),
+            presence_penalty: sampling.presence_penalty.unwrap_or_default(),
+            frequency_penalty: sampling.frequency_penalty.unwrap_or_default(),
+            dry: Dry::new(&sampling),
+            xtc_probability: sampling.xtc_probability.unwrap_or_default(),
+            xtc_threshold: sampling.xtc_threshold.unwrap_or_default(),
             bias,
             picks: HashMap::new(),
             random: ChaCha8Rng::seed_from_u64(seed),
@@ -54,11 +63,20 @@ impl Sampler {
         }
     }
 
+    pub fn with_breakers(mut self, breakers: Arc<HashSet<Token>>) -> Self {
+        if let Some(dry) = &mut self.dry {
+            dry.breakers = breakers;
+        }
+        self
+    }
+
     /// `history` is the prompt and the reply so far. `None` means that no logit is a finite number.
     pub fn sample(&mut self, logits: &[f32], history: &[Token]) -> Option<Token> {
         let chance = self.random.random::<f32>();
+        let excludes_top =
+            self.xtc_probability > 0.0 && self.random.random::<f32>() < self.xtc_probability;
         let logits = if self.adjust(logits, history) { &self.adjusted } else { logits };
-        self.pick(logits, chance)
+        self.pick(logits, chance, excludes_top)
     }
 
     /// Counts a token of the reply towards the penalties.
@@ -70,7 +88,11 @@ impl Sampler {
 
     /// Fills `adjusted`, unless there is nothing to adjust.
     fn adjust(&mut self, logits: &[f32], history: &[Token]) -> bool {
-        if self.bias.is_empty() && self.picks.is_empty() && self.repeat_penalty == 1.0 {
+        if self.bias.is_empty()
+            && self.picks.is_empty()
+            && self.repeat_penalty == 1.0
+            && self.dry.is_none()
+        {
             return false;
         }
         logits.clone_into(&mut self.adjusted);
@@ -84,16 +106,24 @@ impl Sampler {
             self.adjusted[token as usize] -=
                 self.presence_penalty + self.frequency_penalty * count as f32;
         }
+        self.dry.iter().for_each(|dry| dry.penalise(&mut self.adjusted, history));
         for &(token, bias) in &self.bias {
             self.adjusted[token as usize] += bias;
         }
         true
     }
 
-    fn pick(&self, logits: &[f32], chance: f32) -> Option<Token> {
-        let kept = self.shortlist(logits);
+    fn pick(&self, logits: &[f32], chance: f32, excludes_top: bool) -> Option<Token> {
+        let mut kept = if self.temperature == 0.0 && !excludes_top {
+            top(logits, 1)
+        } else {
+            self.shortlist(logits)
+        };
+        if excludes_top {
+            self.exclude_top_choices(&mut kept);
+        }
         let best = kept.first().filter(|best| best.logit.is_finite())?;
-        if kept.len() == 1 {
+        if kept.len() == 1 || self.temperature == 0.0 {
             return Some(best.token);
         }
         let weight = |candidate: &Candidate| {
@@ -107,11 +137,17 @@ impl Sampler {
         Some(drawn.unwrap_or(best).token)
     }
 
+    /// XTC: of the tokens whose probability reaches the threshold, only the least likely stays.
+    fn exclude_top_choices(&self, kept: &mut Vec<Candidate>) {
+        sort(kept);
+        let total = log_sum_exp(&kept.iter().map(|candidate| candidate.logit).collect::<Vec<_>>());
+        let likely =
+            kept.partition_point(|candidate| (candidate.logit - total).exp() >= self.xtc_threshold);
+        kept.drain(..likely.saturating_sub(1));
+    }
+
     /// The tokens that survive the cuts, with the likeliest first.
     fn shortlist(&self, logits: &[f32]) -> Vec<Candidate> {
-        if self.temperature == 0.0 {
-            return top(logits, 1);
-        }
         let mut kept = top(logits, self.top_k.clamp(1, logits.len()));
         let Some(&best) = kept.first() else { return kept };
         let min_p_floor = best.logit + self.min_p.ln();
@@ -259,6 +295,17 @@ mod tests {
             picks(Sampling { frequency_penalty: Some(1.0), ..greedy }, vec![]),
             [0, 1, 0, 1]
         );
+    }
+
+    #[test]
+    fn xtc_leaves_the_least_likely_of_the_top_choices() {
+        let pick = |threshold| {
+            let xtc =
+                Sampling { xtc_probability: Some(1.0), xtc_threshold: Some(threshold), ..uncut() };
+            Sampler::new(Sampling { temperature: Some(0.0), ..xtc }, vec![], 0)
+                .sample(&[0.3f32, 0.5, 0.05, 0.15].map(f32::ln), &[])
+        };
+        assert_eq!([0.1, 0.2, 0.6].map(pick), [3, 0, 1].map(Some));
     }
 
     #[test]

@@ -1,5 +1,6 @@
 //! One reply in the making: its tokens, its sampler, its text and its figures.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -20,6 +21,8 @@ pub struct Job {
     pub prompt: Arc<Encoded>,
     /// With the model's defaults filled in, and `max_tokens` not yet clamped.
     pub request: Arc<Request>,
+    /// The tokens that hold one of the request's DRY breakers.
+    pub breakers: Arc<HashSet<Token>>,
     pub received: Instant,
 }
 
@@ -68,9 +71,17 @@ impl Sequence {
                 .min(tokens.len().saturating_add(request.max_tokens.unwrap_or(usize::MAX))),
             marks: Vec::new(),
             snapshot: None,
-            usage: Usage { prompt_tokens: tokens.len(), ..Usage::default() },
-            sampler: Sampler::new(request.sampling, bias, seed),
-            text: ReplyText::new([&request.stop[..], &job.prompt.format.stops].concat()),
+            usage: Usage {
+                prompt_tokens: tokens.len(),
+                files_left_out: job.prompt.files_left_out,
+                ..Usage::default()
+            },
+            sampler: Sampler::new(request.sampling, bias, seed)
+                .with_breakers(Arc::clone(&job.breakers)),
+            text: ReplyText::new(
+                [&request.stop[..], &job.prompt.format.stops].concat(),
+                request.least_indent,
+            ),
             guide: Guide::new(&job.prompt.format, special.end.first().copied()),
             output: Output::new(&job.prompt.format),
             scored: 0,
@@ -147,10 +158,10 @@ impl Sequence {
         self.usage.completion_tokens += 1;
         self.time_token();
 
-        let is_end = special.end.contains(&token);
+        let is_end = special.end.contains(&token) || self.job.request.stop_tokens.contains(&token);
         let said = if is_end { Said::default() } else { self.guide.accept(token, vocab)? };
         let mut pieces = self.read(&said);
-        let is_last = is_end || self.text.stopped_at.is_some() || self.tokens.len() >= self.limit;
+        let is_last = is_end || self.text.stopped_at.is_some() || self.has_reached_a_limit();
         if is_last {
             let undecided = self.guide.finish();
             pieces.extend(self.read(&undecided));
@@ -165,6 +176,14 @@ impl Sequence {
     /// The tokens that its format all but forces next.
     pub fn expected(&mut self) -> &[Token] {
         self.guide.expected()
+    }
+
+    fn has_reached_a_limit(&self) -> bool {
+        let taken_ms = || millis(self.job.received.elapsed()) - self.usage.figures.ttft_ms;
+        let is_late = self.job.request.time_limit.is_some_and(|limit| taken_ms() > millis(limit));
+        self.tokens.len() >= self.limit
+            || self.text.is_outdented
+            || (is_late && self.text.has_line_break)
     }
 
     fn read(&mut self, said: &Said) -> Vec<Piece> {
@@ -186,9 +205,14 @@ impl Sequence {
                 tokens: &self.tokens,
                 prompt_length: self.usage.prompt_tokens,
             };
-            turn.remember(&sampled, self.text.stopped_at.is_none());
+            turn.remember(&sampled, self.text.stopped_at.is_none() && !self.text.is_outdented);
         }
+        let wanted_more =
+            self.job.request.max_tokens.is_none_or(|most| self.usage.completion_tokens < most);
         match self.text.stopped_at.clone() {
+            None if !is_end && wanted_more && self.tokens.len() >= self.limit => {
+                FinishReason::ContextFull
+            }
             None if !is_end => FinishReason::Length,
             _ if self.output.ends_with_call() => FinishReason::ToolCalls,
             None => FinishReason::End,

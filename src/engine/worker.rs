@@ -74,7 +74,7 @@ pub fn run() -> Result<()> {
     // A service manager signals every process of the service, not just the server.
     let stop = sender.clone();
     signals::on_termination(move || _ = stop.send(Work::Stop))?;
-    outbox.send([Report::Ready(intake.info.clone())]);
+    outbox.send([Report::Ready(Box::new(intake.info.clone()))]);
     let replies = outbox.clone();
     // llama.cpp follows a schema's references by recursion. This is ample for the largest one allowed.
     let reader = thread::Builder::new().stack_size(256 << 20);
@@ -117,14 +117,17 @@ fn read_commands(
                 }
                 Err(error) => answer(Err(error)),
             },
-            Command::Embed(prompts) => match intake.texts(&prompts) {
+            Command::Embed { texts, truncates } => match intake.texts(&texts, truncates) {
                 Ok(texts) => _ = work.send(Work::Embed(id, texts)),
                 Err(error) => answer(Err(error)),
             },
             Command::Cancel => _ = work.send(Work::Cancel(id)),
             Command::Ledger => _ = work.send(Work::Ledger(id)),
             Command::Tokenize(prompt) => answer(
-                intake.encoder.encode(&prompt, None).map(|encoded| Event::Tokens(encoded.tokens)),
+                intake
+                    .encoder
+                    .encode(&prompt, None, usize::MAX)
+                    .map(|encoded| Event::Tokens(encoded.tokens)),
             ),
             Command::Detokenize(tokens) => answer(intake.encoder.decode(&tokens).map(Event::Text)),
         }

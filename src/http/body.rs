@@ -13,7 +13,7 @@ use crate::protocol::{Error, ErrorKind};
 
 pub const LIMIT: usize = 32 << 20;
 
-/// Fields that nobody asks for are ignored, and null counts as absent.
+/// Null counts as absent.
 pub struct Body(Map<String, Value>);
 
 impl FromRequest<Arc<App>> for Body {
@@ -33,6 +33,8 @@ impl FromRequest<Arc<App>> for Body {
             ),
             _ => Error::invalid("body", rejection.body_text()),
         })?;
+        let mut bytes = Vec::from(bytes);
+        replace_lone_surrogates(&mut bytes);
         let mut json = serde_json::Deserializer::from_slice(
             bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes),
         );
@@ -47,6 +49,25 @@ impl FromRequest<Arc<App>> for Body {
             Value::Object(fields) => Ok(Self(fields)),
             _ => Err(Error::invalid("body", "must be a JSON object")),
         }
+    }
+}
+
+/// JavaScript writes half a character as such an escape when it has cut a string, and the text then
+/// comes back at every turn. serde_json refuses it.
+fn replace_lone_surrogates(json: &mut [u8]) {
+    let unit = |json: &[u8], at: usize| {
+        let digits = json.get(at..at + 6)?.strip_prefix(b"\\u")?;
+        u16::from_str_radix(str::from_utf8(digits).ok()?, 16).ok()
+    };
+    let mut at = 0;
+    while let Some(gap) = json.get(at..).and_then(|rest| memchr::memchr(b'\\', rest)) {
+        at += gap;
+        match (unit(json, at), unit(json, at + 6)) {
+            (Some(0xd800..0xdc00), Some(0xdc00..0xe000)) => at += 6,
+            (Some(0xd800..0xe000), _) => json[at..at + 6].copy_from_slice(b"\\ufffd"),
+            _ => {}
+        }
+        at += 2;
     }
 }
 
@@ -71,6 +92,11 @@ impl Body {
         self.0.swap_remove(field).unwrap_or_default()
     }
 
+    /// The same, but it stays to be read again.
+    pub fn peek(&self, field: &str) -> &Value {
+        self.0.get(field).unwrap_or(&Value::Null)
+    }
+
     pub fn set(&mut self, field: &str, value: Value) {
         self.0.insert(field.to_owned(), value);
     }
@@ -92,6 +118,15 @@ impl Body {
 
     pub fn flag(&mut self, field: &str, default: bool) -> Result<bool, Error> {
         Ok(self.take(field)?.unwrap_or(default))
+    }
+
+    /// A count, of which -1 means as many as there are.
+    pub fn count_or_all(&mut self, field: &str) -> Result<Option<usize>, Error> {
+        Ok(self.bounded(field, -1..=i64::MAX)?.map(|count| count.try_into().unwrap_or(usize::MAX)))
+    }
+
+    pub fn count(&mut self, field: &str, most: i64) -> Result<Option<usize>, Error> {
+        Ok(self.bounded(field, 0..=most)?.map(|count| count as usize))
     }
 
     /// A whole number within `bounds`.

@@ -9,7 +9,8 @@ use axum::body::Body;
 use axum::http::header;
 use axum::response::{IntoResponse, Response};
 use futures_util::{StreamExt, stream};
-use serde_json::Value;
+use serde::Serialize;
+use serde_json::json;
 
 use super::App;
 use super::generation::Generation;
@@ -18,16 +19,21 @@ use crate::protocol::{Error, Event};
 /// Each method returns the chunks that a stream sends for it.
 pub trait Writer: Send + 'static {
     const FRAMING: Framing;
+    type Chunk: Serialize + Send;
 
-    fn open(&mut self) -> Vec<Value> {
+    fn open(&mut self) -> Vec<Self::Chunk> {
         Vec::new()
     }
-    fn event(&mut self, event: Event) -> Vec<Value>;
+    fn event(&mut self, event: Event) -> Vec<Self::Chunk>;
+    /// After the last event, and before the client learns that it was the last.
+    fn settle(&mut self) -> impl Future<Output = ()> + Send {
+        async {}
+    }
     /// After a silence. It is a real chunk, since some clients choke on SSE comments.
-    fn keep_alive(&mut self) -> Value;
-    fn fail(&mut self, error: &Error) -> Value;
+    fn keep_alive(&mut self) -> Self::Chunk;
+    fn fail(&mut self, error: &Error) -> impl Serialize;
     /// The reply in one piece, after its last event.
-    fn whole(self) -> Value;
+    fn whole(self) -> impl Serialize;
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -42,7 +48,8 @@ pub enum Framing {
 }
 
 impl Framing {
-    fn frame(self, chunk: &Value) -> String {
+    fn frame(self, chunk: &impl Serialize) -> String {
+        let chunk = json!(chunk);
         match self {
             Self::Events | Self::EventsThenDone => format!("data: {chunk}\n\n"),
             Self::NamedEvents => {
@@ -64,10 +71,12 @@ pub async fn respond<W: Writer>(
         while let Some(event) = generation.next().await? {
             writer.event(event);
         }
+        writer.settle().await;
         return Ok(Json(writer.whole()).into_response());
     }
-    let frames =
-        |chunks: Vec<Value>| chunks.iter().map(|chunk| W::FRAMING.frame(chunk)).collect::<String>();
+    let frames = |chunks: Vec<W::Chunk>| {
+        chunks.iter().map(|chunk| W::FRAMING.frame(chunk)).collect::<String>()
+    };
     let keep_alive = app.options.keep_alive;
     let rest = stream::unfold(Some((generation, writer)), move |state| async move {
         let (mut generation, mut writer) = state?;
@@ -77,7 +86,7 @@ pub async fn respond<W: Writer>(
                 (frames(last) + "data: [DONE]\n\n", None)
             }
             Ok(last) => (frames(last), None),
-            Err(error) => (frames(vec![writer.fail(&error)]), None),
+            Err(error) => (W::FRAMING.frame(&writer.fail(&error)), None),
         })
     });
     let kind =
@@ -88,17 +97,20 @@ pub async fn respond<W: Writer>(
     Ok((headers, [("x-accel-buffering", "no")], body).into_response())
 }
 
-async fn next_chunks(
+async fn next_chunks<W: Writer>(
     generation: &mut Generation,
-    writer: &mut impl Writer,
+    writer: &mut W,
     keep_alive: Duration,
-) -> Result<Vec<Value>, Error> {
+) -> Result<Vec<W::Chunk>, Error> {
     let deadline = tokio::time::Instant::now() + keep_alive;
     loop {
         let Ok(event) = tokio::time::timeout_at(deadline, generation.next()).await else {
             return Ok(vec![writer.keep_alive()]);
         };
         let chunks = writer.event(event?.expect("a stream ends with its last choice"));
+        if generation.is_complete() {
+            writer.settle().await;
+        }
         if !chunks.is_empty() || generation.is_complete() {
             return Ok(chunks);
         }
@@ -107,12 +119,4 @@ async fn next_chunks(
 
 pub fn new_id(prefix: &str) -> String {
     format!("{prefix}{:032x}", rand::random::<u128>())
-}
-
-/// Appends to a string in a JSON value.
-pub fn append(target: &mut Value, more: &str) {
-    match target {
-        Value::String(text) => *text += more,
-        other => *other = more.into(),
-    }
 }

@@ -67,7 +67,7 @@ impl IntoResponse for Error {
 /// Errors are written as OpenAI's, and rewritten here for the routes of the other dialects.
 pub async fn in_dialect(request: Request, next: Next) -> Response {
     let write = match request.uri().path() {
-        path if path.starts_with("/v1/messages") => anthropic::error_body,
+        path if path.trim_start_matches("/v1").starts_with("/messages") => anthropic::error_body,
         path if path.starts_with("/api/") => ollama::error_body,
         _ => return next.run(request).await,
     };

@@ -97,12 +97,14 @@ pub async fn embed(
     model: &Arc<Served>,
     texts: Vec<Prompt>,
     dimensions: Option<usize>,
+    truncates: bool,
 ) -> Result<(Vec<Vec<f32>>, usize), Error> {
     const MOST_TEXTS: usize = 2048;
     if !(1..=MOST_TEXTS).contains(&texts.len()) {
         return Err(Error::invalid("input", format!("must hold 1 to {MOST_TEXTS} texts")));
     }
-    let (mut place, _lease, mut events) = Place::take(app, model, Command::Embed(texts)).await?;
+    let (mut place, _lease, mut events) =
+        Place::take(app, model, Command::Embed { texts, truncates }).await?;
     let (mut vectors, mut total) = (Vec::new(), 0);
     while !events.is_complete() {
         let Event::Embedding { mut vector, tokens } = place.note(events.next().await)? else {

@@ -13,6 +13,9 @@ use tower_http::cors::CorsLayer;
 use super::{Shared, dashboard};
 use crate::protocol::{Error, ErrorKind};
 
+/// Desktop programs have such origins, which no web page can. Ollama allows the same.
+const APP_SCHEMES: [&str; 5] = ["app", "file", "tauri", "vscode-webview", "vscode-file"];
+
 pub struct Access {
     pub api_key: Option<String>,
     pub origins: Vec<String>,
@@ -48,6 +51,7 @@ impl Access {
     fn allows_origin(&self, origin: &str, host: Option<&str>) -> bool {
         let site = origin.strip_prefix("http://").or(origin.strip_prefix("https://"));
         is_listed(&self.origins, origin)
+            || origin.split_once("://").is_some_and(|(scheme, _)| APP_SCHEMES.contains(&scheme))
             || site.is_some_and(|site| is_local(site) || Some(site) == host)
     }
 }
@@ -68,7 +72,7 @@ pub async fn check_key(app: Shared, request: Request, next: Next) -> Result<Resp
         offered_keys(request.headers())
             .any(|offered| blake3::hash(offered.as_bytes()) == blake3::hash(key.as_bytes()))
     };
-    if request.uri().path() != "/health"
+    if !["/health", "/v1/health"].contains(&request.uri().path())
         && !app.options.access.api_key.as_deref().is_none_or(is_key)
     {
         if request.uri().path() == "/" {

@@ -3,20 +3,23 @@
 mod anthropic;
 mod body;
 mod connections;
+mod constraint;
 mod dashboard;
 mod dialect;
 mod error;
 mod fields;
 mod generation;
 mod guard;
-mod infill;
+mod llama_server;
 mod metrics;
 mod ollama;
 mod openai;
 mod responses;
+mod sampling;
 mod status;
 mod tokens;
 mod transcript;
+mod unsupported;
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -61,9 +64,11 @@ type Shared = axum::extract::State<Arc<App>>;
 type Peer = axum::extract::ConnectInfo<SocketAddr>;
 
 impl App {
-    /// The one that the request names.
+    /// The one that the request names, which stays loaded for as long as that says.
     fn model(&self, body: &mut Body) -> Result<Arc<Served>, Error> {
-        self.pool.find(body.take::<String>("model")?.as_deref()).cloned()
+        let model = self.pool.find(body.take::<String>("model")?.as_deref())?;
+        model.keep_alive_for(ollama::keep_alive(body)?);
+        Ok(Arc::clone(model))
     }
 
     async fn info(&self, model: &Arc<Served>) -> Result<Arc<ModelInfo>, Error> {
@@ -83,29 +88,36 @@ pub async fn serve(
 ) {
     let timeout = options.client_timeout;
     let app = Arc::new(App { options, pool, metrics: Metrics::new(), started_at: unix_time() });
+    let versioned = Router::new()
+        .route("/chat/completions", post(openai::chat))
+        .route("/responses", post(responses::create))
+        .route("/embeddings", post(openai::embeddings))
+        .route("/messages", post(anthropic::messages))
+        .route("/messages/count_tokens", post(anthropic::count_tokens))
+        .route("/models", get(openai::models))
+        .route("/models/{*name}", get(openai::model))
+        .route("/health", get(status::health));
     let router = Router::new()
         .route("/", get(dashboard::page))
-        .route("/v1/chat/completions", post(openai::chat))
-        .route("/v1/completions", post(openai::completions))
-        .route("/v1/responses", post(responses::create))
-        .route("/v1/embeddings", post(openai::embeddings))
-        .route("/v1/messages", post(anthropic::messages))
-        .route("/v1/messages/count_tokens", post(anthropic::count_tokens))
+        .nest("/v1", versioned.clone().route("/completions", post(openai::completions)))
+        .merge(versioned)
         .route("/api/chat", post(ollama::chat))
         .route("/api/generate", post(ollama::generate))
         .route("/api/embed", post(ollama::embed))
+        .route("/api/embeddings", post(ollama::embed_one))
         .route("/api/tags", get(ollama::models::tags))
         .route("/api/show", post(ollama::models::show))
         .route("/api/ps", get(ollama::models::loaded))
         .route("/api/version", get(ollama::models::version))
-        .route("/infill", post(infill::infill))
+        .route("/completion", post(llama_server::completion))
+        .route("/completions", post(llama_server::either_completion))
+        .route("/infill", post(llama_server::infill))
+        .route("/apply-template", post(llama_server::apply_template))
+        .route("/props", get(llama_server::properties))
         .route("/tokenizer_info", get(tokens::info))
         .route("/activity", get(status::activity))
-        .route("/v1/models", get(openai::models))
-        .route("/v1/models/{*name}", get(openai::model))
         .route("/tokenize", post(tokens::tokenize))
         .route("/detokenize", post(tokens::detokenize))
-        .route("/health", get(status::health))
         .route("/kv", get(status::kv))
         .route("/metrics", get(status::metrics))
         .fallback(async |uri: Uri| {

@@ -11,7 +11,7 @@ use crate::protocol::{Error, Prompt};
 
 #[derive(Deserialize)]
 pub struct Which {
-    model: Option<String>,
+    pub model: Option<String>,
 }
 
 pub async fn tokenize(app: Shared, mut body: Body) -> Result<Json<Value>, Error> {

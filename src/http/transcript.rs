@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 use tracing::warn;
 
-use super::fields;
+use super::constraint;
 use crate::protocol::{Chat, Error, Message, Role, ToolCall, ToolChoice};
 
 const MOST_TOOLS: usize = 512;
@@ -22,37 +22,33 @@ const ATTACHMENTS: [&str; 8] = [
 #[derive(Default)]
 pub struct Transcript {
     pub chat: Chat,
+    pub has_one_call: bool,
+    /// A sentence for the system prompt.
+    wish: Option<&'static str>,
     /// Each one's field, and the message that it is in.
     attachments: Vec<(String, usize)>,
 }
 
 impl Transcript {
     /// `content` is text, null, or a list of parts. Parts are joined by a line break, as llama-server
-    /// and vLLM join them.
+    /// and vLLM join them. A tool's result may also be any other JSON.
     pub fn push(
         &mut self,
         role: Role,
         content: &Value,
         field: &str,
     ) -> Result<&mut Message, Error> {
-        let is_part = |part: &Value| part.is_string() || part["type"].is_string();
-        let (mut texts, data) = (Vec::new(), std::cell::OnceCell::new());
-        match content {
-            Value::Null => {}
-            Value::String(text) => texts.push(text.as_str()),
-            _ if role == Role::Tool
-                && !content.as_array().is_some_and(|parts| parts.iter().all(is_part)) =>
-            {
-                texts.push(data.get_or_init(|| content.to_string()))
+        let text = match content {
+            Value::Null => String::new(),
+            Value::String(text) => text.clone(),
+            Value::Array(parts) if role != Role::Tool || parts.iter().all(is_part) => {
+                let read = |(at, part)| self.read_part(part, &format!("{field}[{at}]"));
+                parts.iter().enumerate().map(read).collect::<Result<Vec<_>, _>>()?.join("\n")
             }
-            Value::Array(parts) => {
-                for (at, part) in parts.iter().enumerate() {
-                    texts.push(self.read_part(part, &format!("{field}[{at}]"))?);
-                }
-            }
+            data if role == Role::Tool => data.to_string(),
             _ => return Err(Error::invalid(field, "must be text, a list of parts, or null")),
-        }
-        self.chat.messages.push(Message::new(role, texts.join("\n")));
+        };
+        self.chat.messages.push(Message::new(role, text));
         Ok(self.chat.messages.last_mut().expect("one was just added"))
     }
 
@@ -99,47 +95,67 @@ impl Transcript {
         if !name.is_string() {
             return Err(Error::invalid(field, "must be a function with a name"));
         }
-        let parameters = if parameters == true {
-            json!({"type": "object"})
-        } else if parameters.is_null() {
-            json!({"type": "object", "properties": {}})
-        } else {
-            parameters.clone()
+        let parameters = match parameters {
+            Value::Null => json!({"type": "object", "properties": {}}),
+            Value::Bool(true) => constraint::any_object(),
+            given => given.clone(),
         };
-        fields::schema(parameters.clone(), field)?;
+        constraint::schema(parameters.clone(), field)?;
         let function = json!({"name": name, "description": description.as_str().unwrap_or_default(), "parameters": parameters});
         self.chat.tools.push(json!({"type": "function", "function": function}));
         Ok(())
     }
 
-    /// `kind` is auto, none, required or any; a `name` overrides it.
-    pub fn choose_tool(&mut self, kind: &Value, name: &Value) -> Result<(), Error> {
+    /// `kind` is auto, none, required or any. With `names`, only those tools may be called.
+    pub fn choose_tools(
+        &mut self,
+        kind: &str,
+        names: Option<Vec<String>>,
+        field: &str,
+    ) -> Result<(), Error> {
         let tools = &self.chat.tools;
-        self.chat.tool_choice = match (kind.as_str(), name.as_str()) {
-            (_, Some(name)) if tools.iter().any(|tool| tool["function"]["name"] == name) => {
-                self.chat.allowed_tools = Some(vec![name.into()]);
-                ToolChoice::Required
-            }
-            (_, Some(name)) => {
-                return Err(Error::invalid("tool_choice", format!("there is no tool {name:.100}")));
-            }
-            (None, _) if kind.is_null() => ToolChoice::Auto,
-            (Some("auto"), _) => ToolChoice::Auto,
-            (Some("none"), _) => ToolChoice::None,
-            (Some("required" | "any"), _) if !tools.is_empty() => ToolChoice::Required,
+        let is_unknown =
+            |name: &&String| !tools.iter().any(|tool| tool["function"]["name"] == **name);
+        if let Some(name) = names.iter().flatten().find(is_unknown) {
+            return Err(Error::invalid(field, format!("there is no tool {name:.100}")));
+        }
+        let has_any = names.as_ref().map_or(!tools.is_empty(), |names| !names.is_empty());
+        self.chat.tool_choice = match kind {
+            "auto" => ToolChoice::Auto,
+            "none" => ToolChoice::None,
+            "required" | "any" if has_any => ToolChoice::Required,
             _ => {
                 return Err(Error::invalid(
-                    "tool_choice",
-                    "must be auto or none or, with tools, required or one tool's name",
+                    field,
+                    "must be auto or none or, with tools, required or some of their names",
                 ));
             }
         };
+        self.chat.allowed_tools = names;
+        Ok(())
+    }
+
+    /// The reply is one call of this tool.
+    pub fn require_tool(&mut self, name: &Value, field: &str) -> Result<(), Error> {
+        self.has_one_call = true;
+        self.choose_tools("required", Some(Vec::from_iter(text(name))), field)
+    }
+
+    /// Models have no setting for how much to say, so the system prompt asks for it.
+    pub fn set_verbosity(&mut self, verbosity: &Value, field: &str) -> Result<(), Error> {
+        let wish = match verbosity.as_str() {
+            Some("low") => "Keep your answers brief.",
+            Some("high") => "Give thorough and detailed answers.",
+            _ if verbosity.is_null() || verbosity == "medium" => return Ok(()),
+            _ => return Err(Error::invalid(field, "must be low, medium or high")),
+        };
+        self.wish = Some(wish);
         Ok(())
     }
 
     /// An attachment that the user is asking about is an error. An older one must not end the chat.
     pub fn finish(self, field: &str) -> Result<Chat, Error> {
-        let Self { chat, attachments } = self;
+        let Self { mut chat, has_one_call, wish, attachments } = self;
         if chat.messages.is_empty() {
             return Err(Error::invalid(field, "must hold at least one message"));
         }
@@ -163,18 +179,20 @@ impl Transcript {
                 attachments.len()
             );
         }
-        Ok(Chat { messages: with_call_names(chat.messages), ..chat })
+        if let Some(wish) = wish {
+            match &mut chat.messages[0] {
+                system @ Message { role: Role::System, .. } => system.append(wish),
+                _ => chat.messages.insert(0, Message::new(Role::System, wish)),
+            }
+        }
+        Ok(Chat { parallel_calls: !has_one_call, ..chat })
     }
 
     fn read_part<'a>(&mut self, part: &'a Value, field: &str) -> Result<&'a str, Error> {
-        let texts = [part, &part["text"], &part["refusal"], &part["tool_name"]];
-        let document = Some(&part["source"])
-            .filter(|source| source["type"] == "text")
-            .map(|source| &source["data"]);
-        if let Some(text) = texts.into_iter().chain(document).find_map(Value::as_str) {
+        if let Some(text) = text_of_part(part) {
             return Ok(text);
         }
-        if !ATTACHMENTS.iter().any(|kind| part["type"] == *kind) {
+        if !is_part(part) {
             return Err(Error::invalid(
                 field,
                 format!("has the type {:.40} and no text", part["type"].to_string()),
@@ -185,21 +203,16 @@ impl Transcript {
     }
 }
 
-/// Some templates name the function in its result, which most clients give only by the call's id.
-fn with_call_names(mut messages: Vec<Message>) -> Vec<Message> {
-    let mut calls: Vec<ToolCall> = Vec::new();
-    for message in &mut messages {
-        match message.role {
-            Role::Assistant => calls.clone_from(&message.tool_calls),
-            Role::Tool if message.name.is_none() => {
-                let call =
-                    calls.iter().find(|call| Some(&call.id) == message.tool_call_id.as_ref());
-                message.name = call.map(|call| call.name.clone());
-            }
-            _ => {}
-        }
-    }
-    messages
+fn text_of_part(part: &Value) -> Option<&str> {
+    let typed = [&part["text"], &part["refusal"], &part["tool_name"]];
+    let document = (part["source"]["type"] == "text").then(|| &part["source"]["data"]);
+    let is_bare = part.as_object().is_some_and(|fields| fields.len() == 1);
+    let typed = typed.into_iter().chain(document).filter(|_| is_bare || part["type"].is_string());
+    [part].into_iter().chain(typed).find_map(Value::as_str)
+}
+
+fn is_part(part: &Value) -> bool {
+    text_of_part(part).is_some() || ATTACHMENTS.iter().any(|kind| part["type"] == *kind)
 }
 
 /// The items of a list that may be absent, each with its field's name.

@@ -10,11 +10,14 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
-use tokio::sync::{OwnedRwLockReadGuard, RwLock};
+use tokio::sync::{OnceCell, OwnedRwLockReadGuard, RwLock};
 use tracing::info;
 
 pub use self::worker::{Events, Status, Worker};
+use crate::llama::Header;
 use crate::protocol::{Error, ErrorKind, ModelInfo, Settings};
+
+const IDLE_CHECK: Duration = Duration::from_millis(500);
 
 pub struct Pool {
     pub models: Vec<Arc<Served>>,
@@ -29,6 +32,7 @@ pub struct Served {
     pub settings: Settings,
     /// Requests that are running or waiting.
     pub in_flight: AtomicUsize,
+    header: OnceCell<Header>,
     gate: Arc<RwLock<()>>,
     state: Mutex<State>,
 }
@@ -38,6 +42,8 @@ struct State {
     /// From the latest load.
     info: Option<Arc<ModelInfo>>,
     last_used: Instant,
+    /// How long the latest request asked for it to stay loaded.
+    keep_alive: Option<Duration>,
 }
 
 /// Keeps a model loaded.
@@ -50,11 +56,17 @@ pub struct Lease {
 impl Pool {
     pub fn new(models: Vec<(String, Settings)>, unload_after: Option<Duration>) -> Arc<Self> {
         let served = |(name, settings)| {
-            let state = Mutex::new(State { worker: None, info: None, last_used: Instant::now() });
+            let state = Mutex::new(State {
+                worker: None,
+                info: None,
+                last_used: Instant::now(),
+                keep_alive: None,
+            });
             Arc::new(Served {
                 name,
                 settings,
                 in_flight: AtomicUsize::new(0),
+                header: OnceCell::new(),
                 gate: Arc::default(),
                 state,
             })
@@ -66,9 +78,7 @@ impl Pool {
             unload_after,
             is_closed: false.into(),
         });
-        if let Some(idle) = unload_after {
-            tokio::spawn(Arc::clone(&pool).unload_idle(idle));
-        }
+        tokio::spawn(Arc::clone(&pool).unload_idle());
         pool
     }
 
@@ -149,11 +159,18 @@ impl Pool {
         }
     }
 
-    async fn unload_idle(self: Arc<Self>, idle: Duration) {
+    /// How much longer a model stays loaded if nobody uses it. `None` is for ever.
+    pub fn time_left(&self, model: &Served) -> Option<Duration> {
+        let state = model.state();
+        let stay = state.keep_alive.or(self.unload_after).filter(|&stay| stay != Duration::MAX)?;
+        Some(stay.saturating_sub(state.last_used.elapsed()))
+    }
+
+    async fn unload_idle(self: Arc<Self>) {
         loop {
-            tokio::time::sleep((idle / 4).min(Duration::from_secs(5))).await;
+            tokio::time::sleep(IDLE_CHECK).await;
             for model in &self.models {
-                if !model.is_busy() && model.idle_time() > idle {
+                if !model.is_busy() && self.time_left(model) == Some(Duration::ZERO) {
                     model.unload("since it is idle").await;
                 }
             }
@@ -170,8 +187,16 @@ impl Served {
         self.state().info.clone()
     }
 
-    pub fn idle_time(&self) -> Duration {
-        self.state().last_used.elapsed()
+    /// Empty if the file cannot be read; loading it would say why.
+    pub async fn header(&self) -> &Header {
+        let weights = self.settings.weights.clone();
+        let read = async || tokio::task::spawn_blocking(move || Header::read(&weights).ok()).await;
+        self.header.get_or_init(async || read().await.ok().flatten().unwrap_or_default()).await
+    }
+
+    /// `None` leaves it to the server, and `Duration::MAX` is for ever.
+    pub fn keep_alive_for(&self, stay: Option<Duration>) {
+        self.state().keep_alive = stay;
     }
 
     /// Its sequences go to the prompt cache, from which they resume when it is loaded again.

@@ -100,7 +100,7 @@ async fn run(worker: &Worker, settings: &Settings) -> io::Result<Ending> {
         match report {
             Report::Ready(info) => {
                 was_ready = true;
-                worker.status.send_replace(Status::Ready(Arc::new(info), commands.clone()));
+                worker.status.send_replace(Status::Ready(Arc::from(info), commands.clone()));
             }
             Report::Fatal(reason) => last_words = Some(reason),
             Report::Crowded => is_stopping = true,

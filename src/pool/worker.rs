@@ -63,7 +63,7 @@ impl Worker {
         let (sender, receiver) = mpsc::channel(BACKLOG);
         let unfinished = match &command {
             Command::Generate(request) => request.choices(),
-            Command::Embed(texts) => texts.len(),
+            Command::Embed { texts, .. } => texts.len(),
             _ => 0,
         };
         self.routes().insert(id, sender);

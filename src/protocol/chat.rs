@@ -3,6 +3,8 @@
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
+use super::Token;
+
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct Chat {
     pub messages: Vec<Message>,
@@ -16,6 +18,10 @@ pub struct Chat {
     pub thinking: Option<Thinking>,
     /// The reply goes on from the last message, which is the assistant's.
     pub continues: bool,
+    /// The prompt ends with the last message, and opens no reply.
+    pub omits_opening: bool,
+    /// The tokens of the turns before the messages, without the last one's end.
+    pub earlier: Vec<Token>,
     /// Further variables for the template.
     pub variables: Map<String, Value>,
 }

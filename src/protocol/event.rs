@@ -2,11 +2,11 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Error, Ledger, RequestId, Token, Usage};
+use super::{Error, Ledger, RequestId, Sampling, Token, Usage};
 
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Report {
-    Ready(ModelInfo),
+    Ready(Box<ModelInfo>),
     /// Why the worker is about to exit.
     Fatal(String),
     /// It is about to exit, and asks to be started again when other models have made room.
@@ -30,6 +30,8 @@ pub struct ModelInfo {
     pub thinks: bool,
     pub infills: bool,
     pub chat_template: String,
+    /// What a request that gives no settings gets.
+    pub sampling: Sampling,
     /// The spellings of the tokens that begin, end and pad a text.
     pub boundary_tokens: [Option<String>; 3],
 }
@@ -104,5 +106,13 @@ pub enum FinishReason {
     End,
     StopString(String),
     ToolCalls,
+    /// It reached a limit that the request set.
     Length,
+    ContextFull,
+}
+
+impl FinishReason {
+    pub fn is_cut(&self) -> bool {
+        matches!(self, Self::Length | Self::ContextFull)
+    }
 }

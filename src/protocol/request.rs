@@ -1,5 +1,7 @@
 //! What the server asks of a worker.
 
+use std::time::Duration;
+
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
@@ -10,7 +12,11 @@ pub enum Command {
     Generate(Box<Request>),
     /// Stops the request that has this command's id.
     Cancel,
-    Embed(Vec<Prompt>),
+    Embed {
+        texts: Vec<Prompt>,
+        /// A text that is too long is cut, and not refused.
+        truncates: bool,
+    },
     Tokenize(Prompt),
     Detokenize(Vec<Token>),
     Ledger,
@@ -28,6 +34,13 @@ pub struct Request {
     pub logit_bias: Vec<(Token, f32)>,
     pub ignore_eos: bool,
     pub stop: Vec<String>,
+    pub stop_tokens: Vec<Token>,
+    /// A line that is indented by less ends the reply.
+    pub least_indent: usize,
+    /// Once the reply has taken this long, its next line break ends it.
+    pub time_limit: Option<Duration>,
+    /// DRY sees no repetition across a token that holds one of these.
+    pub dry_breakers: Vec<String>,
     /// Report each token's logprob, with this many of the likeliest alternatives.
     pub logprobs: Option<usize>,
     /// The same for the prompt's tokens.
@@ -51,6 +64,10 @@ impl Request {
             logit_bias: Vec::new(),
             ignore_eos: false,
             stop: Vec::new(),
+            stop_tokens: Vec::new(),
+            least_indent: 0,
+            time_limit: None,
+            dry_breakers: ["\n", ":", "\"", "*"].map(String::from).into(),
             logprobs: None,
             cache_prompt: true,
             client: String::new(),
@@ -107,9 +124,33 @@ pub struct Sampling {
     pub repeat_last_n: Option<usize>,
     pub presence_penalty: Option<f32>,
     pub frequency_penalty: Option<f32>,
+    pub dry_multiplier: Option<f32>,
+    pub dry_base: Option<f32>,
+    pub dry_allowed_length: Option<usize>,
+    pub dry_penalty_last_n: Option<usize>,
+    pub xtc_probability: Option<f32>,
+    pub xtc_threshold: Option<f32>,
 }
 
 impl Sampling {
+    /// For settings that nobody gives. They are llama-server's.
+    pub const USUAL: Self = Self {
+        temperature: Some(0.8),
+        top_k: Some(40),
+        top_p: Some(0.95),
+        min_p: Some(0.05),
+        repeat_penalty: Some(1.0),
+        repeat_last_n: Some(64),
+        presence_penalty: Some(0.0),
+        frequency_penalty: Some(0.0),
+        dry_multiplier: Some(0.0),
+        dry_base: Some(1.75),
+        dry_allowed_length: Some(2),
+        dry_penalty_last_n: None,
+        xtc_probability: Some(0.0),
+        xtc_threshold: Some(0.1),
+    };
+
     pub fn or(self, fallback: Self) -> Self {
         Self {
             temperature: self.temperature.or(fallback.temperature),
@@ -120,6 +161,12 @@ impl Sampling {
             repeat_last_n: self.repeat_last_n.or(fallback.repeat_last_n),
             presence_penalty: self.presence_penalty.or(fallback.presence_penalty),
             frequency_penalty: self.frequency_penalty.or(fallback.frequency_penalty),
+            dry_multiplier: self.dry_multiplier.or(fallback.dry_multiplier),
+            dry_base: self.dry_base.or(fallback.dry_base),
+            dry_allowed_length: self.dry_allowed_length.or(fallback.dry_allowed_length),
+            dry_penalty_last_n: self.dry_penalty_last_n.or(fallback.dry_penalty_last_n),
+            xtc_probability: self.xtc_probability.or(fallback.xtc_probability),
+            xtc_threshold: self.xtc_threshold.or(fallback.xtc_threshold),
         }
     }
 
@@ -131,6 +178,10 @@ impl Sampling {
             ("repeat_penalty", self.repeat_penalty, 0.01, 100.0),
             ("presence_penalty", self.presence_penalty, -2.0, 2.0),
             ("frequency_penalty", self.frequency_penalty, -2.0, 2.0),
+            ("dry_multiplier", self.dry_multiplier, 0.0, 100.0),
+            ("dry_base", self.dry_base, 1.0, 100.0),
+            ("xtc_probability", self.xtc_probability, 0.0, 1.0),
+            ("xtc_threshold", self.xtc_threshold, 0.0, 1.0),
         ];
         for (field, value, low, high) in bounds {
             if let Some(value) = value.filter(|value| !(low..=high).contains(value)) {

@@ -11,6 +11,8 @@ pub struct Usage {
     /// Cached tokens included.
     pub prompt_tokens: usize,
     pub cached_tokens: usize,
+    /// How many of an infill's other files did not fit in the context.
+    pub files_left_out: usize,
     pub completion_tokens: usize,
     /// Part of `completion_tokens`.
     pub reasoning_tokens: usize,

@@ -110,7 +110,7 @@ fn a_call_is_read_and_streamed_in_every_dialect_and_reused_by_the_next_turn() {
             "/api/chat",
             &with(request, json!({"messages": messages, "options": {"num_predict": 1}})),
         );
-        let reused = number(&server.get("/activity")["requests"][0]["cached_tokens"]);
+        let reused = number(&server.get("/activity")["requests"][0]["usage"]["cached_tokens"]);
         assert!(reused + 1 >= number(&first["prompt_eval_count"]) + number(&first["eval_count"]));
     });
 }

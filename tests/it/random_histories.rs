@@ -172,12 +172,15 @@ impl<'a> Author<'a> {
             json!({"role": "assistant", "content": "three", "reasoning_content": reasoning}),
             say("user", "four"),
         ];
-        let prompts = [2, 4, 6].map(|length| {
+        let prompts = [2, 4, 5, 6].map(|length| {
             let messages = &usual[usize::from(!self.has_system)..length];
             prompt(server, &with(request.clone(), json!({"messages": messages})))
         });
-        prompts[1].starts_with(up_to_last(&prompts[0], "one"))
-            && prompts[2].starts_with(up_to_last(&prompts[1], "two"))
+        let keeps = |earlier: usize, later: usize, text| {
+            prompts[later].starts_with(up_to_last(&prompts[earlier], text))
+        };
+        let ends_with_reply = items(&request["messages"]).last().unwrap()["role"] == "assistant";
+        keeps(0, 1, "one") && keeps(1, 3, "two") && (!ends_with_reply || keeps(2, 3, "three"))
     }
 }
 

@@ -73,7 +73,7 @@ fn a_random_model_whose_template_knows_no_tools_is_held_to_the_call_that_is_requ
     }
     assert_eq!(prompts[0], prompts[1], "the choice changed the prompt, and so missed the cache");
     let eager = json!({"tool_choice": "none", "max_tokens": 2, "logit_bias": {vocab::token(b'<').to_string(): 100, vocab::token(b'a').to_string(): 50}});
-    assert_eq!(content(&server.post(CHAT, &with_tools(eager))), "a<");
+    assert_eq!(content(&server.post(CHAT, &with_tools(eager))), "<<");
     let unknown = json!({"tool_choice": {"type": "function", "function": {"name": "nothing"}}});
     assert_eq!(server.refusal(CHAT, &with_tools(unknown), 400)["param"], "tool_choice");
 }

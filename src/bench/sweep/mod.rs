@@ -115,6 +115,7 @@ fn visit(
     let mut encoded = Encoded { tokens: prompt.to_vec(), ..Encoded::default() };
     encoded.landmarks.history_end = Some(prompt.len());
     engine.submit(Job {
+        breakers: Arc::default(),
         id: 0,
         choice: 0,
         prompt: Arc::new(encoded),

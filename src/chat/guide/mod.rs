@@ -115,6 +115,7 @@ impl Guide {
     pub fn accept(&mut self, token: Token, vocab: &Vocab) -> Result<Said, Error> {
         if let Some(fork) = &mut self.fork {
             let said = fork.accept(token, vocab)?;
+            self.tail.clear();
             if let Some(free) = fork.taken().filter(|branch| branch.is_free()) {
                 let is_open = matches!(free.body, Body::Thinking);
                 self.thinking = self.thinking.take().filter(|_| is_open);

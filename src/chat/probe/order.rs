@@ -22,6 +22,8 @@ pub struct Order {
     /// It shows the system prompt only while the last message is the user's.
     pub forgets_system: bool,
     pub takes_empty: bool,
+    /// Devstral's prints only the first part of a reply, which reasoning would be.
+    pub takes_reasoning: bool,
 }
 
 impl Turn {
@@ -77,6 +79,10 @@ impl Order {
                     || in_order(&[User, Call, Turn::Result, System, Answer, User])),
             forgets_system: places(&chat).is_some() && places(&chat[..3]).is_none(),
             takes_empty: emptied.render(template).is_some(),
+            takes_reasoning: Sample::of(&chat[1..])
+                .changed(|all| all[1].reasoning = Some("reasoning?".into()))
+                .places(template, 3)
+                .is_some(),
             accepted,
         }
     }

@@ -1,6 +1,6 @@
 //! Pairs each call with its result, under an id that the template accepts.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use crate::chat::probe::ToolSupport;
 use crate::protocol::{Message, Role, ToolCall};
@@ -15,7 +15,7 @@ pub type WrittenIds = HashMap<usize, Vec<String>>;
 /// Puts the results that follow a message in the order of its calls, by which most templates pair
 /// them. A system message among them moves behind them.
 pub fn paired(messages: Vec<Message>, written: &WrittenIds, support: &ToolSupport) -> Vec<Message> {
-    let mut paired = Vec::with_capacity(messages.len());
+    let (mut paired, mut used_ids) = (Vec::with_capacity(messages.len()), HashSet::new());
     let mut messages = messages.into_iter().enumerate().peekable();
     while let Some((at, mut message)) = messages.next() {
         let mut results = vec![None; message.tool_calls.len()];
@@ -31,7 +31,9 @@ pub fn paired(messages: Vec<Message>, written: &WrittenIds, support: &ToolSuppor
         }
         for (index, call) in message.tool_calls.iter_mut().enumerate() {
             let own = written.get(&at).and_then(|ids| ids.get(index)).filter(|id| !id.is_empty());
-            call.id = accepted_id(own.unwrap_or(&call.id), (at, index), support);
+            // Some clients give every call the same id.
+            let given = if used_ids.insert(call.id.clone()) { &call.id } else { "" };
+            call.id = accepted_id(own.map_or(given, String::as_str), (at, index), support);
         }
         for unasked in others.iter_mut().chain([&mut message]).filter(|m| m.role == Role::Tool) {
             let id = unasked.tool_call_id.take().unwrap_or_default();

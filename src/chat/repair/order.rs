@@ -31,6 +31,7 @@ pub fn accepted(mut messages: Vec<Message>, order: &Order, continues: bool) -> V
         if !order.takes_empty && message.content.is_empty() && message.tool_calls.is_empty() {
             message.content = EMPTY.into();
         }
+        message.reasoning.take_if(|_| !order.takes_reasoning);
         chat.add(message);
     }
     chat.add(reply);

@@ -8,24 +8,37 @@ use std::collections::HashSet;
 
 use serde_json::{Value, json};
 
-use super::listed;
+use super::{listed, properties};
 
 /// Counting takes a rule for every subset.
 const MOST_COUNTED: usize = 6;
 /// A parameter that stands for any name, in formats that have markup for each argument.
 const UNLISTED: &str = "longwick-unlisted";
+const NAME_ENDS: &str = "<>=,()\"\n";
+/// Begins the name of a parameter's twin, which is tried first and reads its value as JSON.
+const TWIN: &str = "longwick-json-";
 
 /// Whether a parser spells out this argument's name.
 pub fn is_named_in(parser: &str, name: &str) -> bool {
-    parser.contains(&literal_node(name))
+    parser.contains(&json!({"type": "literal", "literal": name}).to_string())
 }
 
-/// Such a format takes only the names that are listed, even if the schema allows others.
-pub fn allow_unlisted(schema: &mut Value) {
+/// Such a format takes only the names that are listed, even if the schema allows others. It also
+/// leaves strings unquoted, so a value of any type must be read both ways.
+pub fn allow_free(schema: &mut Value) {
     let others = &schema["additionalProperties"];
     if others != false && (schema["properties"].is_null() || !others.is_null()) {
         schema["properties"][UNLISTED] = json!({});
     }
+    let typing = ["type", "enum", "const", "anyOf", "oneOf", "properties", "items"];
+    let both_ways = |(name, schema): (&String, &Value)| {
+        if typing.iter().any(|keyword| schema.get(keyword).is_some()) {
+            return vec![(name.clone(), schema.clone())];
+        }
+        let json = json!({"type": ["object", "array", "number", "boolean", "null"]});
+        vec![(format!("{TWIN}{name}"), json), (name.clone(), json!({"type": "string"}))]
+    };
+    schema["properties"] = properties(schema).flat_map(both_ways).collect();
 }
 
 /// Takes the required names out of the tools, so that llama.cpp's parser reads arguments in any
@@ -41,16 +54,32 @@ pub fn take_required(tools: &mut [Value]) -> HashSet<String> {
     rules
 }
 
-pub fn parser_for_any_name(parser: &str) -> String {
-    let ranges = "<>=,()\"\n".chars().map(|end| json!({"start": end as u32, "end": end as u32}));
-    let name = json!({"type": "chars", "pattern": "a name", "ranges": ranges.collect::<Value>(),
+/// Makes a parser's nodes read the parameters that `allow_free` added.
+pub fn read_free(nodes: &mut Vec<Value>) {
+    let ends = NAME_ENDS.chars().map(|end| json!({"start": end as u32, "end": end as u32}));
+    let any_name = json!({"type": "chars", "pattern": "a name", "ranges": ends.collect::<Value>(),
         "negated": true, "min_count": 1, "max_count": -1});
-    parser.replace(&literal_node(UNLISTED), &name.to_string())
+    for at in 0..nodes.len() {
+        if let Some(name) = nodes[at]["literal"].as_str().and_then(|name| name.strip_prefix(TWIN)) {
+            nodes[at]["literal"] = name.to_owned().into();
+        }
+        if nodes[at]["literal"] == UNLISTED {
+            nodes[at] = any_name.clone();
+        }
+        // What begins as a number may turn out to be a date, so none of it is sent until it is whole.
+        let rule = nodes[at]["name"].as_str().filter(|_| nodes[at]["type"] == "rule");
+        if rule.is_some_and(|name| name.contains(TWIN)) {
+            nodes.push(json!({"type": "atomic", "child": nodes[at]["child"]}));
+            nodes[at]["child"] = (nodes.len() - 1).into();
+        }
+    }
 }
 
 /// `required` comes from `take_required`.
 pub fn in_any_order(grammar: &str, required: &HashSet<String>) -> String {
-    let grammar = grammar.replace(&format!("\"{UNLISTED}\""), r#"[^<>=,()"\n]+"#);
+    let any_name = format!("[^{}]+", NAME_ENDS.escape_default());
+    let grammar =
+        grammar.replace(&format!("\"{TWIN}"), "\"").replace(&format!("\"{UNLISTED}\""), &any_name);
     let rewrite = |line: &str| {
         let (name, body) = line.split_once(" ::= ")?;
         json_object(name, body).or_else(|| named_arguments(name, body, required))
@@ -133,10 +162,6 @@ impl Members<'_> {
             .then(|| format!("{name}-optional ::= {}\n", optional.join(" | ")));
         (0..1 << required.len()).map(rule).chain(optional).collect()
     }
-}
-
-fn literal_node(text: &str) -> String {
-    json!({"type": "literal", "literal": text}).to_string()
 }
 
 /// As llama.cpp makes one: a run of other characters becomes a hyphen.

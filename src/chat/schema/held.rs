@@ -26,7 +26,7 @@ pub fn held(tool: &Value, mut inlined: Value, names_arguments: bool) -> Value {
         }
     });
     if names_arguments {
-        arguments::allow_unlisted(&mut inlined);
+        arguments::allow_free(&mut inlined);
     }
     with_parameters(tool, inlined)
 }

@@ -27,7 +27,7 @@ pub fn shown(tool: &Value, inlined: &Value, template: &Template) -> Value {
                 && render(&without).as_ref() == Some(&prompt)
         };
         let lost = properties(inlined).filter(|&(name, schema)| {
-            !texts(name, schema).iter().all(|text| prompt.contains(longest_word(text)))
+            !texts(name, schema).iter().flat_map(|text| runs(text)).all(|run| prompt.contains(run))
                 || (KEYWORDS.contains(&name.as_str()) && is_skipped(name))
         });
         Some(
@@ -63,10 +63,9 @@ fn texts(name: &str, schema: &Value) -> Vec<String> {
     texts
 }
 
-/// The longest run that looks the same however a template escapes or trims text.
-fn longest_word(text: &str) -> &str {
-    let is_kept = |c: char| c.is_ascii_alphanumeric() || matches!(c, ' ' | '_');
-    text.split(|c| !is_kept(c)).map(str::trim).max_by_key(|run| run.len()).unwrap_or_default()
+/// The parts that look the same however a template escapes or trims text.
+fn runs(text: &str) -> impl Iterator<Item = &str> {
+    text.split(|c: char| !c.is_ascii_alphanumeric() && !matches!(c, ' ' | '_')).map(str::trim)
 }
 
 /// With the keywords that such templates count on.

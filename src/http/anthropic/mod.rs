@@ -2,6 +2,7 @@
 
 mod reply;
 mod request;
+mod wire;
 
 use axum::Json;
 use axum::response::Response;
@@ -9,22 +10,18 @@ use serde_json::{Value, json};
 
 use self::reply::Reply;
 use super::body::Body;
+use super::fields::Own;
 use super::generation::Generation;
-use super::{Peer, Shared, dialect, fields};
+use super::{Peer, Shared, constraint, dialect, fields};
 use crate::protocol::{Error, ErrorKind, Prompt};
 
 pub async fn messages(app: Shared, peer: Peer, mut body: Body) -> Result<Response, Error> {
     let (model, output) = (app.model(&mut body)?, body.value("output_config"));
     let chat = request::read_chat(&mut body, &output)?;
-    let mut request = fields::request(
-        &mut body,
-        vec![Prompt::Chat(chat)],
-        *peer,
-        &["max_tokens"],
-        "stop_sequences",
-    )?;
-    request.constraint =
-        request.constraint.or(fields::output_format(&output["format"], "output_config.format")?);
+    let constraint = constraint::output_format(&output["format"], "output_config.format")?
+        .or(constraint::output_format(&body.value("output_format"), "output_format")?);
+    let own = Own { limits: &["max_tokens"], stop: "stop_sequences", constraint };
+    let request = fields::request(&mut body, vec![Prompt::Chat(chat)], *peer, own)?;
     let streams = body.flag("stream", false)?;
     let generation = Generation::start(&app, &model, request).await?;
     let reply = Reply::new(&model.name, generation.prompts[0].len());

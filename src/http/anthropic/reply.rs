@@ -1,123 +1,138 @@
 //! Writes a generation as a message: a list of blocks, each opened, filled and closed in turn.
 
-use serde_json::{Value, json};
+use std::mem::take;
 
-use crate::http::dialect::{Framing, Writer, append, new_id};
+use base64::prelude::*;
+use serde::Serialize;
+use serde_json::json;
+
+use super::wire::{Block, Caller, Chunk, Delta, Message, Stop};
+use crate::http::dialect::{Framing, Writer, new_id};
 use crate::protocol::{Error, Event, FinishReason, Piece, Usage};
 
 pub struct Reply {
-    message: Value,
-    blocks: Vec<Value>,
+    /// Its last block is open.
+    message: Message,
     /// Of the open block, if that is a call.
     arguments: String,
+    chunks: Vec<Chunk>,
 }
 
 impl Reply {
     /// How much of the prompt is cached is known only later, so at first all of it counts as input.
     pub fn new(model: &str, prompt_tokens: usize) -> Self {
-        let message = json!({"id": new_id("msg_"), "type": "message", "role": "assistant", "model": model,
-            "content": [], "stop_reason": null, "stop_sequence": null,
-            "usage": counts(&Usage { prompt_tokens, ..Usage::default() })});
-        Self { message, blocks: Vec::new(), arguments: String::new() }
+        let message = Message {
+            id: new_id("msg_"),
+            role: "assistant",
+            model: model.into(),
+            content: Vec::new(),
+            stop: Stop::default(),
+            usage: (&Usage { prompt_tokens, ..Usage::default() }).into(),
+        };
+        Self { message, arguments: String::new(), chunks: Vec::new() }
     }
 
-    fn add(&mut self, piece: Piece) -> Vec<Value> {
-        let (mut chunks, delta) = match piece {
-            Piece::Text(text) => self.extend(json!({"type": "text", "text": ""}), "text", &text),
-            Piece::Reasoning(text) => self.extend(
-                json!({"type": "thinking", "thinking": "", "signature": ""}),
-                "thinking",
-                &text,
-            ),
-            Piece::Call { id, name } => {
-                return self
-                    .begin(json!({"type": "tool_use", "id": id, "name": name, "input": {}}));
+    fn add(&mut self, piece: Piece) {
+        let delta = match (piece, self.message.content.last_mut()) {
+            (Piece::Text(more), Some(Block::Text { text, .. })) => {
+                *text += &more;
+                Delta::Text { text: more }
             }
-            Piece::Arguments(text) => {
-                self.arguments += &text;
-                (Vec::new(), json!({"type": "input_json_delta", "partial_json": text}))
+            (Piece::Reasoning(more), Some(Block::Thinking { thinking, .. })) => {
+                *thinking += &more;
+                Delta::Thinking { thinking: more }
+            }
+            (Piece::Arguments(more), _) => {
+                self.arguments += &more;
+                Delta::Input { partial_json: more }
+            }
+            (first @ Piece::Text(_), _) => {
+                self.begin(Block::Text { text: String::new(), citations: () });
+                return self.add(first);
+            }
+            (first @ Piece::Reasoning(_), _) => {
+                self.begin(Block::Thinking { thinking: String::new(), signature: String::new() });
+                return self.add(first);
+            }
+            (Piece::Call { id, name }, _) => {
+                return self.begin(Block::ToolUse {
+                    id,
+                    name,
+                    input: json!({}),
+                    caller: Caller::Direct,
+                });
             }
         };
-        chunks.push(
-            json!({"type": "content_block_delta", "index": self.blocks.len() - 1, "delta": delta}),
-        );
-        chunks
+        self.chunks.push(Chunk::ContentBlockDelta { index: self.message.content.len() - 1, delta });
     }
 
-    /// Adds text to the open block, or to `empty` if that is of another kind.
-    fn extend(&mut self, empty: Value, kind: &str, text: &str) -> (Vec<Value>, Value) {
-        let is_open = self.blocks.last().is_some_and(|block| block["type"] == kind);
-        let chunks = if is_open { Vec::new() } else { self.begin(empty) };
-        self.blocks.last_mut().into_iter().for_each(|block| append(&mut block[kind], text));
-        (chunks, json!({"type": format!("{kind}_delta"), kind: text}))
+    fn begin(&mut self, block: Block) {
+        self.close();
+        let index = self.message.content.len();
+        self.chunks.push(Chunk::ContentBlockStart { index, content_block: block.clone() });
+        self.message.content.push(block);
     }
 
-    fn begin(&mut self, block: Value) -> Vec<Value> {
-        let start = json!({"type": "content_block_start", "index": self.blocks.len(), "content_block": block});
-        let chunks = self.close().into_iter().chain([start]).collect();
-        self.blocks.push(block);
-        chunks
-    }
-
-    fn close(&mut self) -> Option<Value> {
-        let block = self.blocks.last_mut()?;
-        // A call that was cut short keeps its empty input.
-        if let Ok(input) = serde_json::from_str(&std::mem::take(&mut self.arguments)) {
-            block["input"] = input;
+    fn close(&mut self) {
+        let Some(index) = self.message.content.len().checked_sub(1) else { return };
+        match &mut self.message.content[index] {
+            Block::Text { .. } => {}
+            // Nothing checks it, but clients drop reasoning that has none.
+            Block::Thinking { thinking, signature } => {
+                *signature = BASE64_STANDARD.encode(blake3::hash(thinking.as_bytes()).as_bytes());
+                let delta = Delta::Signature { signature: signature.clone() };
+                self.chunks.push(Chunk::ContentBlockDelta { index, delta });
+            }
+            // A call that was cut short keeps its empty input.
+            Block::ToolUse { input, .. } => {
+                *input = serde_json::from_str(&take(&mut self.arguments)).unwrap_or(json!({}))
+            }
         }
-        Some(json!({"type": "content_block_stop", "index": self.blocks.len() - 1}))
+        self.chunks.push(Chunk::ContentBlockStop { index });
     }
-}
 
-/// The three input counts are disjoint. Nothing counts as creation, since all is cached for free.
-fn counts(usage: &Usage) -> Value {
-    json!({
-        "input_tokens": usage.prompt_tokens - usage.cached_tokens,
-        "cache_creation_input_tokens": 0,
-        "cache_read_input_tokens": usage.cached_tokens,
-        "output_tokens": usage.completion_tokens,
-    })
+    fn finish(&mut self, reason: FinishReason, usage: &Usage) {
+        let (reason, stop_sequence) = match reason {
+            FinishReason::End => ("end_turn", None),
+            FinishReason::StopString(stop) => ("stop_sequence", Some(stop)),
+            FinishReason::ToolCalls => ("tool_use", None),
+            FinishReason::Length => ("max_tokens", None),
+            FinishReason::ContextFull => ("model_context_window_exceeded", None),
+        };
+        self.close();
+        self.message.stop = Stop { stop_reason: Some(reason), stop_sequence, ..Stop::default() };
+        self.message.usage = usage.into();
+        let delta = Chunk::MessageDelta { delta: self.message.stop.clone(), usage: usage.into() };
+        self.chunks.extend([delta, Chunk::MessageStop]);
+    }
 }
 
 impl Writer for Reply {
     const FRAMING: Framing = Framing::NamedEvents;
+    type Chunk = Chunk;
 
-    fn open(&mut self) -> Vec<Value> {
-        vec![json!({"type": "message_start", "message": self.message})]
+    fn open(&mut self) -> Vec<Chunk> {
+        vec![Chunk::MessageStart { message: self.message.clone() }]
     }
 
-    fn event(&mut self, event: Event) -> Vec<Value> {
+    fn event(&mut self, event: Event) -> Vec<Chunk> {
         match event {
-            Event::Delta(delta) => {
-                delta.pieces.into_iter().flat_map(|piece| self.add(piece)).collect()
-            }
-            Event::Finished { reason, usage, .. } => {
-                let (reason, sequence) = match reason {
-                    FinishReason::End => ("end_turn", None),
-                    FinishReason::StopString(stop) => ("stop_sequence", Some(stop)),
-                    FinishReason::ToolCalls => ("tool_use", None),
-                    FinishReason::Length => ("max_tokens", None),
-                };
-                let delta = json!({"stop_reason": reason, "stop_sequence": sequence});
-                crate::http::merge(&mut self.message, delta.clone());
-                self.message["usage"] = counts(&usage);
-                let delta = json!({"type": "message_delta", "delta": delta, "usage": self.message["usage"]});
-                self.close().into_iter().chain([delta, json!({"type": "message_stop"})]).collect()
-            }
-            _ => Vec::new(),
+            Event::Delta(delta) => delta.pieces.into_iter().for_each(|piece| self.add(piece)),
+            Event::Finished { reason, usage, .. } => self.finish(reason, &usage),
+            _ => {}
         }
+        take(&mut self.chunks)
     }
 
-    fn keep_alive(&mut self) -> Value {
-        json!({"type": "ping"})
+    fn keep_alive(&mut self) -> Chunk {
+        Chunk::Ping
     }
 
-    fn fail(&mut self, error: &Error) -> Value {
+    fn fail(&mut self, error: &Error) -> impl Serialize {
         super::error_body(error)
     }
 
-    fn whole(mut self) -> Value {
-        self.message["content"] = self.blocks.into();
+    fn whole(self) -> impl Serialize {
         self.message
     }
 }

@@ -29,7 +29,12 @@ pub fn read_chat(body: &mut Body, output_config: &Value) -> Result<Chat, Error> 
         transcript.add_tool(&tool["name"], &tool["description"], &tool["input_schema"], &field)?;
     }
     let choice = body.value("tool_choice");
-    transcript.choose_tool(&choice["type"], &choice["name"])?;
+    match choice["type"].as_str().or(choice.as_str()).unwrap_or("auto") {
+        "tool" => transcript.require_tool(&choice["name"], "tool_choice")?,
+        kind => transcript.choose_tools(kind, None, "tool_choice")?,
+    }
+    transcript.has_one_call |= choice["disable_parallel_tool_use"] == true;
+    refuse_edits(&body.value("context_management"))?;
 
     let thinking = body.value("thinking");
     let thinking = match (thinking["type"].as_str(), thinking["budget_tokens"].as_u64()) {
@@ -39,11 +44,22 @@ pub fn read_chat(body: &mut Body, output_config: &Value) -> Result<Chat, Error> 
     };
     let chat = transcript.finish("messages")?.continuing_any_reply();
     Ok(Chat {
-        parallel_calls: choice["disable_parallel_tool_use"] != true,
         thinking: Some(thinking),
         variables: body.take("chat_template_kwargs")?.unwrap_or_default(),
         ..chat
     })
+}
+
+/// Templates clear old reasoning by their own rule. Nothing else is ever taken out of a prompt.
+fn refuse_edits(management: &Value) -> Result<(), Error> {
+    let is_of_thinking =
+        |edit: &Value| edit["type"].as_str().is_some_and(|kind| kind.starts_with("clear_thinking"));
+    match each(&management["edits"], "context_management.edits")?
+        .find(|(edit, _)| !is_of_thinking(edit))
+    {
+        Some((_, field)) => Err(Error::invalid(&field, "is not supported here; leave it out")),
+        None => Ok(()),
+    }
 }
 
 fn without_billing(mut system: Value) -> Value {
@@ -80,6 +96,9 @@ fn read_message(
                 let result =
                     transcript.push(Role::Tool, &block["content"], &format!("{field}.content"))?;
                 result.tool_call_id = text(&block["tool_use_id"]);
+                if block["is_error"] == true {
+                    result.content.insert_str(0, "Error: ");
+                }
                 has_results = true;
             }
             "tool_use" => calls.push((block, field)),

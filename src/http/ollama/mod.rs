@@ -2,19 +2,23 @@
 
 pub mod models;
 mod reply;
+mod wire;
 
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use axum::Json;
 use axum::response::{IntoResponse, Response};
 use serde_json::{Value, json};
 
 use self::reply::Reply;
+use self::wire::{Embedding, Embeddings};
 use super::body::Body;
+use super::fields::Own;
 use super::generation::{self, Generation};
-use super::{App, Peer, Shared, dialect, fields, openai};
+use super::{App, Peer, Shared, constraint, dialect, fields, openai};
 use crate::pool::Served;
-use crate::protocol::{Error, Infill, Prompt};
+use crate::protocol::{Chat, Error, Infill, Prompt};
 
 pub async fn chat(app: Shared, peer: Peer, mut body: Body) -> Result<Response, Error> {
     let model = app.model(&mut body)?;
@@ -30,10 +34,23 @@ pub async fn chat(app: Shared, peer: Peer, mut body: Body) -> Result<Response, E
 
 pub async fn generate(app: Shared, peer: Peer, mut body: Body) -> Result<Response, Error> {
     let model = app.model(&mut body)?;
-    let reply = Reply::new(&model.name, false);
+    let mut reply = Reply::new(&model.name, false);
+    // Of Ollama's Go templates, only the one that adds nothing can be followed.
+    if body
+        .peek("template")
+        .as_str()
+        .is_some_and(|template| template.replace(' ', "") == "{{.Prompt}}")
+    {
+        body.value("template");
+        body.set("raw", true.into());
+    }
     let [prompt, suffix, system] = ["prompt", "suffix", "system"]
         .map(|field| body.take::<String>(field).map(Option::unwrap_or_default));
     let (prompt, suffix, system) = (prompt?, suffix?, system?);
+    let has_images = body.peek("images").as_array().is_some_and(|images| !images.is_empty());
+    if has_images {
+        return Err(Error::invalid("images", "this server reads only text"));
+    }
     let prompt = match () {
         () if !suffix.is_empty() => {
             Prompt::Infill(Infill { prefix: prompt, suffix, files: Vec::new() })
@@ -42,10 +59,11 @@ pub async fn generate(app: Shared, peer: Peer, mut body: Body) -> Result<Respons
         () if body.flag("raw", false)? => Prompt::Text { text: prompt, add_special: true },
         () => {
             let system = (!system.is_empty()).then(|| json!({"role": "system", "content": system}));
-            let question =
-                json!({"role": "user", "content": prompt, "images": body.value("images")});
+            let question = json!({"role": "user", "content": prompt});
             body.set("messages", system.into_iter().chain([question]).collect());
-            Prompt::Chat(openai::read_chat(&mut body)?)
+            reply.gives_context = true;
+            let earlier = body.take("context")?.unwrap_or_default();
+            Prompt::Chat(Chat { earlier, ..openai::read_chat(&mut body)? })
         }
     };
     answer(app, peer, &model, body, prompt, reply).await
@@ -57,31 +75,46 @@ async fn answer(
     model: &Arc<Served>,
     mut body: Body,
     prompt: Prompt,
-    reply: Reply,
+    mut reply: Reply,
 ) -> Result<Response, Error> {
     body.flatten("options")?;
-    let mut request = fields::request(&mut body, vec![prompt], *peer, &["num_predict"], "stop")?;
     let schema = match body.value("format") {
         format if format.is_null() || format == "" => None,
-        format if format == "json" => Some(json!({"type": "object"})),
+        format if format == "json" => Some(constraint::any_object()),
         schema => Some(schema),
     };
-    request.constraint =
-        request.constraint.or(schema.map(|schema| fields::schema(schema, "format")).transpose()?);
+    let constraint = schema.map(|schema| constraint::schema(schema, "format")).transpose()?;
+    let own = Own { limits: &["num_predict"], stop: "stop", constraint };
+    let mut request = fields::request(&mut body, vec![prompt], *peer, own)?;
+    request.logprobs = fields::logprobs(&mut body)?;
     let streams = body.flag("stream", true)?;
-    dialect::respond(&app, Generation::start(&app, model, request).await?, reply, streams).await
+    let mut generation = Generation::start(&app, model, request).await?;
+    reply.tokens = std::mem::take(&mut generation.prompts[0]);
+    dialect::respond(&app, generation, reply, streams).await
+}
+
+/// Seconds, or a duration such as `5m`. A negative one is for ever.
+pub fn keep_alive(body: &Body) -> Result<Option<Duration>, Error> {
+    let given = body.peek("keep_alive");
+    let text = given.as_str().map_or_else(|| given.to_string(), String::from);
+    let stay = match text.parse::<f64>() {
+        _ if given.is_null() || text.is_empty() => return Ok(None),
+        _ if text.starts_with('-') => Some(Duration::MAX),
+        Ok(seconds) => Some(Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX)),
+        Err(_) => humantime::parse_duration(&text).ok(),
+    };
+    stay.map(Some)
+        .ok_or_else(|| Error::invalid("keep_alive", "must be seconds, or a duration such as 5m"))
 }
 
 /// What Ollama does for a request with nothing to answer.
 async fn load_or_unload(
     app: &App,
     model: &Arc<Served>,
-    mut body: Body,
+    body: Body,
     reply: &Reply,
 ) -> Result<Response, Error> {
-    let keep_alive = body.value("keep_alive");
-    let unloads = keep_alive.as_f64() == Some(0.0)
-        || ["0", "0s", "0m"].iter().any(|zero| keep_alive == *zero);
+    let unloads = keep_alive(&body)? == Some(Duration::ZERO);
     match unloads {
         true => model.unload("as a client asked").await,
         false => _ = app.pool.lease(model).await?,
@@ -89,11 +122,30 @@ async fn load_or_unload(
     Ok(Json(reply.empty(if unloads { "unload" } else { "load" })).into_response())
 }
 
-pub async fn embed(app: Shared, mut body: Body) -> Result<Json<Value>, Error> {
+/// Ollama cuts a long text unless told not to. Here that must be asked for.
+pub async fn embed(app: Shared, mut body: Body) -> Result<Json<Embeddings>, Error> {
     let (model, texts) = (app.model(&mut body)?, fields::prompts(&mut body, "input")?);
     let dimensions = body.bounded("dimensions", 1..=i64::MAX)?.map(|count| count as usize);
-    let (vectors, tokens) = generation::embed(&app, &model, texts, dimensions).await?;
-    Ok(Json(json!({"model": model.name, "embeddings": vectors, "prompt_eval_count": tokens})))
+    let (truncates, started) = (body.flag("truncate", false)?, Instant::now());
+    let (embeddings, tokens) =
+        generation::embed(&app, &model, texts, dimensions, truncates).await?;
+    Ok(Json(Embeddings {
+        model: model.name.clone(),
+        embeddings,
+        total_duration: started.elapsed().as_nanos() as u64,
+        load_duration: 0,
+        prompt_eval_count: tokens,
+    }))
+}
+
+/// The older route, for one text.
+pub async fn embed_one(app: Shared, mut body: Body) -> Result<Json<Embedding>, Error> {
+    let text: String = body.require("prompt")?;
+    if text.is_empty() {
+        return Ok(Json(Embedding { embedding: Vec::new() }));
+    }
+    body.set("input", text.into());
+    Ok(Json(Embedding { embedding: embed(app, body).await?.0.embeddings.concat() }))
 }
 
 pub fn error_body(error: &Error) -> Value {

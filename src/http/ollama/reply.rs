@@ -2,128 +2,177 @@
 
 use std::time::{Instant, SystemTime};
 
-use serde_json::{Value, json};
+use serde::Serialize;
+use serde_json::Value;
 
+use super::wire::{Call, Chunk, Ending, Function, Message, Said};
 use crate::http::dialect::{Framing, Writer};
-use crate::http::merge;
-use crate::protocol::{Error, Event, FinishReason, Piece, ToolCall};
+use crate::http::openai::logprobs::ChatToken;
+use crate::protocol::{Delta, Error, Event, FinishReason, Piece, Token, ToolCall, Usage};
 
 pub struct Reply {
     model: String,
     is_chat: bool,
+    /// It ends with its tokens, from which the next request can go on.
+    pub gives_context: bool,
+    /// The prompt, and then the reply.
+    pub tokens: Vec<Token>,
     started: Instant,
     text: String,
     thinking: String,
     calls: Vec<ToolCall>,
-    /// The fields that close the reply.
-    ending: Value,
+    logprobs: Vec<ChatToken>,
+    sent: Sent,
+    ending: Option<Ending>,
+}
+
+/// How much of each a stream has had.
+#[derive(Default)]
+struct Sent {
+    text: usize,
+    thinking: usize,
+    logprobs: usize,
 }
 
 impl Reply {
     pub fn new(model: &str, is_chat: bool) -> Self {
-        let (text, thinking, calls, ending) = Default::default();
+        let (gives_context, tokens, text, thinking, calls, logprobs, sent, ending) =
+            Default::default();
+        let (model, started) = (model.into(), Instant::now());
         Self {
-            model: model.into(),
+            model,
             is_chat,
-            started: Instant::now(),
+            gives_context,
+            tokens,
+            started,
             text,
             thinking,
             calls,
+            logprobs,
+            sent,
             ending,
         }
     }
 
-    pub fn empty(&self, reason: &str) -> Value {
-        let mut chunk = self.chunk("", "", &[]);
-        merge(&mut chunk, json!({"done": true, "done_reason": reason}));
-        chunk
+    pub fn empty(&self, done_reason: &'static str) -> Chunk {
+        Chunk {
+            done: true,
+            ending: Some(Ending { done_reason, ..Ending::default() }),
+            ..self.unsent(&[])
+        }
     }
 
-    fn chunk(&self, text: &str, thinking: &str, calls: &[ToolCall]) -> Value {
-        let mut said = if self.is_chat {
-            json!({"role": "assistant", "content": text})
-        } else {
-            json!({"response": text})
+    fn unsent(&self, calls: &[ToolCall]) -> Chunk {
+        let (text, thinking) =
+            (self.text[self.sent.text..].into(), self.thinking[self.sent.thinking..].into());
+        let describe = |(index, call): (usize, &ToolCall)| Call {
+            id: call.id.clone(),
+            function: Function { index, name: call.name.clone(), arguments: call.object() },
         };
-        if !thinking.is_empty() {
-            said["thinking"] = thinking.into();
+        let tool_calls = calls.iter().enumerate().map(describe).collect();
+        Chunk {
+            model: self.model.clone(),
+            created_at: humantime::format_rfc3339_micros(SystemTime::now()).to_string(),
+            said: match self.is_chat {
+                true => Said::Chat {
+                    message: Message { role: "assistant", content: text, thinking, tool_calls },
+                },
+                false => Said::Generated { response: text, thinking },
+            },
+            logprobs: self.logprobs[self.sent.logprobs..].into(),
+            done: false,
+            ending: None,
         }
-        if !calls.is_empty() {
-            let describe = |(index, call): (usize, &ToolCall)| json!({"id": call.id, "function": {"index": index, "name": call.name, "arguments": call.object()}});
-            said["tool_calls"] = calls.iter().enumerate().map(describe).collect();
-        }
-        let now = humantime::format_rfc3339_micros(SystemTime::now()).to_string();
-        let mut chunk = json!({"model": self.model, "created_at": now, "done": false});
-        merge(&mut chunk, if self.is_chat { json!({"message": said}) } else { said });
+    }
+
+    fn flush(&mut self, calls: &[ToolCall]) -> Chunk {
+        let chunk = self.unsent(calls);
+        self.sent = Sent {
+            text: self.text.len(),
+            thinking: self.thinking.len(),
+            logprobs: self.logprobs.len(),
+        };
         chunk
     }
 
-    fn closed(&self, mut chunk: Value) -> Value {
-        merge(&mut chunk, self.ending.clone());
-        chunk
+    fn add(&mut self, delta: Delta) {
+        self.tokens.push(delta.token);
+        self.logprobs.extend(delta.logprobs.as_ref().map(ChatToken::from));
+        for piece in delta.pieces {
+            match piece {
+                Piece::Text(text) => self.text += &text,
+                Piece::Reasoning(text) => self.thinking += &text,
+                Piece::Call { id, name } => {
+                    self.calls.push(ToolCall { id, name, arguments: String::new() })
+                }
+                Piece::Arguments(text) => {
+                    self.calls.last_mut().into_iter().for_each(|call| call.arguments += &text)
+                }
+            }
+        }
+    }
+
+    fn finish(&mut self, reason: &FinishReason, usage: &Usage) {
+        // A client would run a call that was cut short as if it were whole.
+        self.calls.retain(|call| {
+            *reason == FinishReason::ToolCalls
+                || serde_json::from_str::<Value>(&call.arguments).is_ok()
+        });
+        // The template writes the end token when the chat goes on.
+        if matches!(reason, FinishReason::End | FinishReason::ToolCalls) {
+            self.tokens.pop();
+            self.logprobs.truncate(usage.completion_tokens - 1);
+            self.sent.logprobs = self.sent.logprobs.min(self.logprobs.len());
+        }
+        let nanos = |millis: f64| (millis * 1e6) as u64;
+        self.ending = Some(Ending {
+            done_reason: if reason.is_cut() { "length" } else { "stop" },
+            context: self.gives_context.then(|| std::mem::take(&mut self.tokens)),
+            total_duration: self.started.elapsed().as_nanos() as u64,
+            load_duration: 0,
+            prompt_eval_count: usage.prompt_tokens,
+            prompt_eval_duration: nanos(usage.figures.prefill_ms),
+            eval_count: usage.completion_tokens,
+            eval_duration: nanos(usage.figures.decode_ms),
+        });
+    }
+
+    fn closed(&self, calls: &[ToolCall]) -> Chunk {
+        Chunk { done: true, ending: self.ending.clone(), ..self.unsent(calls) }
     }
 }
 
 impl Writer for Reply {
     const FRAMING: Framing = Framing::Lines;
+    type Chunk = Chunk;
 
-    fn event(&mut self, event: Event) -> Vec<Value> {
-        let (text, thinking) = (self.text.len(), self.thinking.len());
+    fn event(&mut self, event: Event) -> Vec<Chunk> {
         match event {
             Event::Delta(delta) => {
-                for piece in delta.pieces {
-                    match piece {
-                        Piece::Text(text) => self.text += &text,
-                        Piece::Reasoning(text) => self.thinking += &text,
-                        Piece::Call { id, name } => {
-                            self.calls.push(ToolCall { id, name, arguments: String::new() })
-                        }
-                        Piece::Arguments(text) => self
-                            .calls
-                            .last_mut()
-                            .into_iter()
-                            .for_each(|call| call.arguments += &text),
-                    }
-                }
-                let (text, thinking) = (&self.text[text..], &self.thinking[thinking..]);
-                (text.len() + thinking.len() > 0)
-                    .then(|| self.chunk(text, thinking, &[]))
-                    .into_iter()
-                    .collect()
+                self.add(delta);
+                let has_news =
+                    self.text.len() + self.thinking.len() > self.sent.text + self.sent.thinking;
+                Vec::from_iter(has_news.then(|| self.flush(&[])))
             }
             Event::Finished { reason, usage, .. } => {
-                // A client would run a call that was cut short as if it were whole.
-                if reason != FinishReason::ToolCalls {
-                    self.calls
-                        .retain(|call| serde_json::from_str::<Value>(&call.arguments).is_ok());
-                }
-                let nanos = |millis: f64| (millis * 1e6) as u64;
-                self.ending = json!({
-                    "done": true,
-                    "done_reason": if reason == FinishReason::Length { "length" } else { "stop" },
-                    "total_duration": self.started.elapsed().as_nanos() as u64,
-                    "load_duration": 0,
-                    "prompt_eval_count": usage.prompt_tokens,
-                    "prompt_eval_duration": nanos(usage.figures.prefill_ms),
-                    "eval_count": usage.completion_tokens,
-                    "eval_duration": nanos(usage.figures.decode_ms),
-                });
-                let calls = (!self.calls.is_empty()).then(|| self.chunk("", "", &self.calls));
-                calls.into_iter().chain([self.closed(self.chunk("", "", &[]))]).collect()
+                self.finish(&reason, &usage);
+                let calls = (!self.calls.is_empty()).then(|| self.flush(&self.calls.clone()));
+                calls.into_iter().chain([self.closed(&[])]).collect()
             }
             _ => Vec::new(),
         }
     }
 
-    fn keep_alive(&mut self) -> Value {
-        self.chunk("", "", &[])
+    fn keep_alive(&mut self) -> Chunk {
+        self.flush(&[])
     }
 
-    fn fail(&mut self, error: &Error) -> Value {
+    fn fail(&mut self, error: &Error) -> impl Serialize {
         super::error_body(error)
     }
 
-    fn whole(self) -> Value {
-        self.closed(self.chunk(&self.text, &self.thinking, &self.calls))
+    fn whole(mut self) -> impl Serialize {
+        self.sent = Sent::default();
+        self.closed(&self.calls)
     }
 }

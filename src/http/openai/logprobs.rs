@@ -1,52 +1,108 @@
 //! Logprobs in the shapes of OpenAI's chat, of its text completions, and of vLLM's prompts.
 
+use serde::Serialize;
 use serde_json::{Map, Value, json};
 
-use crate::protocol::{Logprob, TokenLogprobs};
+use crate::protocol::{Logprob, Token, TokenLogprobs};
+
+/// The Responses dialect, Ollama and llama-server have this shape too.
+#[derive(Clone, Serialize)]
+pub struct ChatToken {
+    #[serde(flatten)]
+    chosen: Candidate,
+    top_logprobs: Vec<Candidate>,
+}
+
+#[derive(Clone, Serialize)]
+struct Candidate {
+    id: Token,
+    token: String,
+    logprob: f32,
+    bytes: Vec<u8>,
+}
+
+#[derive(Serialize)]
+#[serde(untagged)]
+pub enum Logprobs {
+    Chat {
+        content: Vec<ChatToken>,
+        refusal: (),
+    },
+    Text {
+        text_offset: Vec<usize>,
+        tokens: Vec<String>,
+        token_logprobs: Vec<Option<f32>>,
+        top_logprobs: Vec<Option<Map<String, Value>>>,
+    },
+}
+
+/// By id, with the prompt's own token first. The first token of a prompt has none.
+pub type PromptToken = Option<Map<String, Value>>;
+
+#[derive(Serialize)]
+struct Ranked {
+    logprob: f32,
+    rank: usize,
+    decoded_token: String,
+}
+
+impl From<&TokenLogprobs> for ChatToken {
+    fn from(token: &TokenLogprobs) -> Self {
+        let describe = |token: &Logprob| Candidate {
+            id: token.token,
+            token: spell(token),
+            logprob: token.logprob,
+            bytes: token.bytes.clone(),
+        };
+        Self {
+            chosen: describe(&token.chosen),
+            top_logprobs: token.top.iter().map(describe).collect(),
+        }
+    }
+}
+
+impl Logprobs {
+    pub fn of_chat(tokens: &[TokenLogprobs]) -> Self {
+        Self::Chat { content: tokens.iter().map(ChatToken::from).collect(), refusal: () }
+    }
+
+    /// `offset` counts the characters of all tokens so far.
+    pub fn of_text(tokens: &[TokenLogprobs], count: usize, offset: &mut usize) -> Self {
+        let alternatives = |token: &TokenLogprobs| {
+            let all = token.top.iter().take(count).chain([&token.chosen]);
+            (token.rank > 0)
+                .then(|| all.map(|token| (spell(token), token.logprob.into())).collect())
+        };
+        let offsets = tokens.iter().map(|token| {
+            let is_character_start = |byte: &&u8| !(0x80..0xc0).contains(*byte);
+            let characters = token.chosen.bytes.iter().filter(is_character_start).count();
+            std::mem::replace(offset, *offset + characters)
+        });
+        Self::Text {
+            text_offset: offsets.collect(),
+            tokens: tokens.iter().map(|token| spell(&token.chosen)).collect(),
+            token_logprobs: tokens
+                .iter()
+                .map(|token| (token.rank > 0).then_some(token.chosen.logprob))
+                .collect(),
+            top_logprobs: tokens.iter().map(alternatives).collect(),
+        }
+    }
+}
+
+pub fn of_prompt_token(token: &TokenLogprobs, count: usize) -> PromptToken {
+    let describe = |(token, rank): (&Logprob, usize)| {
+        (
+            token.token.to_string(),
+            json!(Ranked { logprob: token.logprob, rank, decoded_token: spell(token) }),
+        )
+    };
+    let all = [(&token.chosen, token.rank)].into_iter().chain(token.top.iter().zip(1..=count));
+    (token.rank > 0).then(|| all.map(describe).collect())
+}
 
 /// Part of a character is written as OpenAI writes it, so that two tokens never look alike.
 fn spell(token: &Logprob) -> String {
     String::from_utf8(token.bytes.clone())
         .unwrap_or_else(|_| format!("bytes:{}", token.bytes.escape_ascii()))
-}
-
-pub fn of_chat(tokens: &[TokenLogprobs]) -> Value {
-    let describe = |token: &Logprob| json!({"id": token.token, "token": spell(token), "logprob": token.logprob, "bytes": token.bytes});
-    let entry = |token: &TokenLogprobs| {
-        let mut entry = describe(&token.chosen);
-        entry["top_logprobs"] = token.top.iter().map(describe).collect();
-        entry
-    };
-    json!({"content": tokens.iter().map(entry).collect::<Value>()})
-}
-
-/// `offset` counts the characters of all tokens so far.
-pub fn of_text(tokens: &[TokenLogprobs], count: usize, offset: &mut usize) -> Value {
-    let alternatives = |token: &TokenLogprobs| {
-        let all = token.top.iter().take(count).chain([&token.chosen]);
-        (token.rank > 0)
-            .then(|| all.map(|token| (spell(token), token.logprob.into())).collect::<Map<_, _>>())
-    };
-    let offsets = tokens.iter().map(|token| {
-        let is_character_start = |byte: &&u8| !(0x80..0xc0).contains(*byte);
-        let characters = token.chosen.bytes.iter().filter(is_character_start).count();
-        std::mem::replace(offset, *offset + characters)
-    });
-    json!({
-        "text_offset": offsets.collect::<Value>(),
-        "tokens": tokens.iter().map(|token| spell(&token.chosen)).collect::<Value>(),
-        "token_logprobs": tokens.iter().map(|token| (token.rank > 0).then_some(token.chosen.logprob)).collect::<Value>(),
-        "top_logprobs": tokens.iter().map(alternatives).collect::<Value>(),
-    })
-}
-
-pub fn of_prompt_token(token: &TokenLogprobs, count: usize) -> Value {
-    let describe = |(token, rank): (&Logprob, usize)| {
-        (
-            token.token.to_string(),
-            json!({"logprob": token.logprob, "rank": rank, "decoded_token": spell(token)}),
-        )
-    };
-    let all = [(&token.chosen, token.rank)].into_iter().chain(token.top.iter().zip(1..=count));
-    json!((token.rank > 0).then(|| all.map(describe).collect::<Map<_, _>>()))
 }

@@ -1,22 +1,23 @@
 //! OpenAI's dialect: chat and text completions, embeddings, and the list of models.
 
-mod logprobs;
+pub mod logprobs;
 mod messages;
 mod reply;
 mod request;
 pub mod usage;
+mod wire;
 
 use axum::Json;
 use axum::extract::Path;
 use axum::response::Response;
 use base64::prelude::*;
-use serde_json::{Value, json};
 
 pub use self::messages::read_chat;
 use self::reply::{Flavour, Reply};
+use self::wire::{Embedding, EmbeddingUsage, Embeddings, List, Model, Vector};
 use super::body::Body;
 use super::generation::{self, Generation};
-use super::{App, Peer, Shared, dialect, fields};
+use super::{App, Peer, Shared, dialect, fields, unsupported};
 use crate::pool::Served;
 use crate::protocol::Error;
 
@@ -47,7 +48,8 @@ async fn complete(
     dialect::respond(&app, generation, reply, streams).await
 }
 
-pub async fn embeddings(app: Shared, mut body: Body) -> Result<Json<Value>, Error> {
+pub async fn embeddings(app: Shared, mut body: Body) -> Result<Json<Embeddings>, Error> {
+    unsupported::refuse(&body)?;
     let (model, texts) = (app.model(&mut body)?, fields::prompts(&mut body, "input")?);
     let is_base64 = match body.take::<String>("encoding_format")?.as_deref() {
         None | Some("float") => false,
@@ -55,42 +57,41 @@ pub async fn embeddings(app: Shared, mut body: Body) -> Result<Json<Value>, Erro
         Some(_) => return Err(Error::invalid("encoding_format", "must be float or base64")),
     };
     let dimensions = body.bounded("dimensions", 1..=i64::MAX)?.map(|count| count as usize);
-    let (vectors, tokens) = generation::embed(&app, &model, texts, dimensions).await?;
+    let (vectors, tokens) = generation::embed(&app, &model, texts, dimensions, false).await?;
     let item = |(index, vector): (usize, Vec<f32>)| {
         let bytes = || vector.iter().flat_map(|value| value.to_le_bytes()).collect::<Vec<_>>();
-        let embedding =
-            if is_base64 { json!(BASE64_STANDARD.encode(bytes())) } else { json!(vector) };
-        json!({"object": "embedding", "index": index, "embedding": embedding})
+        let embedding = if is_base64 {
+            Vector::Base64(BASE64_STANDARD.encode(bytes()))
+        } else {
+            Vector::Floats(vector)
+        };
+        Embedding { index, embedding }
     };
-    Ok(Json(json!({
-        "object": "list",
-        "model": model.name,
-        "data": vectors.into_iter().enumerate().map(item).collect::<Value>(),
-        "usage": {"prompt_tokens": tokens, "total_tokens": tokens},
-    })))
+    Ok(Json(Embeddings {
+        list: List { data: vectors.into_iter().enumerate().map(item).collect() },
+        model: model.name.clone(),
+        usage: EmbeddingUsage { prompt_tokens: tokens, total_tokens: tokens },
+    }))
 }
 
-pub async fn models(app: Shared) -> Json<Value> {
-    Json(
-        json!({"object": "list", "data": app.pool.models.iter().map(|model| describe(&app, model)).collect::<Value>()}),
-    )
+pub async fn models(app: Shared) -> Json<List<Model>> {
+    Json(List { data: app.pool.models.iter().map(|model| describe(&app, model)).collect() })
 }
 
-pub async fn model(app: Shared, name: Path<String>) -> Result<Json<Value>, Error> {
+pub async fn model(app: Shared, name: Path<String>) -> Result<Json<Model>, Error> {
     Ok(Json(describe(&app, app.pool.find(Some(&name))?)))
 }
 
 /// A model's context is known once it has been loaded.
-fn describe(app: &App, model: &Served) -> Value {
+fn describe(app: &App, model: &Served) -> Model {
     let info = model.info();
     let context = info.as_ref().map(|info| info.context_tokens);
-    json!({
-        "id": model.name,
-        "object": "model",
-        "created": app.started_at,
-        "owned_by": "longwick",
-        "context_length": context,
-        "max_model_len": context,
-        "trained_context_length": info.map(|info| info.trained_context_tokens),
-    })
+    Model {
+        id: model.name.clone(),
+        created: app.started_at,
+        owned_by: "longwick",
+        context_length: context,
+        max_model_len: context,
+        trained_context_length: info.map(|info| info.trained_context_tokens),
+    }
 }

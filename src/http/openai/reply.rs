@@ -1,11 +1,15 @@
 //! Writes a generation as a completion. A stream sends what each choice has gathered after every
 //! event, and a whole reply sends it once.
 
-use serde_json::{Value, json};
+use std::mem::take;
 
-use super::{logprobs, usage};
-use crate::http::dialect::{Framing, Writer, append, new_id};
-use crate::http::{error, merge, unix_time};
+use serde::Serialize;
+
+use super::logprobs::{self, Logprobs, PromptToken};
+use super::usage;
+use super::wire::{self, Call, CallStart, Completion, Envelope, Function, Message, Said, Start};
+use crate::http::dialect::{Framing, Writer, new_id};
+use crate::http::{error, unix_time};
 use crate::protocol::{Error, Event, FinishReason, Piece, Token, TokenLogprobs, Usage};
 
 #[derive(Clone, Copy, PartialEq)]
@@ -22,6 +26,8 @@ pub struct Shape {
     pub has_usage_chunk: bool,
     pub has_token_ids: bool,
     pub echoes: bool,
+    /// A call is given as `function_call`.
+    pub has_legacy_call: bool,
     pub alternatives: Option<usize>,
     pub prompt_alternatives: Option<usize>,
 }
@@ -31,10 +37,10 @@ pub struct Shape {
 struct Choice {
     text: String,
     reasoning: String,
-    calls: Vec<Value>,
+    calls: Vec<Call>,
     tokens: Vec<Token>,
     logprobs: Vec<TokenLogprobs>,
-    prompt_logprobs: Vec<Value>,
+    prompt_logprobs: Vec<PromptToken>,
     finish: Option<&'static str>,
     has_begun: bool,
     call_count: usize,
@@ -43,8 +49,7 @@ struct Choice {
 
 pub struct Reply {
     shape: Shape,
-    /// The fields that every chunk repeats.
-    envelope: Value,
+    envelope: Envelope,
     prompts: Vec<Vec<Token>>,
     replies: usize,
     choices: Vec<Choice>,
@@ -71,7 +76,12 @@ impl Reply {
             ..Choice::default()
         };
         Self {
-            envelope: json!({"id": new_id(prefix), "object": object, "created": unix_time(), "model": model}),
+            envelope: Envelope {
+                id: new_id(prefix),
+                object,
+                created: unix_time(),
+                model: model.into(),
+            },
             choices: (0..count).map(choice).collect(),
             usages: vec![Usage::default(); count],
             shape,
@@ -80,46 +90,37 @@ impl Reply {
         }
     }
 
-    fn flush(&mut self, indexes: std::ops::Range<usize>) -> Value {
-        let mut body = self.envelope.clone();
-        body["choices"] = indexes.map(|index| self.flush_choice(index)).collect();
-        body
+    fn flush(&mut self, indexes: std::ops::Range<usize>) -> Completion {
+        let choices = indexes.map(|index| self.flush_choice(index)).collect();
+        Completion { envelope: self.envelope.clone(), choices, report: None }
     }
 
-    fn flush_choice(&mut self, index: usize) -> Value {
+    fn flush_choice(&mut self, index: usize) -> wire::Choice {
         let (choice, shape) = (&mut self.choices[index], &self.shape);
         let is_first = !std::mem::replace(&mut choice.has_begun, true);
-        let mut value = json!({"index": index});
-        match shape.flavour {
-            Flavour::Chat => {
-                value[if shape.streams { "delta" } else { "message" }] =
-                    choice.take_message(is_first)
-            }
-            Flavour::Text => value["text"] = std::mem::take(&mut choice.text).into(),
-        }
-        let tokens = std::mem::take(&mut choice.logprobs);
+        let tokens = take(&mut choice.logprobs);
         let count = shape.alternatives.filter(|_| !(shape.streams && tokens.is_empty()));
-        value["logprobs"] = json!(count.map(|count| match shape.flavour {
-            Flavour::Chat => logprobs::of_chat(&tokens),
-            Flavour::Text => logprobs::of_text(&tokens, count, &mut choice.text_offset),
-        }));
-        value["finish_reason"] = json!(choice.finish);
-        if !choice.prompt_logprobs.is_empty() {
-            value["prompt_logprobs"] = std::mem::take(&mut choice.prompt_logprobs).into();
+        wire::Choice {
+            index,
+            said: match (shape.flavour, shape.streams) {
+                (Flavour::Chat, true) => Said::Delta(choice.take_message(is_first, shape)),
+                (Flavour::Chat, false) => Said::Message(choice.take_message(is_first, shape)),
+                (Flavour::Text, _) => Said::Text(take(&mut choice.text)),
+            },
+            logprobs: count.map(|count| match shape.flavour {
+                Flavour::Chat => Logprobs::of_chat(&tokens),
+                Flavour::Text => Logprobs::of_text(&tokens, count, &mut choice.text_offset),
+            }),
+            finish_reason: choice.finish,
+            prompt_logprobs: take(&mut choice.prompt_logprobs),
+            token_ids: shape.has_token_ids.then_some(take(&mut choice.tokens)),
+            prompt_token_ids: (shape.has_token_ids && is_first)
+                .then(|| self.prompts[index / self.replies].clone()),
         }
-        let ids = std::mem::take(&mut choice.tokens);
-        if shape.has_token_ids {
-            value["token_ids"] = ids.into();
-            if is_first {
-                value["prompt_token_ids"] = json!(self.prompts[index / self.replies]);
-            }
-        }
-        value
     }
 
-    fn with_usage(&self, mut body: Value) -> Value {
-        merge(&mut body, usage::report(&self.usages, self.replies));
-        body
+    fn with_usage(&self, completion: Completion) -> Completion {
+        Completion { report: Some(usage::report(&self.usages, self.replies)), ..completion }
     }
 }
 
@@ -129,41 +130,44 @@ impl Choice {
             Piece::Text(text) => self.text += &text,
             Piece::Reasoning(text) => self.reasoning += &text,
             Piece::Call { id, name } => {
-                let function = json!({"name": name, "arguments": ""});
-                self.calls.push(json!({"index": self.call_count, "id": id, "type": "function", "function": function}));
+                let function = Function { name: Some(name), arguments: String::new() };
+                self.calls.push(Call {
+                    index: self.call_count,
+                    start: Some(CallStart { id }),
+                    function,
+                });
                 self.call_count += 1;
             }
-            Piece::Arguments(text) => match self.calls.last_mut() {
-                Some(call) => append(&mut call["function"]["arguments"], &text),
-                None => self
-                    .calls
-                    .push(json!({"index": self.call_count - 1, "function": {"arguments": text}})),
+            Piece::Arguments(arguments) => match self.calls.last_mut() {
+                Some(call) => call.function.arguments += &arguments,
+                None => {
+                    let function = Function { name: None, arguments };
+                    self.calls.push(Call { index: self.call_count - 1, start: None, function })
+                }
             },
         }
     }
 
-    fn take_message(&mut self, is_first: bool) -> Value {
-        let mut message =
-            if is_first { json!({"role": "assistant", "content": null}) } else { json!({}) };
+    fn take_message(&mut self, is_first: bool, shape: &Shape) -> Message {
         let has_other = !self.calls.is_empty()
             || !is_first && (self.finish.is_some() || !self.reasoning.is_empty());
-        if !self.text.is_empty() || !has_other {
-            message["content"] = std::mem::take(&mut self.text).into();
+        let content = (!self.text.is_empty() || !has_other).then(|| take(&mut self.text));
+        let mut tool_calls = take(&mut self.calls);
+        Message {
+            start: is_first.then_some(Start { role: "assistant", refusal: () }),
+            content: (is_first || content.is_some()).then_some(content),
+            reasoning_content: take(&mut self.reasoning),
+            function_call: tool_calls.pop_if(|_| shape.has_legacy_call).map(|call| call.function),
+            tool_calls,
         }
-        if !self.reasoning.is_empty() {
-            message["reasoning_content"] = std::mem::take(&mut self.reasoning).into();
-        }
-        if !self.calls.is_empty() {
-            message["tool_calls"] = std::mem::take(&mut self.calls).into();
-        }
-        message
     }
 }
 
 impl Writer for Reply {
     const FRAMING: Framing = Framing::EventsThenDone;
+    type Chunk = Completion;
 
-    fn open(&mut self) -> Vec<Value> {
+    fn open(&mut self) -> Vec<Completion> {
         let roles = if self.shape.streams && self.shape.flavour == Flavour::Chat {
             self.choices.len()
         } else {
@@ -172,7 +176,7 @@ impl Writer for Reply {
         (0..roles).map(|index| self.flush(index..index + 1)).collect()
     }
 
-    fn event(&mut self, event: Event) -> Vec<Value> {
+    fn event(&mut self, event: Event) -> Vec<Completion> {
         let (index, has_news) = match event {
             Event::Scored { choice: index, tokens } => {
                 let choice = &mut self.choices[index];
@@ -195,8 +199,9 @@ impl Writer for Reply {
             Event::Finished { choice, reason, usage } => {
                 self.choices[choice].finish = Some(match reason {
                     FinishReason::End | FinishReason::StopString(_) => "stop",
+                    FinishReason::ToolCalls if self.shape.has_legacy_call => "function_call",
                     FinishReason::ToolCalls => "tool_calls",
-                    FinishReason::Length => "length",
+                    FinishReason::Length | FinishReason::ContextFull => "length",
                 });
                 self.usages[choice] = *usage;
                 (choice, true)
@@ -220,16 +225,16 @@ impl Writer for Reply {
         }
     }
 
-    fn keep_alive(&mut self) -> Value {
+    fn keep_alive(&mut self) -> Completion {
         let index = self.choices.iter().position(|choice| choice.finish.is_none()).unwrap_or(0);
         self.flush(index..index + 1)
     }
 
-    fn fail(&mut self, error: &Error) -> Value {
+    fn fail(&mut self, error: &Error) -> impl Serialize {
         error::body(error)
     }
 
-    fn whole(mut self) -> Value {
+    fn whole(mut self) -> impl Serialize {
         let body = self.flush(0..self.choices.len());
         self.with_usage(body)
     }

@@ -1,47 +1,65 @@
-//! OpenAI's Responses dialect, without stored state: each request brings its whole conversation.
+//! OpenAI's Responses dialect.
 
 mod reply;
 mod request;
+mod stored;
+mod wire;
 
 use axum::response::Response;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use self::reply::Reply;
+use self::stored::Stored;
 use super::body::Body;
 use super::dialect::{self, new_id};
+use super::fields::{MOST_ALTERNATIVES, Own};
 use super::generation::Generation;
-use super::{Peer, Shared, fields, unix_time};
+use super::{Peer, Shared, constraint, fields, unix_time, unsupported};
 use crate::protocol::{Error, Prompt};
 
 pub async fn create(app: Shared, peer: Peer, mut body: Body) -> Result<Response, Error> {
-    if let Some(field) =
-        ["previous_response_id", "conversation"].into_iter().find(|field| body.has(field))
-    {
-        return Err(Error::invalid(
-            field,
-            "responses are not stored; send the whole conversation as input",
-        ));
-    }
-    let model = app.model(&mut body)?;
-    let (tools, choice) = (body.value("tools"), body.value("tool_choice"));
-    let (chat, kinds) = request::read_chat(&mut body, &tools, &choice)?;
-    let response = json!({
-        "id": new_id("resp_"), "object": "response", "created_at": unix_time(), "model": model.name,
-        "status": "in_progress", "error": null, "incomplete_details": null, "output": [], "usage": null,
-        "store": false, "parallel_tool_calls": chat.parallel_calls,
-        "tool_choice": if choice.is_null() { json!("auto") } else { choice },
-        "tools": if tools.is_null() { json!([]) } else { tools },
-    });
-    let mut request = fields::request(
-        &mut body,
-        vec![Prompt::Chat(chat)],
-        *peer,
-        &["max_output_tokens"],
-        "stop",
-    )?;
-    request.constraint =
-        request.constraint.or(fields::output_format(&body.value("text")["format"], "text.format")?);
+    unsupported::refuse_field(&body, "prompt", &[])?;
+    let (model, stored) = (app.model(&mut body)?, Stored::new(app.options.store.clone()));
+    let is_stored = body.flag("store", true)? && app.options.store.is_some();
+    let mut response = begin(&body, &model.name, is_stored);
+    let items =
+        stored.conversation(body.take("previous_response_id")?, body.value("input")).await?;
+    let format = body.value("text");
+    let (chat, kinds) = request::read_chat(&mut body, &items, &format["verbosity"])?;
+    response.parallel_tool_calls = chat.parallel_calls;
+
+    let constraint = constraint::output_format(&format["format"], "text.format")?;
+    let own = Own { limits: &["max_output_tokens"], stop: "stop", constraint };
+    let mut request = fields::request(&mut body, vec![Prompt::Chat(chat)], *peer, own)?;
+    let included: Vec<String> = body.take("include")?.unwrap_or_default();
+    let alternatives = body.count("top_logprobs", MOST_ALTERNATIVES)?.unwrap_or(0);
+    let has_logprobs = included.iter().any(|part| part == "message.output_text.logprobs");
+    request.logprobs = (has_logprobs || alternatives > 0).then_some(alternatives);
     let streams = body.flag("stream", false)?;
     let generation = Generation::start(&app, &model, request).await?;
-    dialect::respond(&app, generation, Reply::new(response, kinds), streams).await
+    let keeping = is_stored.then(|| (stored, items.into_iter().map(|(item, _)| item).collect()));
+    dialect::respond(&app, generation, Reply::new(response, kinds, keeping), streams).await
+}
+
+/// A response repeats much of its request.
+fn begin(body: &Body, model: &str, is_stored: bool) -> wire::Response {
+    let given = |field| body.peek(field).clone();
+    let given_or =
+        |field, usual: Value| Some(given(field)).filter(|value| !value.is_null()).unwrap_or(usual);
+    wire::Response {
+        id: new_id("resp_"),
+        created_at: unix_time(),
+        model: model.into(),
+        status: "in_progress",
+        store: is_stored,
+        instructions: given("instructions"),
+        max_output_tokens: given("max_output_tokens"),
+        metadata: given("metadata"),
+        previous_response_id: given("previous_response_id"),
+        temperature: given("temperature"),
+        top_p: given("top_p"),
+        tool_choice: given_or("tool_choice", json!("auto")),
+        tools: given_or("tools", json!([])),
+        ..wire::Response::default()
+    }
 }

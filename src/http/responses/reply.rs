@@ -1,200 +1,234 @@
 //! Writes a generation as a response: a list of items, each added, filled and done in turn.
 
+use std::mem::take;
+
+use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::request::Kinds;
+use super::stored::Stored;
+use super::wire::{Chunk, Failure, Incomplete, Item, Kind, News, Part, Place, Response, Tool};
 use crate::http::dialect::{Framing, Writer, new_id};
-use crate::http::{error, merge};
+use crate::http::error;
+use crate::http::openai::logprobs::ChatToken;
 use crate::protocol::{Error, Event, FinishReason, Piece, Usage};
 
 pub struct Reply {
-    response: Value,
+    /// Its output is the items that are done.
+    response: Response,
     kinds: Kinds,
-    done: Vec<Value>,
-    /// The item being filled, and its text so far.
-    open: Option<(Value, String)>,
-    chunks: Vec<Value>,
+    /// Where to keep it, with the items that it answers.
+    keeping: Option<(Stored, Vec<Value>)>,
+    open: Option<Item>,
+    /// Of the open item.
+    text: String,
+    logprobs: Vec<ChatToken>,
+    /// Of tokens whose text is still to come.
+    unsent_logprobs: Vec<ChatToken>,
+    chunks: Vec<Chunk>,
     sequence_number: usize,
 }
 
-/// The name of the events that carry an item's text, and that text's field when it is done.
-fn channel(item: &Value) -> (&'static str, &'static str) {
-    match item["type"].as_str() {
-        Some("message") => ("output_text", "text"),
-        Some("reasoning") => ("reasoning_text", "text"),
-        Some("function_call") => ("function_call_arguments", "arguments"),
-        _ => ("custom_tool_call_input", "input"),
-    }
-}
-
-fn part(item: &Value, text: &str) -> Value {
-    match channel(item).0 {
-        "output_text" => {
-            json!({"type": "output_text", "text": text, "annotations": [], "logprobs": []})
-        }
-        kind => json!({"type": kind, "text": text}),
-    }
-}
-
 impl Reply {
-    pub fn new(response: Value, kinds: Kinds) -> Self {
+    pub fn new(response: Response, kinds: Kinds, keeping: Option<(Stored, Vec<Value>)>) -> Self {
+        let (open, text, logprobs, unsent_logprobs, chunks, sequence_number) = Default::default();
         Self {
             response,
             kinds,
-            done: Vec::new(),
-            open: None,
-            chunks: Vec::new(),
-            sequence_number: 0,
+            keeping,
+            open,
+            text,
+            logprobs,
+            unsent_logprobs,
+            chunks,
+            sequence_number,
         }
     }
 
     fn add(&mut self, piece: Piece) {
-        let is_open = |kind: &str| self.open.as_ref().is_some_and(|(item, _)| item["type"] == kind);
-        let (new_item, text) = match piece {
-            Piece::Text(text) => {
-                let item = || json!({"id": new_id("msg_"), "type": "message", "role": "assistant", "content": []});
-                ((!is_open("message")).then(item), text)
+        let (kind, news) = match (&piece, self.open.as_ref().map(|item| &item.kind)) {
+            (Piece::Text(more), Some(Kind::Message { .. })) => {
+                self.text += more;
+                let logprobs = take(&mut self.unsent_logprobs);
+                self.logprobs.extend(logprobs.clone());
+                ("output_text.delta", News::TextDelta { delta: more.clone(), logprobs })
             }
-            Piece::Reasoning(text) => {
-                let item = || json!({"id": new_id("rs_"), "type": "reasoning", "summary": [], "content": []});
-                ((!is_open("reasoning")).then(item), text)
+            (Piece::Reasoning(more), Some(Kind::Reasoning { .. })) => {
+                self.text += more;
+                self.unsent_logprobs.clear();
+                ("reasoning_text.delta", News::Delta { delta: more.clone() })
             }
-            Piece::Call { id, name } => {
-                let mut item = self
-                    .kinds
-                    .get(&name)
-                    .cloned()
-                    .unwrap_or_else(|| json!({"type": "function_call", "name": name}));
-                let field = channel(&item).1;
-                merge(&mut item, json!({"id": new_id("fc_"), "call_id": id, field: ""}));
-                return self.begin(item);
+            // Its input is still wrapped in JSON, so it is sent when it is whole.
+            (Piece::Arguments(more), Some(Kind::CustomToolCall { .. })) => {
+                return self.text += more;
             }
-            Piece::Arguments(text) => (None, text),
+            (Piece::Arguments(more), _) => {
+                self.text += more;
+                ("function_call_arguments.delta", News::Delta { delta: more.clone() })
+            }
+            (Piece::Text(_), _) => {
+                self.begin("msg_", Kind::Message { role: "assistant", content: Vec::new() });
+                return self.add(piece);
+            }
+            (Piece::Reasoning(_), _) => {
+                self.begin("rs_", Kind::Reasoning { summary: [], content: Vec::new() });
+                return self.add(piece);
+            }
+            (Piece::Call { id, name }, _) => return self.begin("fc_", self.call(id.clone(), name)),
         };
-        new_item.into_iter().for_each(|item| self.begin(item));
-        let Some((item, so_far)) = &mut self.open else { return };
-        *so_far += &text;
-        // A custom tool's input is still wrapped in JSON, so it is sent when it is whole.
-        if item["type"] != "custom_tool_call" {
-            let item = item.clone();
-            self.send_text(&item, "delta", "delta", &text);
+        self.send_about_item(kind, news);
+    }
+
+    fn call(&self, call_id: String, name: &str) -> Kind {
+        let plain = Tool { name: name.into(), namespace: None, is_custom: false };
+        match self.kinds.get(name).cloned().unwrap_or(plain) {
+            tool if tool.is_custom => Kind::CustomToolCall { call_id, tool, input: String::new() },
+            tool => Kind::FunctionCall { call_id, tool, arguments: String::new() },
         }
     }
 
-    fn begin(&mut self, mut item: Value) {
+    fn begin(&mut self, prefix: &str, kind: Kind) {
         self.close("completed");
-        item["status"] = "in_progress".into();
-        self.send("output_item.added", json!({"output_index": self.done.len(), "item": item}));
-        if item["type"] == "message" {
-            self.send_about(&item, "content_part.added", json!({"part": part(&item, "")}));
+        let item = Item { id: new_id(prefix), kind, status: "in_progress" };
+        let output_index = self.response.output.len();
+        self.send("output_item.added", None, News::Item { output_index, item: item.clone() });
+        self.open = Some(item);
+        if let Some(part) = self.part() {
+            self.send_about_item("content_part.added", News::Part { part });
         }
-        self.open = Some((item, String::new()));
     }
 
-    fn close(&mut self, status: &str) {
-        let Some((mut item, mut text)) = self.open.take() else { return };
-        let field = channel(&item).1;
-        if item["type"] == "custom_tool_call" {
-            let arguments: Value = serde_json::from_str(&text).unwrap_or_default();
-            text = arguments["input"].as_str().map_or(text, String::from);
-            self.send_text(&item, "delta", "delta", &text);
+    /// The open item's text so far, unless it is a call.
+    fn part(&self) -> Option<Part> {
+        let text = self.text.clone();
+        match self.open.as_ref()?.kind {
+            Kind::Message { .. } => {
+                Some(Part::OutputText { text, annotations: [], logprobs: self.logprobs.clone() })
+            }
+            Kind::Reasoning { .. } => Some(Part::ReasoningText { text }),
+            Kind::FunctionCall { .. } | Kind::CustomToolCall { .. } => None,
         }
-        self.send_text(&item, "done", field, &text);
-        if item["type"] == "message" {
-            self.send_about(&item, "content_part.done", json!({"part": part(&item, &text)}));
-        }
-        match field {
-            "text" => item["content"] = json!([part(&item, &text)]),
-            _ => item[field] = text.into(),
-        }
-        item["status"] = status.into();
-        self.send("output_item.done", json!({"output_index": self.done.len(), "item": item}));
-        self.done.push(item);
     }
 
-    fn send_text(&mut self, item: &Value, stage: &str, field: &str, text: &str) {
-        let mut fields = json!({field: text});
-        if item["type"] == "message" {
-            fields["logprobs"] = json!([]);
+    fn close(&mut self, status: &'static str) {
+        let Some(mut item) = self.open.clone() else { return };
+        let (part, text, logprobs) = (self.part(), take(&mut self.text), take(&mut self.logprobs));
+        let (kind, news) = match &mut item.kind {
+            Kind::Message { content, .. } => {
+                content.extend(part.clone());
+                ("output_text.done", News::Text { text, logprobs })
+            }
+            Kind::Reasoning { content, .. } => {
+                content.extend(part.clone());
+                ("reasoning_text.done", News::Reasoning { text })
+            }
+            Kind::FunctionCall { tool, arguments, .. } => {
+                arguments.clone_from(&text);
+                (
+                    "function_call_arguments.done",
+                    News::Arguments { name: tool.name.clone(), arguments: text },
+                )
+            }
+            Kind::CustomToolCall { input, .. } => {
+                let arguments: Value = serde_json::from_str(&text).unwrap_or_default();
+                *input = arguments["input"].as_str().map_or(text, String::from);
+                self.send_about_item(
+                    "custom_tool_call_input.delta",
+                    News::Delta { delta: input.clone() },
+                );
+                ("custom_tool_call_input.done", News::Input { input: input.clone() })
+            }
+        };
+        self.send_about_item(kind, news);
+        if let Some(part) = part {
+            self.send_about_item("content_part.done", News::Part { part });
         }
-        self.send_about(item, &format!("{}.{stage}", channel(item).0), fields);
+        (item.status, self.open) = (status, None);
+        let output_index = self.response.output.len();
+        self.send("output_item.done", None, News::Item { output_index, item: item.clone() });
+        self.response.output.push(item);
     }
 
-    fn send_about(&mut self, item: &Value, kind: &str, mut fields: Value) {
-        merge(&mut fields, json!({"item_id": item["id"], "output_index": self.done.len()}));
-        if item["content"].is_array() {
-            fields["content_index"] = 0.into();
-        }
-        self.send(kind, fields);
+    fn finish(&mut self, reason: &FinishReason, usage: &Usage) {
+        let status = if reason.is_cut() { "incomplete" } else { "completed" };
+        self.close(status);
+        self.response.status = status;
+        self.response.incomplete_details =
+            reason.is_cut().then_some(Incomplete { reason: "max_output_tokens" });
+        self.response.usage = Some(usage.into());
+        let last = self.status_chunk(status);
+        self.chunks.push(last);
     }
 
-    fn send(&mut self, kind: &str, fields: Value) {
-        let chunk = self.chunk(kind, fields);
+    fn send_about_item(&mut self, kind: &str, news: News) {
+        let place = self.open.as_ref().map(|item| Place {
+            item_id: item.id.clone(),
+            output_index: self.response.output.len(),
+            content_index: matches!(item.kind, Kind::Message { .. } | Kind::Reasoning { .. })
+                .then_some(0),
+        });
+        self.send(kind, place, news);
+    }
+
+    fn send(&mut self, kind: &str, place: Option<Place>, news: News) {
+        let chunk = self.chunk(kind, place, news);
         self.chunks.push(chunk);
     }
 
-    fn chunk(&mut self, kind: &str, fields: Value) -> Value {
-        let mut chunk =
-            json!({"type": format!("response.{kind}"), "sequence_number": self.sequence_number});
+    fn chunk(&mut self, kind: &str, place: Option<Place>, news: News) -> Chunk {
         self.sequence_number += 1;
-        merge(&mut chunk, fields);
-        chunk
+        Chunk {
+            kind: format!("response.{kind}"),
+            sequence_number: self.sequence_number - 1,
+            place,
+            news,
+        }
     }
 
-    fn status_chunk(&mut self, kind: &str) -> Value {
-        self.response["output"] = self.done.clone().into();
-        self.chunk(kind, json!({"response": self.response}))
+    fn status_chunk(&mut self, kind: &str) -> Chunk {
+        self.chunk(kind, None, News::Response { response: Box::new(self.response.clone()) })
     }
-}
-
-fn counts(usage: &Usage) -> Value {
-    json!({
-        "input_tokens": usage.prompt_tokens,
-        "input_tokens_details": {"cached_tokens": usage.cached_tokens, "cache_write_tokens": 0},
-        "output_tokens": usage.completion_tokens,
-        "output_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
-        "total_tokens": usage.prompt_tokens + usage.completion_tokens,
-    })
 }
 
 impl Writer for Reply {
     const FRAMING: Framing = Framing::NamedEvents;
+    type Chunk = Chunk;
 
-    fn open(&mut self) -> Vec<Value> {
+    fn open(&mut self) -> Vec<Chunk> {
         vec![self.status_chunk("created"), self.status_chunk("in_progress")]
     }
 
-    fn event(&mut self, event: Event) -> Vec<Value> {
+    fn event(&mut self, event: Event) -> Vec<Chunk> {
         match event {
-            Event::Delta(delta) => delta.pieces.into_iter().for_each(|piece| self.add(piece)),
-            Event::Finished { reason, usage, .. } => {
-                let is_cut = reason == FinishReason::Length;
-                let status = if is_cut { "incomplete" } else { "completed" };
-                self.close(status);
-                let details = is_cut.then(|| json!({"reason": "max_output_tokens"}));
-                merge(
-                    &mut self.response,
-                    json!({"status": status, "incomplete_details": details, "usage": counts(&usage)}),
-                );
-                let last = self.status_chunk(status);
-                self.chunks.push(last);
+            Event::Delta(delta) => {
+                self.unsent_logprobs.extend(delta.logprobs.as_ref().map(ChatToken::from));
+                delta.pieces.into_iter().for_each(|piece| self.add(piece))
             }
+            Event::Finished { reason, usage, .. } => self.finish(&reason, &usage),
             _ => {}
         }
-        std::mem::take(&mut self.chunks)
+        take(&mut self.chunks)
     }
 
-    fn keep_alive(&mut self) -> Value {
+    async fn settle(&mut self) {
+        if let Some((stored, input)) = self.keeping.take() {
+            let output = self.response.output.iter().map(|item| json!(item)).collect();
+            stored.keep(self.response.id.clone(), input, output).await;
+        }
+    }
+
+    fn keep_alive(&mut self) -> Chunk {
         self.status_chunk("in_progress")
     }
 
-    fn fail(&mut self, error: &Error) -> Value {
-        let details = json!({"code": error::code(error), "message": error.message});
-        merge(&mut self.response, json!({"status": "failed", "error": details}));
+    fn fail(&mut self, error: &Error) -> impl Serialize {
+        self.response.status = "failed";
+        self.response.error =
+            Some(Failure { code: error::code(error), message: error.message.clone() });
         self.status_chunk("failed")
     }
 
-    fn whole(self) -> Value {
+    fn whole(self) -> impl Serialize {
         self.response
     }
 }

@@ -5,38 +5,65 @@ use std::collections::HashMap;
 
 use serde_json::{Value, json};
 
+use super::wire::Tool;
 use crate::http::body::Body;
 use crate::http::transcript::{Transcript, each, role, text};
 use crate::protocol::{Chat, Error, Role, Thinking};
 
-/// By the name that the model sees: the `type`, `name` and `namespace` of a call to it.
-pub type Kinds = HashMap<String, Value>;
+/// The tools, by the names that the model sees.
+pub type Kinds = HashMap<String, Tool>;
 
-pub fn read_chat(body: &mut Body, tools: &Value, choice: &Value) -> Result<(Chat, Kinds), Error> {
+pub fn read_chat(
+    body: &mut Body,
+    items: &[(Value, String)],
+    verbosity: &Value,
+) -> Result<(Chat, Kinds), Error> {
     let (mut transcript, mut kinds) = (Transcript::default(), Kinds::new());
     if let Some(instructions) = body.take::<String>("instructions")?.filter(|text| !text.is_empty())
     {
         transcript.push(Role::System, &instructions.into(), "instructions")?;
     }
-    match body.value("input") {
-        question @ Value::String(_) => _ = transcript.push(Role::User, &question, "input")?,
-        items => each(&items, "input")?
-            .try_for_each(|(item, field)| read_item(&mut transcript, item, &field))?,
+    read_tools(&mut transcript, &mut kinds, &body.value("tools"), &Value::Null, "tools")?;
+    for (item, field) in items {
+        match item["type"].as_str() {
+            Some("additional_tools" | "tool_search_output") => read_tools(
+                &mut transcript,
+                &mut kinds,
+                &item["tools"],
+                &Value::Null,
+                &format!("{field}.tools"),
+            )?,
+            _ => read_item(&mut transcript, item, field)?,
+        }
     }
-    read_tools(&mut transcript, &mut kinds, tools, &Value::Null, "tools")?;
-    match choice["type"].as_str() {
-        Some("function" | "custom") => transcript
-            .choose_tool(&Value::Null, &full_name(&choice["namespace"], &choice["name"]))?,
-        Some(_) => transcript.choose_tool(&choice["mode"], &Value::Null)?,
-        None => transcript.choose_tool(choice, &Value::Null)?,
-    }
+    transcript.has_one_call = !body.flag("parallel_tool_calls", true)?;
+    read_choice(&mut transcript, &body.value("tool_choice"))?;
+    transcript.set_verbosity(verbosity, "text.verbosity")?;
     let chat = Chat {
-        parallel_calls: body.flag("parallel_tool_calls", true)?,
         thinking: text(&body.value("reasoning")["effort"]).map(Thinking::with_effort),
         variables: body.take("chat_template_kwargs")?.unwrap_or_default(),
         ..transcript.finish("input")?
     };
     Ok((chat, kinds))
+}
+
+fn read_choice(transcript: &mut Transcript, choice: &Value) -> Result<(), Error> {
+    let (field, name) =
+        ("tool_choice", |tool: &Value| full_name(&tool["namespace"], &tool["name"]));
+    match (choice, choice["type"].as_str()) {
+        (Value::Null, _) => Ok(()),
+        (Value::String(kind), _) => transcript.choose_tools(kind, None, field),
+        (_, Some("function" | "custom")) => transcript.require_tool(&name(choice), field),
+        (_, Some("allowed_tools")) => {
+            let names = each(&choice["tools"], field)?.filter_map(|(tool, _)| text(&name(tool)));
+            transcript.choose_tools(
+                choice["mode"].as_str().unwrap_or("auto"),
+                Some(names.collect()),
+                field,
+            )
+        }
+        _ => Err(Error::invalid(field, "names a hosted tool, which nothing here can run")),
+    }
 }
 
 fn read_item(transcript: &mut Transcript, item: &Value, field: &str) -> Result<(), Error> {
@@ -70,8 +97,11 @@ fn read_item(transcript: &mut Transcript, item: &Value, field: &str) -> Result<(
                 .push(Role::Tool, &item["output"], &format!("{field}.output"))?
                 .tool_call_id = text(&item["call_id"]);
         }
-        "item_reference" => {
-            return Err(Error::invalid(field, "items are not stored; send the item itself"));
+        "item_reference" | "compaction" => {
+            return Err(Error::invalid(
+                field,
+                "holds nothing that can be read here; send the items themselves",
+            ));
         }
         // The calls of hosted tools, from an earlier turn with another server.
         _ => {}
@@ -88,9 +118,9 @@ fn read_tools(
 ) -> Result<(), Error> {
     let one_string = json!({"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]});
     for (tool, field) in each(tools, field)? {
-        let (kind, parameters) = match tool["type"].as_str() {
-            Some("function") => ("function_call", &tool["parameters"]),
-            Some("custom") => ("custom_tool_call", &one_string),
+        let (is_custom, parameters) = match tool["type"].as_str() {
+            Some("function") => (false, &tool["parameters"]),
+            Some("custom") => (true, &one_string),
             Some("namespace") => {
                 read_tools(
                     transcript,
@@ -105,17 +135,18 @@ fn read_tools(
             _ => continue,
         };
         let name = full_name(namespace, &tool["name"]);
+        if name.as_str().is_some_and(|name| kinds.contains_key(name)) {
+            continue;
+        }
         // A custom tool may give the grammar of its input, which the model should see.
         let description: Vec<_> = [&tool["description"], &tool["format"]["definition"]]
             .into_iter()
             .filter_map(Value::as_str)
             .collect();
         transcript.add_tool(&name, &description.join("\n").into(), parameters, &field)?;
-        let mut call = json!({"type": kind, "name": tool["name"]});
-        if !namespace.is_null() {
-            call["namespace"] = namespace.clone();
-        }
-        kinds.extend(text(&name).zip(Some(call)));
+        let own =
+            text(&tool["name"]).map(|name| Tool { name, namespace: text(namespace), is_custom });
+        kinds.extend(text(&name).zip(own));
     }
     Ok(())
 }

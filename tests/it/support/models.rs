@@ -54,6 +54,8 @@ pub struct Tiny {
     /// If not empty, the model says these pieces and stops, whatever it is asked.
     pub script: Vec<Vec<u8>>,
     pub markup: Option<ChatFamily>,
+    /// llama.cpp's name for how text is split before it is tokenised.
+    pub splitter: &'static str,
     /// Leaves the weights as a hole in the file, for a large model that is only planned.
     pub is_hollow: bool,
     pub window: usize,
@@ -82,6 +84,7 @@ impl Tiny {
             context: 65_536,
             script: Vec::new(),
             markup: None,
+            splitter: "smollm",
             is_hollow: false,
             window: 128,
             has_long_rope: false,
@@ -232,7 +235,7 @@ impl Tiny {
             .into_iter()
             .chain(fields)
             .chain(extra)
-            .chain(vocab::metadata(&self.script, self.markup.as_ref()))
+            .chain(vocab::metadata(&self.script, self.markup.as_ref(), self.splitter))
             .collect()
     }
 

@@ -100,7 +100,9 @@ impl ChatFamily {
         let (start, end) = self.thinking.as_ref()?;
         let is_open =
             prompt(&self.serve_random().0, request).trim_end().ends_with(start.trim_end());
-        Some([if is_open { "" } else { start }, text, end].concat())
+        // A lone line break would be the token that ends the prompt, and so begin the script there.
+        let gap = if end.ends_with(">\n") { "\n" } else { "" };
+        Some([if is_open { "" } else { start }, text, end, gap].concat())
     }
 
     /// What stands before the text of an answer.

@@ -50,7 +50,11 @@ pub fn script_tokens(script: &[Vec<u8>], family: Option<&ChatFamily>) -> Vec<usi
         .collect()
 }
 
-pub fn metadata(script: &[Vec<u8>], family: Option<&ChatFamily>) -> Vec<(String, Value)> {
+pub fn metadata(
+    script: &[Vec<u8>],
+    family: Option<&ChatFamily>,
+    splitter: &str,
+) -> Vec<(String, Value)> {
     let names = names_with(script, family);
     let plain =
         ChatFamily { bos: CONTROLS[1].into(), eos: CONTROLS[END].into(), ..ChatFamily::default() };
@@ -66,7 +70,7 @@ pub fn metadata(script: &[Vec<u8>], family: Option<&ChatFamily>) -> Vec<(String,
     let ends = ends.into_iter().filter_map(|(key, name)| Some((key, id(name.as_ref()?))));
     let fields = [
         ("ggml.model", Value::Text("gpt2".into())),
-        ("ggml.pre", Value::Text("smollm".into())),
+        ("ggml.pre", Value::Text(splitter.into())),
         ("ggml.token_type", Value::List((0..names.len()).map(kind).collect())),
         ("ggml.tokens", Value::List(names.iter().cloned().map(Value::Text).collect())),
         ("ggml.merges", Value::List(vec![Value::Text(MERGE.into())])),
