@@ -224,6 +224,13 @@ impl Index {
             .optional()
     }
 
+    /// Whether it has this value, and fewer than `bytes` of notes have been written since.
+    pub fn has_recent_note(&self, key: Key, value: &[u8], bytes: u64) -> Result<bool> {
+        let recent = "SELECT 1 FROM notes
+            WHERE key = ?1 AND value = ?2 AND written_to > (SELECT max(written_to) FROM notes) - ?3";
+        self.0.prepare_cached(recent)?.exists(params![key, value, bytes as i64])
+    }
+
     /// A note's id counts the bytes of all notes so far, so the oldest can be dropped without a scan.
     pub fn insert_note(&self, key: Key, value: &[u8], kept_bytes: u64) -> Result<()> {
         let insert = "INSERT OR REPLACE INTO notes

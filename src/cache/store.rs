@@ -92,6 +92,13 @@ impl Store {
     /// Returns whether there was room.
     pub fn put_notes(&self, notes: &[(Key, Vec<u8>)]) -> Result<bool> {
         let (_lock, share) = (self.lock()?, (self.cap / 64).min(32 << 20));
+        // A note that is kept already is written again only once it is half-way out.
+        let index = self.index(false)?;
+        let is_due = |(key, value): &&(Key, Vec<u8>)| {
+            !index.has_recent_note(*key, value, share / 2).unwrap_or(false)
+        };
+        let notes: Vec<_> = notes.iter().filter(is_due).collect();
+        drop(index);
         let bytes = notes.iter().map(|(_, value)| value.len() as u64).sum();
         let has_room = bytes <= share && self.make_room(bytes, None)?;
         if has_room {

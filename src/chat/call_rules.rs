@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use tracing::warn;
 
 use super::input::Input;
-use super::schema::{arguments, with_parameters};
+use super::schema::{arguments, bare_strings, with_parameters};
 use crate::llama::{Derived, Grammar, Model, Template};
 use crate::protocol::ToolChoice;
 
@@ -56,6 +56,7 @@ impl CallSource<'_> {
         let mut parser: Value = serde_json::from_str(&derived.parser)?;
         if let Some(nodes) = parser["parsers"].as_array_mut() {
             arguments::read_free(nodes);
+            bare_strings::hold(&mut derived.grammar, &tools, nodes);
             drop_doubled_marker(&mut derived.grammar, nodes);
         }
         derived.parser = parser.to_string();

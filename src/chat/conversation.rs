@@ -79,21 +79,23 @@ impl Conversations {
             .unzip();
         let mut variables = repair::thinking_variables(chat, &self.probe);
         variables.values_mut().for_each(|value| *value = markup.hide_in_json(value));
-        let ending = if chat.continues { Ending::Continued } else { Ending::Opening };
+        let ending = match (chat.continues, chat.omits_opening) {
+            (true, _) => Ending::Continued,
+            (false, true) => Ending::Nothing,
+            (false, false) => Ending::Opening,
+        };
         let parallel_calls = chat.parallel_calls;
         let settings =
             Input { tools: &shown, variables, time, ending, parallel_calls, ..Input::default() };
 
         let seam = new_marker();
-        let history =
-            self.repair(self.after_earlier(chat, &seam), &recall.written_ids(), &settings);
+        let history = self.repair(
+            self.after_earlier(chat, &seam, &settings),
+            &recall.written_ids(),
+            &settings,
+        );
         let wanted = Wanted::of(chat, constraint, held);
-        let (mut text, mut opening, format) = self.render(history, &settings, &wanted)?;
-        if chat.omits_opening && !chat.continues {
-            text.truncate(
-                text.strip_suffix(&std::mem::take(&mut opening)).map_or(text.len(), str::len),
-            );
-        }
+        let (text, opening, format) = self.render(history, &settings, &wanted)?;
         let tokens = match text.split_once(&seam) {
             Some((_, new)) => [&chat.earlier[..], &self.lexicon.encode(new)].concat(),
             None => recall.reuse_sampled(self.tokenize(&text), &vocab),
@@ -110,11 +112,12 @@ impl Conversations {
 
     /// The chat's messages. Turns that it has only as tokens are stood in for by a reply that is
     /// `seam`, so that what the template writes after that continues them.
-    fn after_earlier(&self, chat: &Chat, seam: &str) -> Vec<Message> {
+    fn after_earlier(&self, chat: &Chat, seam: &str, settings: &Input) -> Vec<Message> {
         if chat.earlier.is_empty() {
             return chat.messages.clone();
         }
-        let earlier = self.lexicon.model.vocab().decode(&chat.earlier);
+        let shared = self.system_end(chat, &chat.earlier, settings.clone()).unwrap_or(0);
+        let earlier = self.lexicon.model.vocab().decode(&chat.earlier[..shared]);
         let is_new = |message: &&Message| {
             message.role != Role::System || !earlier.contains(message.content.trim())
         };
@@ -129,8 +132,7 @@ impl Conversations {
         settings: &Input,
     ) -> History {
         let (probe, markup, tools) = (&self.probe, &self.lexicon.markup, settings.tools);
-        let continues = settings.ending == Ending::Continued;
-        Repair { probe, markup, tools, written_ids, continues }.of(messages)
+        Repair { probe, markup, tools, written_ids, ending: settings.ending }.of(messages)
     }
 
     /// The prompt, its end that opens the reply, and that reply's format. The template runs over the
@@ -148,13 +150,15 @@ impl Conversations {
             None => whole.clone(),
         };
         let mut text = self.template.render(&input).map_err(refused)?;
-        let (opening, format) = self
+        let (mut opening, format) = self
             .format(Input { messages: &last_round(whole.messages), ..whole.clone() }, wanted)
             .ok()
-            .filter(|(opening, _)| whole.ending == Ending::Continued || text.ends_with(opening))
+            .filter(|(opening, _)| whole.ending != Ending::Opening || text.ends_with(opening))
             .map_or_else(|| self.format(whole.clone(), wanted), Ok)?;
-        if whole.ending == Ending::Continued {
-            text += &opening;
+        match whole.ending {
+            Ending::Opening => {}
+            Ending::Continued => text += &opening,
+            Ending::Nothing => opening.clear(),
         }
         Ok((history.splices.add_to(&text), opening, format))
     }

@@ -10,7 +10,7 @@ use aho_corasick::{AhoCorasick, MatchKind};
 use serde_json::Value;
 
 use crate::llama::{SpecialToken, Vocab};
-use crate::protocol::{Message, Token};
+use crate::protocol::{Message, Role, Token};
 
 const INDEX_DIGITS: usize = 7;
 const LONGEST_TAG: usize = 32;
@@ -38,7 +38,7 @@ pub struct Markup {
     token_finder: AhoCorasick,
     /// For the tokens that the tokeniser would find even in plain text.
     user_defined_finder: AhoCorasick,
-    /// The tokens' spellings, and the tags that the template may look for in a message.
+    /// The tokens' spellings, and the tags and switches that the template may look for in a message.
     spellings: Vec<String>,
     spelling_finder: AhoCorasick,
     /// Opens each placeholder. Random, so that no message holds it; digits, so that no template
@@ -51,7 +51,8 @@ impl Markup {
         tokens.retain(|token| !token.is_user_defined || is_tag(&token.text));
         let texts = || tokens.iter().map(|token| token.text.as_str());
         let user_defined = tokens.iter().filter(|token| token.is_user_defined);
-        let spellings: BTreeSet<_> = texts().chain(tags_in(template)).collect();
+        let spellings: BTreeSet<_> =
+            texts().chain(tags_in(template)).chain(switches_in(template)).collect();
         Self {
             token_finder: finder(texts()),
             user_defined_finder: finder(user_defined.map(|token| token.text.as_str())),
@@ -63,9 +64,10 @@ impl Markup {
     }
 
     pub fn hide_in_message(&self, message: &mut Message) {
-        let Message { content, reasoning, name, tool_call_id, tool_calls, role: _ } = message;
+        let Message { content, reasoning, name, tool_call_id, tool_calls, role } = message;
         let optional = [reasoning, name, tool_call_id].into_iter().flatten();
-        optional.chain([content]).for_each(|text| *text = self.hide_in(text));
+        optional.for_each(|text| *text = self.hide_in(text));
+        *content = self.hide(content, *role == Role::System);
         for call in tool_calls {
             // Parsed, so that a spelling that is written with JSON escapes is hidden too.
             call.arguments = self.hide_in_json(&call.object()).to_string();
@@ -122,8 +124,23 @@ impl Markup {
     }
 
     fn hide_in(&self, text: &str) -> String {
+        self.hide(text, false)
+    }
+
+    /// A template deletes a switch, so one is left only where no markup can form across the gap.
+    fn hide(&self, text: &str, may_switch: bool) -> String {
         let mut hidden = String::with_capacity(text.len());
-        self.spelling_finder.replace_all_with(text, &mut hidden, |found, _, hidden| {
+        self.spelling_finder.replace_all_with(text, &mut hidden, |found, spelling, hidden| {
+            let ends_word =
+                !text[found.end()..].starts_with(|c: char| !c.is_whitespace() && c != '.');
+            if may_switch
+                && ends_word
+                && spelling.starts_with('/')
+                && !self.token_finder.is_match(spelling)
+            {
+                *hidden += spelling;
+                return true;
+            }
             *hidden += &format!("{}{:0INDEX_DIGITS$}", self.marker, found.pattern().as_usize());
             true
         });
@@ -162,6 +179,13 @@ fn tags_in(template: &str) -> impl Iterator<Item = &str> {
         let end = start + 1 + template[start + 1..].find(is_past_name)?;
         template.get(start..=end).filter(|tag| tag.len() <= LONGEST_TAG && is_tag(tag))
     })
+}
+
+/// Such as SmolLM3's `/no_think`, with which a system prompt chooses how the model thinks.
+fn switches_in(template: &str) -> impl Iterator<Item = &str> {
+    let is_word =
+        |word: &str| word.len() > 1 && word.bytes().all(|c| c.is_ascii_lowercase() || c == b'_');
+    template.split(['"', '\'']).filter(move |quoted| quoted.strip_prefix('/').is_some_and(is_word))
 }
 
 fn finder<'a>(spellings: impl Iterator<Item = &'a str>) -> AhoCorasick {

@@ -97,7 +97,7 @@ impl Syntax {
     fn new(lexicon: &Arc<Lexicon>, grammar: TopLevelGrammar) -> Result<Self> {
         let mut matcher = Matcher::new(lexicon.factory().create_parser(grammar));
         // Some faults show only in use, and here they can still be refused.
-        matcher.compute_mask_or_eos().map_err(first_line)?;
+        matcher.compute_mask_or_eos().map_err(briefly)?;
         Ok(Self { matcher, lexicon: Arc::clone(lexicon), expected: VecDeque::new(), json: None })
     }
 
@@ -111,7 +111,7 @@ impl Syntax {
 
     /// Copies the logits of the tokens that may come next into `masked`.
     pub fn unmask(&mut self, logits: &[f32], masked: &mut [f32]) -> Result<()> {
-        let allowed = self.matcher.compute_mask_or_eos().map_err(first_line)?;
+        let allowed = self.matcher.compute_mask_or_eos().map_err(briefly)?;
         allowed.iter_set_entries(|token| masked[token] = logits[token]);
         Ok(())
     }
@@ -121,7 +121,7 @@ impl Syntax {
             self.expected.clear();
         }
         self.json = self.json.map(|place| place.after(spelling));
-        self.matcher.consume_token(token as u32).map_err(first_line)
+        self.matcher.consume_token(token as u32).map_err(briefly)
     }
 
     /// The text that must come next, in the tokens that the tokeniser would make of it.
@@ -185,7 +185,8 @@ impl JsonPlace {
     }
 }
 
-/// The other lines quote the grammar.
-fn first_line(error: anyhow::Error) -> anyhow::Error {
-    anyhow!("{:.300}", error.to_string().lines().next().unwrap_or_default())
+/// On one line, and with the keyword, which llguidance leaves out for a regular expression.
+fn briefly(error: anyhow::Error) -> anyhow::Error {
+    let words = error.to_string().replace("regex parse error", "a pattern cannot be followed");
+    anyhow!("{:.300}", words.split_whitespace().collect::<Vec<_>>().join(" "))
 }

@@ -6,7 +6,7 @@ use super::body::Body;
 use crate::protocol::{Constraint, Error, Rules};
 
 const LARGEST_GRAMMAR: usize = 256 << 10;
-const DEEPEST_GRAMMAR: usize = 64;
+pub const DEEPEST: usize = 64;
 
 /// llama-server's fields and vLLM's, which every dialect takes, or else `own`, the dialect's.
 pub fn read(body: &mut Body, own: Option<Constraint>) -> Result<Option<Constraint>, Error> {
@@ -93,12 +93,6 @@ pub fn output_format(format: &Value, field: &str) -> Result<Option<Constraint>, 
 }
 
 pub fn schema(schema: Value, field: &str) -> Result<Constraint, Error> {
-    fn depth(value: &Value) -> usize {
-        let items = value.as_array().into_iter().flatten();
-        let inner =
-            items.chain(value.as_object().into_iter().flat_map(Map::values)).map(depth).max();
-        inner.map_or(0, |inner| inner + 1)
-    }
     if !schema.is_object() {
         return Err(Error::invalid(field, "a schema must be a JSON object"));
     }
@@ -132,10 +126,16 @@ fn check_size(field: &str, bytes: usize, depth: usize) -> Result<(), Error> {
         () if bytes > LARGEST_GRAMMAR => {
             format!("is larger than the limit of {} KiB", LARGEST_GRAMMAR >> 10)
         }
-        () if depth > DEEPEST_GRAMMAR => {
-            format!("is nested deeper than the limit of {DEEPEST_GRAMMAR}")
+        () if depth > DEEPEST => {
+            format!("is nested deeper than the limit of {DEEPEST}")
         }
         () => return Ok(()),
     };
     Err(Error::invalid(field, limit))
+}
+
+pub fn depth(value: &Value) -> usize {
+    let items = value.as_array().into_iter().flatten();
+    let inner = items.chain(value.as_object().into_iter().flat_map(Map::values)).map(depth).max();
+    inner.map_or(0, |inner| inner + 1)
 }

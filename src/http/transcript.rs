@@ -1,8 +1,9 @@
 //! Gathers a chat's messages and tools from any dialect.
 
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 use tracing::warn;
 
+use super::body::Body;
 use super::constraint;
 use crate::protocol::{Chat, Error, Message, Role, ToolCall, ToolChoice};
 
@@ -18,6 +19,21 @@ const ATTACHMENTS: [&str; 8] = [
     "document",
     "video_url",
 ];
+
+/// The fields in which attachments hold their data.
+const PAYLOADS: [&str; 9] = [
+    "source",
+    "data",
+    "image_url",
+    "video_url",
+    "input_audio",
+    "file",
+    "file_id",
+    "file_data",
+    "file_url",
+];
+const PART_FIELDS: [&str; 7] =
+    ["type", "text", "tool_name", "annotations", "citations", "cache_control", "logprobs"];
 
 #[derive(Default)]
 pub struct Transcript {
@@ -41,8 +57,12 @@ impl Transcript {
         let text = match content {
             Value::Null => String::new(),
             Value::String(text) => text.clone(),
-            Value::Array(parts) if role != Role::Tool || parts.iter().all(is_part) => {
-                let read = |(at, part)| self.read_part(part, &format!("{field}[{at}]"));
+            Value::Array(parts) if role != Role::Tool || !is_data(parts) => {
+                let read = |(at, part): (usize, &Value)| match role == Role::Tool && !is_part(part)
+                {
+                    true => Ok(part.to_string()),
+                    false => self.read_part(part, &format!("{field}[{at}]")).map(String::from),
+                };
                 parts.iter().enumerate().map(read).collect::<Result<Vec<_>, _>>()?.join("\n")
             }
             data if role == Role::Tool => data.to_string(),
@@ -192,7 +212,7 @@ impl Transcript {
         if let Some(text) = text_of_part(part) {
             return Ok(text);
         }
-        if !is_part(part) {
+        if !ATTACHMENTS.iter().any(|kind| part["type"] == *kind) {
             return Err(Error::invalid(
                 field,
                 format!("has the type {:.40} and no text", part["type"].to_string()),
@@ -204,15 +224,22 @@ impl Transcript {
 }
 
 fn text_of_part(part: &Value) -> Option<&str> {
-    let typed = [&part["text"], &part["refusal"], &part["tool_name"]];
+    let texts = [part, &part["text"], &part["refusal"], &part["tool_name"]];
     let document = (part["source"]["type"] == "text").then(|| &part["source"]["data"]);
-    let is_bare = part.as_object().is_some_and(|fields| fields.len() == 1);
-    let typed = typed.into_iter().chain(document).filter(|_| is_bare || part["type"].is_string());
-    [part].into_iter().chain(typed).find_map(Value::as_str)
+    texts.into_iter().chain(document).find_map(Value::as_str)
 }
 
-fn is_part(part: &Value) -> bool {
-    text_of_part(part).is_some() || ATTACHMENTS.iter().any(|kind| part["type"] == *kind)
+fn is_data(list: &[Value]) -> bool {
+    !list.is_empty() && !list.iter().any(is_part)
+}
+
+/// A tool's own data may have a `type` and a `text` too, but then with other fields or values.
+fn is_part(item: &Value) -> bool {
+    let is_known = |field: &String| PART_FIELDS.contains(&field.as_str());
+    let is_attachment = ATTACHMENTS.iter().any(|kind| item["type"] == *kind);
+    let has_payload = PAYLOADS.iter().any(|field| item.get(field).is_some());
+    let is_bare = item.as_object().is_none_or(|fields| fields.keys().all(is_known));
+    (is_attachment && has_payload) || (is_bare && text_of_part(item).is_some())
 }
 
 /// The items of a list that may be absent, each with its field's name.
@@ -234,4 +261,18 @@ pub fn role(message: &Value, field: &str) -> Result<Role, Error> {
 
 pub fn text(value: &Value) -> Option<String> {
     value.as_str().map(String::from)
+}
+
+/// What a request passes to the template itself.
+pub fn template_variables(body: &mut Body) -> Result<Map<String, Value>, Error> {
+    let is_too_deep = |field: &&str| constraint::depth(body.peek(field)) > constraint::DEEPEST;
+    if let Some(field) = ["chat_template_kwargs", "documents"].into_iter().find(is_too_deep) {
+        return Err(Error::invalid(
+            field,
+            format!("is nested deeper than the limit of {}", constraint::DEEPEST),
+        ));
+    }
+    let mut variables: Map<_, _> = body.take("chat_template_kwargs")?.unwrap_or_default();
+    variables.extend(body.take("documents")?.map(|documents| ("documents".into(), documents)));
+    Ok(variables)
 }

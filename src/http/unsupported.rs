@@ -7,7 +7,7 @@ use super::body::Body;
 use crate::protocol::Error;
 
 /// Each with the values, as JSON, that are let through besides null and an empty one.
-const FIELDS: [(&str, &[&str]); 31] = [
+const FIELDS: &[(&str, &[&str])] = &[
     // OpenAI's
     ("audio", &[]),
     ("background", &["false"]),
@@ -25,6 +25,7 @@ const FIELDS: [(&str, &[&str]); 31] = [
     ("lora", &[]),
     ("min_keep", &["0", "1"]),
     ("mirostat", &["0"]),
+    ("mirostat_mode", &["0"]),
     ("post_sampling_probs", &["false"]),
     ("reasoning_format", &[r#""auto""#, r#""deepseek""#]),
     ("template", &[]),

@@ -10,22 +10,25 @@ import ts from "typescript";
 
 const url = process.argv[2];
 const model = "any";
-const question = "How warm is it in Oslo?";
+const question = "How warm is it in two days?";
 const messages = [{ role: /** @type {const} */ ("user"), content: question }];
-const city = {
+const days = {
   type: /** @type {const} */ ("object"),
-  properties: { city: { enum: ["Oslo"] } },
-  required: ["city"],
+  properties: { days: { const: 2 } },
+  required: ["days"],
 };
+
+const patience = { maxRetries: 0, timeout: 120_000 };
 
 const checks = [
   'import type Anthropic from "@anthropic-ai/sdk";',
   'import type * as Ollama from "ollama";',
   'import type OpenAI from "openai";',
-  // Through a type parameter, a value may have fields beyond those of its type.
-  "declare function is<T>(): <const V extends T>(value: V) => void;",
+  // Once it has passed through a function, a literal may have fields beyond those of its type.
+  "type Mutable<V> = { -readonly [K in keyof V]: Mutable<V[K]> };",
+  "declare function sent<const V>(value: V): Mutable<V>;",
   // Ollama's types promise dates where its server sends strings.
-  "type Sent<T> = { [K in keyof T]: T[K] extends Date ? string : T[K] };",
+  "type Undated<T> = { [K in keyof T]: T[K] extends Date ? string : T[K] };",
 ];
 
 /**
@@ -34,7 +37,9 @@ const checks = [
  * @param {T} value
  */
 function typed(type, value) {
-  checks.push(`is<${type}>()(${JSON.stringify(value)});`);
+  // TypeScript refuses an object that has nothing but a field of ours.
+  const json = JSON.stringify(value, (key, part) => (key === "reasoning_content" ? undefined : part));
+  checks.push(`{ const reply = sent(${json}); reply satisfies ${type}; }`);
   return value;
 }
 
@@ -47,9 +52,9 @@ async function typedStream(type, stream) {
 }
 
 async function chatCompletions() {
-  const client = new OpenAI({ baseURL: `${url}/v1`, apiKey: "unused", maxRetries: 0 });
+  const client = new OpenAI({ baseURL: `${url}/v1`, apiKey: "unused", ...patience });
   /** @type {OpenAI.ChatCompletionTool[]} */
-  const tools = [{ type: "function", function: { name: "weather", parameters: city } }];
+  const tools = [{ type: "function", function: { name: "weather", parameters: days } }];
   const call = /** @type {const} */ ({
     tool_choice: "required",
     parallel_tool_calls: false,
@@ -71,9 +76,9 @@ async function chatCompletions() {
 }
 
 async function responses() {
-  const client = new OpenAI({ baseURL: `${url}/v1`, apiKey: "unused", maxRetries: 0 });
+  const client = new OpenAI({ baseURL: `${url}/v1`, apiKey: "unused", ...patience });
   /** @type {OpenAI.Responses.Tool[]} */
-  const tools = [{ type: "function", name: "weather", parameters: city, strict: true }];
+  const tools = [{ type: "function", name: "weather", parameters: days, strict: true }];
   const reasoning = /** @type {const} */ ({ effort: "none" });
   /** @type {[string, Omit<OpenAI.Responses.ResponseCreateParams, "stream">][]} */
   const cases = [
@@ -95,11 +100,11 @@ async function responses() {
 }
 
 async function anthropic() {
-  const client = new Anthropic({ baseURL: url, apiKey: "unused", maxRetries: 0 });
+  const client = new Anthropic({ baseURL: url, apiKey: "unused", ...patience });
   /** @type {[string[], Partial<Anthropic.MessageCreateParamsNonStreaming>][]} */
   const cases = [
     [["thinking", "text"], { thinking: { type: "enabled", budget_tokens: 4 }, max_tokens: 12 }],
-    [["tool_use"], { tools: [{ name: "weather", input_schema: city }], tool_choice: { type: "tool", name: "weather" } }],
+    [["tool_use"], { tools: [{ name: "weather", input_schema: days }], tool_choice: { type: "tool", name: "weather" } }],
   ];
   for (const [kinds, more] of cases) {
     const request = { model, messages, max_tokens: 200, temperature: 0, ignore_eos: true, ...more };
@@ -113,11 +118,11 @@ async function anthropic() {
 async function ollama() {
   const client = new Ollama({ host: url });
   const brief = { model, logprobs: true, options: { num_predict: 4 } };
-  typed("Sent<Ollama.ChatResponse>", await client.chat({ ...brief, messages }));
-  typed("Sent<Ollama.GenerateResponse>", await client.generate({ ...brief, prompt: question }));
+  typed("Undated<Ollama.ChatResponse>", await client.chat({ ...brief, messages }));
+  typed("Undated<Ollama.GenerateResponse>", await client.generate({ ...brief, prompt: question }));
   typed("Ollama.EmbedResponse", await client.embed({ model, input: question }));
   typed("Ollama.EmbeddingsResponse", await client.embeddings({ model, prompt: question }));
-  typed("Sent<Ollama.ModelResponse>", (await client.ps()).models[0]);
+  typed("Undated<Ollama.ModelResponse>", (await client.ps()).models[0]);
   typed("Ollama.ModelDetails", (await client.show({ model })).details);
 }
 

@@ -30,6 +30,7 @@ fn a_field_that_would_change_the_answer_is_refused_unless_it_asks_for_nothing() 
         ("echo", json!(true), json!(false)),
         ("samplers", json!(["temperature", "top_k"]), json!(["top_k", "top_p", "infill"])),
         ("verbosity", json!("terse"), json!("medium")),
+        ("documents", (0..125).fold(json!(1), |inner, _| json!([inner])), json!([])),
         ("keep_alive", json!("soon"), json!("5m")),
     ] {
         assert_eq!(
@@ -210,8 +211,8 @@ fn stored_responses_stay_within_the_caches_cap() {
     let home = Home::with(&Tiny::thin());
     let server = home.serve("--cache-size 1MB");
     let create = |seed| {
-        let request =
-            json!({"input": letters(seed, 1500), "max_output_tokens": 1, "cache_prompt": false});
+        let input = [say("system", "the same"), say("user", &letters(seed, 1500))];
+        let request = json!({"input": input, "max_output_tokens": 1, "cache_prompt": false});
         server.post("/v1/responses", &request)["id"].clone()
     };
     let ids: Vec<_> = (0..16).map(create).collect();
@@ -289,7 +290,7 @@ fn ollama_describes_a_model_without_loading_it_and_keeps_one_for_as_long_as_aske
         (&json!(vocab::TEMPLATE), &json!(512))
     );
     assert_eq!(loaded(), 0);
-    assert_eq!(server.get("/api/tags")["models"][0]["details"]["quantization_level"], "F32");
+    assert_eq!(server.get("/api/tags")["models"][0]["details"]["quantization_level"], "F16");
     assert_eq!(server.get("/api/version")["version"], "0.13.4");
 }
 

@@ -150,14 +150,20 @@ fn a_model_may_think_before_it_keeps_to_a_schema() {
 }
 
 #[test]
-fn a_pattern_in_a_tools_schema_is_enforced() {
-    let (server, _home) = own_family("qwen-style").serve_random();
-    let parameters =
-        json!({"required": ["month"], "properties": {"month": {"pattern": r"^\d{4}-\d{2}$"}}});
-    let tools = json!({"tools": [templates::tide_with(parameters)], "tool_choice": "required", "parallel_tool_calls": false});
-    let no_space: Value =
-        b" \n\t".iter().map(|&byte| (vocab::token(byte).to_string(), -20)).collect();
-    let reply =
-        server.post(CHAT, &with(templates::ask_tide(tools), json!({"logit_bias": no_space})));
-    assert!(is_month(tools::calls(&reply)[0].1["month"].as_str().unwrap()), "{reply}");
+fn a_pattern_or_an_enum_in_a_tools_schema_is_enforced() {
+    for name in ["qwen-style", "coder-style", "glm-style"] {
+        let (server, _home) = own_family(name).serve_random();
+        let properties = json!({"month": {"type": "string", "pattern": r"^\d{4}-\d{2}$"}, "tag": {"enum": ["<think>"]}});
+        let tool =
+            templates::tide_with(json!({"required": ["month", "tag"], "properties": properties}));
+        let no_space: Value =
+            b" \n\t".iter().map(|&byte| (vocab::token(byte).to_string(), -20)).collect();
+        let more = json!({"tools": [tool], "tool_choice": "required", "parallel_tool_calls": false, "logit_bias": no_space});
+        let reply = server.post(CHAT, &templates::ask_tide(more));
+        let arguments = &tools::calls(&reply)[0].1;
+        assert!(
+            is_month(arguments["month"].as_str().unwrap()) && arguments["tag"] == "<think>",
+            "{reply}"
+        );
+    }
 }

@@ -172,15 +172,10 @@ fn a_grammar_that_is_broken_too_large_or_too_deep_is_refused() {
 }
 
 #[test]
-fn with_tools_and_a_schema_the_reply_is_a_call_or_keeps_to_the_schema() {
-    let schema = json!({"response_format": {"type": "json_schema", "schema": {"enum": ["yes"]}}, "max_tokens": 200});
-    let reply = |text: &str| {
-        let home = home(&Tiny::reciting(text), vocab::TEMPLATE);
-        let opening = json!({"logit_bias": {vocab::token(text.as_bytes()[0]).to_string(): 100}, "presence_penalty": 2});
-        serve(&home).post(CHAT, &with_tools(with(schema.clone(), opening)))
-    };
-    assert_eq!(content(&reply("Certainly!")).trim(), "\"yes\"");
-    assert!(content(&reply("<x")).starts_with('<'));
+fn with_tools_and_a_schema_a_reply_that_begins_as_neither_is_corrected() {
+    let schema = json!({"response_format": {"type": "json_schema", "schema": {"enum": ["yes"]}}});
+    let home = home(&Tiny::reciting("Certainly!"), vocab::TEMPLATE);
+    assert_eq!(content(&serve(&home).post(CHAT, &with_tools(schema))), "\"yes\"");
 }
 
 #[test]

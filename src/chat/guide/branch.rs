@@ -45,8 +45,7 @@ impl Branch {
         }
         match &mut self.body {
             Body::Thinking | Body::FreeAnswer => true,
-            // Their grammars allow no call at all.
-            Body::Calls(_) if self.said == 0 && vocab.is_end(token) => false,
+            Body::Calls(_) if self.said == 0 && begins_nothing(token, vocab) => false,
             Body::Calls(grammar) | Body::Gbnf(grammar) => grammar.allows(token),
             Body::Syntax(syntax, _) if vocab.is_end(token) => syntax.may_end(),
             Body::Syntax(syntax, _) => syntax.allows(token),
@@ -60,30 +59,26 @@ impl Branch {
         masked: &mut [f32],
         vocab: &Vocab,
     ) -> Result<(), Error> {
-        let candidates = match &mut self.body {
+        let mut unmask = |token: Token| masked[token as usize] = logits[token as usize];
+        let (must_begin, tokens) = (self.said == 0, 0..logits.len() as Token);
+        match &mut self.body {
             _ if !self.lead.is_empty() => {
                 let lead = String::from_utf8_lossy(&self.lead);
                 let ways = [vocab.encode(&lead, false), vocab.encode_inside(&lead)];
-                ways.iter().filter_map(|tokens| tokens.first().copied()).collect()
+                let firsts = ways.iter().filter_map(|tokens| tokens.first().copied());
+                firsts.filter(|&token| self.allows(token, vocab)).for_each(unmask)
             }
-            Body::Thinking | Body::FreeAnswer => (0..logits.len() as Token).collect(),
-            Body::Calls(grammar) | Body::Gbnf(grammar) => {
-                let allowed =
-                    (0..).zip(grammar.mask(logits)).filter(|(_, logit)| logit.is_finite());
-                allowed.map(|(token, _)| token).collect()
+            Body::Thinking | Body::FreeAnswer => tokens.for_each(unmask),
+            Body::Gbnf(grammar) => allowed_by(grammar, logits).for_each(unmask),
+            Body::Calls(grammar) => {
+                for token in allowed_by(grammar, logits) {
+                    if !(must_begin && begins_nothing(token, vocab)) {
+                        unmask(token);
+                    }
+                }
             }
             Body::Syntax(syntax, field) => {
-                syntax.unmask(logits, masked).map_err(|reason| too_costly(field, &reason))?;
-                Vec::new()
-            }
-        };
-        for token in candidates {
-            let is_certain = self.lead.is_empty() && self.said > 0;
-            if is_certain
-                || (self.lead.is_empty() && !vocab.is_end(token))
-                || self.allows(token, vocab)
-            {
-                masked[token as usize] = logits[token as usize];
+                syntax.unmask(logits, masked).map_err(|reason| too_costly(field, &reason))?
             }
         }
         Ok(())
@@ -112,6 +107,15 @@ impl Branch {
             _ => &[],
         }
     }
+}
+
+/// llama.cpp's grammars for calls also allow no call at all, or endless space before one.
+fn begins_nothing(token: Token, vocab: &Vocab) -> bool {
+    vocab.is_end(token) || vocab.spelling(token).trim_ascii().is_empty()
+}
+
+fn allowed_by(grammar: &Grammar, logits: &[f32]) -> impl Iterator<Item = Token> {
+    (0..).zip(grammar.mask(logits)).filter_map(|(token, logit)| logit.is_finite().then_some(token))
 }
 
 fn too_costly(field: &str, reason: &anyhow::Error) -> Error {

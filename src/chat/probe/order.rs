@@ -97,9 +97,10 @@ impl Order {
 fn accepts(template: &Template, before: Option<Turn>, turn: Turn) -> bool {
     let ending = [before.map_or(&[][..], Turn::way_in), &[turn]].concat();
     let going_on = [&ending[..], turn.way_on()].concat();
+    let needs_tools = Sample::of(&[Turn::User]).without_tools().render(template).is_none();
     let is_shown = |turns: &[Turn]| {
-        let samples = [Sample::of(turns), Sample::of(turns).without_tools()];
-        samples.iter().all(|sample| sample.places(template, turns.len()).is_some())
+        let shows = |sample: Sample| sample.places(template, turns.len()).is_some();
+        shows(Sample::of(turns)) && (needs_tools || shows(Sample::of(turns).without_tools()))
     };
     // Llama 3 takes whatever comes first for the user's.
     let is_mistaken = || {

@@ -18,17 +18,12 @@ pub fn paired(messages: Vec<Message>, written: &WrittenIds, support: &ToolSuppor
     let (mut paired, mut used_ids) = (Vec::with_capacity(messages.len()), HashSet::new());
     let mut messages = messages.into_iter().enumerate().peekable();
     while let Some((at, mut message)) = messages.next() {
-        let mut results = vec![None; message.tool_calls.len()];
-        let mut others = Vec::new();
-        let is_in_round = |(_, next): &(_, Message)| matches!(next.role, Role::Tool | Role::System);
-        while let Some((_, next)) =
-            messages.next_if(|next| !results.is_empty() && is_in_round(next))
-        {
-            match call_answered_by(&next, &message.tool_calls, &results) {
-                Some(call) => results[call] = Some(next),
-                None => others.push(next),
-            }
-        }
+        let has_calls = !message.tool_calls.is_empty();
+        let is_in_round =
+            |(_, next): &(_, Message)| has_calls && matches!(next.role, Role::Tool | Role::System);
+        let mut others: Vec<_> =
+            std::iter::from_fn(|| messages.next_if(is_in_round)).map(|(_, next)| next).collect();
+        let results = take_results(&message.tool_calls, &mut others);
         for (index, call) in message.tool_calls.iter_mut().enumerate() {
             let own = written.get(&at).and_then(|ids| ids.get(index)).filter(|id| !id.is_empty());
             // Some clients give every call the same id.
@@ -49,16 +44,28 @@ pub fn result_of(call: &ToolCall, result: Message) -> Message {
     Message { name: Some(call.name.clone()), tool_call_id: Some(call.id.clone()), ..result }
 }
 
-/// By its id; or else, as Ollama's clients send none, the first of its name that has no result yet.
-fn call_answered_by(
-    result: &Message,
-    calls: &[ToolCall],
-    so_far: &[Option<Message>],
-) -> Option<usize> {
-    let open = || (0..calls.len()).filter(|&at| so_far[at].is_none() && result.role == Role::Tool);
-    let by_id = open().find(|&at| Some(&calls[at].id) == result.tool_call_id.as_ref());
-    let by_name = || open().find(|&at| Some(&calls[at].name) == result.name.as_ref());
-    by_id.or_else(by_name).or_else(|| open().next())
+/// Each call's result: by its id or else, as Ollama's clients send none, by its name or its place.
+fn take_results(calls: &[ToolCall], round: &mut Vec<Message>) -> Vec<Option<Message>> {
+    let has_id_of =
+        |result: &Message, call: &ToolCall| result.tool_call_id.as_ref() == Some(&call.id);
+    let mut results = vec![None::<Message>; calls.len()];
+    let mut give_to = |is_its: &dyn Fn(&Message, &ToolCall) -> bool, may_add: bool| {
+        round.retain(|result| {
+            let mut own = (0..calls.len())
+                .filter(|&at| result.role == Role::Tool && is_its(result, &calls[at]));
+            let open = own.clone().find(|&at| results[at].is_none());
+            let Some(at) = open.or(own.next().filter(|_| may_add)) else { return true };
+            match &mut results[at] {
+                Some(first_part) => first_part.append(&result.content),
+                none => *none = Some(result.clone()),
+            }
+            false
+        })
+    };
+    give_to(&has_id_of, true);
+    give_to(&|result, call| result.name.as_ref() == Some(&call.name), false);
+    give_to(&|_, _| true, false);
+    results
 }
 
 fn accepted_id(id: &str, place: (usize, usize), support: &ToolSupport) -> String {

@@ -14,6 +14,7 @@ use serde_json::Value;
 pub use self::calls::WrittenIds;
 pub use self::effort::thinking_variables;
 pub use self::splice::Splices;
+use super::input::Ending;
 use super::markup::Markup;
 use super::probe::Probe;
 use crate::protocol::{Message, Role};
@@ -30,8 +31,7 @@ pub struct Repair<'a> {
     /// As the prompt lists them.
     pub tools: &'a [Value],
     pub written_ids: &'a WrittenIds,
-    /// The reply goes on from the last message.
-    pub continues: bool,
+    pub ending: Ending,
 }
 
 impl Repair<'_> {
@@ -45,7 +45,7 @@ impl Repair<'_> {
         messages.iter_mut().for_each(|message| self.markup.hide_in_message(message));
         let messages = order::without_late_system(messages, order);
         let messages = fill_in::tools(messages, self.tools, support);
-        let mut messages = order::accepted(messages, order, self.continues);
+        let mut messages = order::accepted(messages, order, self.ending);
         History { splices: Splices::take_from(&mut messages, support), messages }
     }
 }

@@ -1,6 +1,7 @@
 //! Puts a chat's turns in an order that the template accepts, by joining turns or adding short ones.
 
 use super::calls::{NO_RESULT, result_of};
+use crate::chat::input::Ending;
 use crate::chat::probe::{Order, Turn};
 use crate::protocol::{Message, Role};
 
@@ -23,9 +24,13 @@ pub fn without_late_system(messages: Vec<Message>, order: &Order) -> Vec<Message
     kept
 }
 
-/// Unless the reply `continues` the last message, the chat is also made ready for a new one.
-pub fn accepted(mut messages: Vec<Message>, order: &Order, continues: bool) -> Vec<Message> {
-    let reply = messages.pop_if(|_| continues).unwrap_or(Message::new(Role::Assistant, ""));
+/// The chat is also made ready for the reply that follows, if one does.
+pub fn accepted(mut messages: Vec<Message>, order: &Order, ending: Ending) -> Vec<Message> {
+    let reply = match ending {
+        Ending::Opening => Some(Message::new(Role::Assistant, "")),
+        Ending::Continued => messages.pop(),
+        Ending::Nothing => None,
+    };
     let mut chat = Ordered { order, messages: Vec::with_capacity(messages.len()), last: None };
     for mut message in messages {
         if !order.takes_empty && message.content.is_empty() && message.tool_calls.is_empty() {
@@ -34,9 +39,11 @@ pub fn accepted(mut messages: Vec<Message>, order: &Order, continues: bool) -> V
         message.reasoning.take_if(|_| !order.takes_reasoning);
         chat.add(message);
     }
-    chat.add(reply);
+    let reply = reply.and_then(|reply| {
+        chat.add(reply);
+        chat.messages.pop().filter(|_| ending == Ending::Continued)
+    });
     let mut messages = chat.messages;
-    let reply = messages.pop().filter(|_| continues);
     if order.forgets_system {
         remind_of_system(&mut messages);
     }

@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 
 use super::{listed, properties};
 
-/// Counting takes a rule for every subset.
+/// Counting takes a rule for every subset. With more required arguments, llama.cpp's order stays.
 const MOST_COUNTED: usize = 6;
 /// A parameter that stands for any name, in formats that have markup for each argument.
 const UNLISTED: &str = "longwick-unlisted";
@@ -46,6 +46,9 @@ pub fn allow_free(schema: &mut Value) {
 pub fn take_required(tools: &mut [Value]) -> HashSet<String> {
     let mut rules = HashSet::new();
     for function in tools.iter_mut().map(|tool| &mut tool["function"]) {
+        if listed(&function["parameters"]["required"]).len() > MOST_COUNTED {
+            continue;
+        }
         let required = function["parameters"]["required"].take();
         let tool = function["name"].as_str().unwrap_or_default();
         let names = listed(&required).iter().filter_map(Value::as_str);
@@ -115,9 +118,7 @@ fn named_arguments(name: &str, body: &str, required: &HashSet<String>) -> Option
     let groups = body[first..end].matches(')').count();
     let start = body[..first].rmatch_indices('(').take(groups).last().map_or(first, |(at, _)| at);
     let all = body[first..end].split([' ', '(', ')']).filter(|word| word.starts_with(&prefix));
-    let (mut required, mut optional): (Vec<_>, Vec<_>) =
-        all.partition(|&rule| required.contains(rule));
-    optional.extend(required.drain(MOST_COUNTED.min(required.len())..));
+    let (required, optional): (Vec<_>, Vec<_>) = all.partition(|&rule| required.contains(rule));
     let separator = if body[start..first].contains("space") { "space" } else { "" };
     (!required.is_empty()).then(|| {
         let members = Members { name, required, optional, separator };
@@ -165,7 +166,7 @@ impl Members<'_> {
 }
 
 /// As llama.cpp makes one: a run of other characters becomes a hyphen.
-fn rule_name(text: &str) -> String {
+pub(super) fn rule_name(text: &str) -> String {
     let is_kept = |byte: &u8| byte.is_ascii_alphanumeric() || *byte == b'-';
     let runs = text.as_bytes().chunk_by(|a, b| !is_kept(a) && !is_kept(b));
     runs.map(|run| if is_kept(&run[0]) { char::from(run[0]) } else { '-' }).collect()

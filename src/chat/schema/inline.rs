@@ -6,13 +6,13 @@ use serde_json::{Map, Value, json};
 use super::{listed, parts, properties};
 
 /// A few references can stand for a schema of any size. Past these, what they stand for is free.
-const MOST_REFERENCES: usize = 1000;
+const MOST_INLINED_BYTES: usize = 256 << 10;
 const DEEPEST_REFERENCE: usize = 16;
 
 /// A reference that dangles, or that leads back into itself, leaves its part free.
 pub fn inlined(root: &Value) -> Value {
     let mut schema = root.clone();
-    Inliner { root, within: vec!["#".into()], followed: 0 }.inline(&mut schema);
+    Inliner { root, within: vec!["#".into()], inlined_bytes: 0 }.inline(&mut schema);
     let variants = ["anyOf", "oneOf"].map(|keyword| listed(&schema[keyword]).to_vec()).concat();
     let fields = schema.as_object_mut().expect("every schema has become an object");
     // Most formats can only list a call's arguments, so those of all variants are on offer.
@@ -27,7 +27,7 @@ pub fn inlined(root: &Value) -> Value {
 struct Inliner<'a> {
     root: &'a Value,
     within: Vec<String>,
-    followed: usize,
+    inlined_bytes: usize,
 }
 
 impl Inliner<'_> {
@@ -46,12 +46,12 @@ impl Inliner<'_> {
     }
 
     fn follow(&mut self, reference: &str) -> Option<Value> {
-        self.followed += 1;
-        let is_open = self.followed <= MOST_REFERENCES
+        let is_open = self.inlined_bytes <= MOST_INLINED_BYTES
             && self.within.len() <= DEEPEST_REFERENCE
             && !self.within.iter().any(|outer| outer == reference);
         let pointer = percent_decode_str(reference.strip_prefix('#')?).decode_utf8_lossy();
         let mut target = self.root.pointer(&pointer).filter(|_| is_open)?.clone();
+        self.inlined_bytes += target.to_string().len();
         self.within.push(reference.into());
         self.inline(&mut target);
         self.within.pop();
@@ -102,6 +102,6 @@ mod tests {
             (at.to_string(), json!({"properties": {"a": next, "b": next}}))
         };
         let schema = json!({"$ref": "#/$defs/0", "$defs": (0..60).map(level).collect::<Value>()});
-        assert!(inlined(&schema).to_string().len() < 30 * MOST_REFERENCES);
+        assert!(inlined(&schema).to_string().len() < MOST_INLINED_BYTES);
     }
 }

@@ -1,6 +1,7 @@
 //! JSON schemas, for their three readers: a template, llama.cpp's grammars for calls, and llguidance.
 
 pub mod arguments;
+pub mod bare_strings;
 mod closed;
 mod held;
 mod inline;

@@ -27,6 +27,7 @@ impl Reply {
             model: model.into(),
             content: Vec::new(),
             stop: Stop::default(),
+            diagnostics: (),
             usage: (&Usage { prompt_tokens, ..Usage::default() }).into(),
         };
         Self { message, arguments: String::new(), chunks: Vec::new() }

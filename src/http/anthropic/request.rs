@@ -3,7 +3,7 @@
 use serde_json::Value;
 
 use crate::http::body::Body;
-use crate::http::transcript::{Transcript, each, role, text};
+use crate::http::transcript::{Transcript, each, role, template_variables, text};
 use crate::protocol::{Chat, Error, Role, Thinking};
 
 /// Claude Code opens its system prompt with this line, which differs in every request.
@@ -43,11 +43,7 @@ pub fn read_chat(body: &mut Body, output_config: &Value) -> Result<Chat, Error> 
         _ => text(&output_config["effort"]).map_or(Thinking::On, Thinking::with_effort),
     };
     let chat = transcript.finish("messages")?.continuing_any_reply();
-    Ok(Chat {
-        thinking: Some(thinking),
-        variables: body.take("chat_template_kwargs")?.unwrap_or_default(),
-        ..chat
-    })
+    Ok(Chat { thinking: Some(thinking), variables: template_variables(body)?, ..chat })
 }
 
 /// Templates clear old reasoning by their own rule. Nothing else is ever taken out of a prompt.

@@ -15,6 +15,7 @@ pub struct Message {
     #[serde(flatten)]
     pub stop: Stop,
     pub usage: Counts,
+    pub diagnostics: (),
 }
 
 #[derive(Clone, Default, Serialize)]
@@ -77,6 +78,7 @@ pub struct Counts {
     output_tokens_details: (),
     server_tool_use: (),
     service_tier: (),
+    speed: (),
 }
 
 impl From<&Usage> for Counts {

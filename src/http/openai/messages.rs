@@ -1,9 +1,9 @@
 //! Chat messages as clients really send them. Ollama's differ only in a few names, read here too.
 
-use serde_json::{Map, Value, json};
+use serde_json::{Value, json};
 
 use crate::http::body::Body;
-use crate::http::transcript::{Transcript, each, role, text};
+use crate::http::transcript::{Transcript, each, role, template_variables, text};
 use crate::protocol::{Chat, Error, Thinking};
 
 pub fn read_chat(body: &mut Body) -> Result<Chat, Error> {
@@ -37,13 +37,11 @@ pub fn read_chat(body: &mut Body) -> Result<Chat, Error> {
     }
     read_tools(&mut transcript, body)?;
     transcript.set_verbosity(&body.value("verbosity"), "verbosity")?;
-    let mut variables: Map<_, _> = body.take("chat_template_kwargs")?.unwrap_or_default();
-    variables.extend(body.take("documents")?.map(|documents| ("documents".into(), documents)));
     Ok(Chat {
         thinking: read_thinking(body)?,
         continues: body.flag("continue_final_message", false)?,
         omits_opening: !body.flag("add_generation_prompt", true)?,
-        variables,
+        variables: template_variables(body)?,
         ..transcript.finish("messages")?
     })
 }

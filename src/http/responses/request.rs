@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use super::wire::Tool;
 use crate::http::body::Body;
-use crate::http::transcript::{Transcript, each, role, text};
+use crate::http::transcript::{Transcript, each, role, template_variables, text};
 use crate::protocol::{Chat, Error, Role, Thinking};
 
 /// The tools, by the names that the model sees.
@@ -41,7 +41,7 @@ pub fn read_chat(
     transcript.set_verbosity(verbosity, "text.verbosity")?;
     let chat = Chat {
         thinking: text(&body.value("reasoning")["effort"]).map(Thinking::with_effort),
-        variables: body.take("chat_template_kwargs")?.unwrap_or_default(),
+        variables: template_variables(body)?,
         ..transcript.finish("input")?
     };
     Ok((chat, kinds))

@@ -3,7 +3,6 @@
 //! Each item is one note, so a client that sends its whole conversation every time adds only what is
 //! new. A response is a note that lists the items of its conversation, its own output last.
 
-use std::collections::HashSet;
 use std::time::Duration;
 
 use serde::de::DeserializeOwned;
@@ -106,12 +105,6 @@ fn write(store: &Store, id: &str, input: &[Value], output: &[Value]) -> anyhow::
     let outputs = output.iter().map(|item| note(item, item["id"].as_str()));
     let mut notes: Vec<_> = input.iter().map(|item| note(item, None)).chain(outputs).collect();
     let keys: Vec<_> = notes.iter().map(|(key, _)| *key).collect();
-    let kept: HashSet<_> = keys
-        .iter()
-        .zip(store.notes(&keys)?)
-        .filter_map(|(key, note)| note.and(Some(key)))
-        .collect();
-    notes.retain(|(key, _)| !kept.contains(key));
     notes.push((key_of_id(id), serde_json::to_vec(&keys)?));
     store.put_notes(&notes)
 }
