@@ -3,22 +3,20 @@
 use std::sync::Arc;
 
 use anyhow::Context as _;
-use serde_json::Value;
 
 use super::Encoded;
-use super::call_rules::{CallRules, CallSource};
-use super::format::{self, Allowed, Format, ThinkingFormat};
-use super::guide::Body;
+use super::format::Format;
 use super::input::{Ending, Input};
 use super::landmarks::Landmarks;
 use super::markup::new_marker;
-use super::probe::{Calls, Probe};
+use super::probe::Probe;
 use super::recall::Recall;
 use super::repair::{self, History, Repair, WrittenIds};
 use super::schema::Fitter;
 use super::syntax::Lexicon;
+use super::wanted::Wanted;
 use crate::cache::Notes;
-use crate::llama::{Derived, Model, Parser, Template};
+use crate::llama::{Model, Template};
 use crate::protocol::{
     Chat, Constraint, Error, Message, Role, Rules, Thinking, Token, ToolChoice, common_prefix,
     unix_time,
@@ -29,18 +27,10 @@ pub struct Conversations {
     pub template: Template,
     pub probe: Probe,
     /// Gives the grammar and the parser for calls, where the model's template cannot.
-    stand_in: Option<Template>,
+    pub(super) stand_in: Option<Template>,
     fitter: Fitter,
     notes: Notes,
     needs_checkpoints: bool,
-}
-
-/// What a chat's reply is asked to be.
-struct Wanted<'a> {
-    chat: &'a Chat,
-    constraint: Option<&'a Constraint>,
-    /// The tools that it may call, as a grammar can hold them.
-    callable: Vec<Value>,
 }
 
 impl Conversations {
@@ -94,7 +84,7 @@ impl Conversations {
             &recall.written_ids(),
             &settings,
         );
-        let wanted = Wanted::of(chat, constraint, held);
+        let wanted = Wanted::new(self, chat, constraint, held)?;
         let (text, opening, format) = self.render(history, &settings, &wanted)?;
         let tokens = match text.split_once(&seam) {
             Some((_, new)) => [&chat.earlier[..], &self.lexicon.encode(new)].concat(),
@@ -150,90 +140,17 @@ impl Conversations {
             None => whole.clone(),
         };
         let mut text = self.template.render(&input).map_err(refused)?;
-        let (mut opening, format) = self
-            .format(Input { messages: &last_round(whole.messages), ..whole.clone() }, wanted)
+        let (mut opening, format) = wanted
+            .format(Input { messages: &last_round(whole.messages), ..whole.clone() })
             .ok()
             .filter(|(opening, _)| whole.ending != Ending::Opening || text.ends_with(opening))
-            .map_or_else(|| self.format(whole.clone(), wanted), Ok)?;
+            .map_or_else(|| wanted.format(whole.clone()), Ok)?;
         match whole.ending {
             Ending::Opening => {}
             Ending::Continued => text += &opening,
             Ending::Nothing => opening.clear(),
         }
         Ok((history.splices.add_to(&text), opening, format))
-    }
-
-    fn format(&self, input: Input, wanted: &Wanted) -> Result<(String, Format), Error> {
-        let Wanted { chat, constraint, callable } = wanted;
-        let (opening, derived, calls) = self.derive(input, wanted)?;
-        let must_call = calls.is_some() && chat.tool_choice == ToolChoice::Required;
-        let answer = match constraint {
-            _ if must_call => None,
-            Some(constraint) => Some(format::compile(&self.lexicon, constraint)?),
-            None => Some(Body::FreeAnswer),
-        };
-        let reads_effort = self.template.abilities.reads_effort;
-        let budget = chat.thinking.as_ref().and_then(|thinking| thinking.budget(reads_effort));
-        let parser = (derived.thinks || calls.is_some()).then(|| Parser::new(&derived));
-        let support = &self.probe.tools;
-        let mut format = Format {
-            parser: parser.transpose().map_err(refused)?.map(Arc::new),
-            thinking: ThinkingFormat::of(&derived, budget, &self.lexicon),
-            // A model that was not trained to call tools would never stop.
-            has_one_call: !chat.parallel_calls
-                || !support.shows_parallel_calls
-                || matches!(support.calls, Calls::Taught),
-            stops: derived.stops,
-            ..Format::default()
-        };
-        if callable.is_empty() && !chat.tools.is_empty() {
-            format.forbidden.clone_from(&support.call_markers);
-        }
-        format.restrict(Allowed { calls, answer }, &self.probe.leads);
-        Ok((opening, format))
-    }
-
-    /// The reply's opening, the way to read it, and the rules for any calls.
-    fn derive(
-        &self,
-        input: Input,
-        wanted: &Wanted,
-    ) -> Result<(String, Derived, Option<CallRules>), Error> {
-        let own = || {
-            self.template
-                .derive(&Input { calls: ToolChoice::None, ..input.clone() })
-                .map_err(refused)
-        };
-        if wanted.callable.is_empty() {
-            return own().map(|own| (own.opening.clone(), own, None));
-        }
-        let calls = |template, input| {
-            let is_strict =
-                wanted.constraint.is_some() || wanted.chat.tool_choice == ToolChoice::Required;
-            let names_arguments = self.probe.tools.names_arguments;
-            let source = CallSource {
-                model: &self.lexicon.model,
-                template,
-                input,
-                names_arguments,
-                is_strict,
-            };
-            source.derive(wanted.callable.clone()).map_err(|reason| Error::invalid("tools", reason))
-        };
-        let Some(stand_in) = &self.stand_in else {
-            // The template may fail on the form of a tool that suits a grammar.
-            let (derived, rules) =
-                calls(&self.template, input.clone().with("tools", &input.tools[..1]))?;
-            return Ok((derived.opening.clone(), derived, Some(rules)));
-        };
-        let own = own()?;
-        let thinking = own.thinking_tags().and_then(|(start, _)| own.opening.find(start));
-        let begun = input.messages.last().filter(|_| input.ending == Ending::Continued).cloned();
-        let question: Vec<_> = [Message::new(Role::User, "?")].into_iter().chain(begun).collect();
-        let input = Input { messages: &question, ..input.clone() };
-        let (derived, rules) =
-            calls(stand_in, input.with("begun", thinking.map_or("", |at| &own.opening[at..])))?;
-        Ok((own.opening, derived, Some(rules)))
     }
 
     fn tokenize(&self, prompt: &str) -> Vec<Token> {
@@ -253,17 +170,6 @@ impl Conversations {
         let other = self.repair(other, &WrittenIds::new(), &settings).messages;
         let other = self.template.render(&Input { messages: &other, ..settings }).ok()?;
         Some(common_prefix(tokens, &self.tokenize(&other)))
-    }
-}
-
-impl<'a> Wanted<'a> {
-    fn of(chat: &'a Chat, constraint: Option<&'a Constraint>, mut callable: Vec<Value>) -> Self {
-        let is_allowed = |tool: &Value| {
-            let allowed = chat.allowed_tools.as_ref();
-            allowed.is_none_or(|names| names.iter().any(|name| tool["function"]["name"] == **name))
-        };
-        callable.retain(|tool| chat.tool_choice != ToolChoice::None && is_allowed(tool));
-        Self { chat, constraint, callable }
     }
 }
 
@@ -303,6 +209,6 @@ fn last_round(messages: &[Message]) -> Vec<Message> {
     messages.iter().enumerate().filter(is_kept).map(|(_, message)| message.clone()).collect()
 }
 
-fn refused(reason: anyhow::Error) -> Error {
+pub(super) fn refused(reason: anyhow::Error) -> Error {
     Error::invalid("messages", format!("the chat template refused them: {reason}"))
 }

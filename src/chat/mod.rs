@@ -1,7 +1,7 @@
 //! Messages to tokens; and tokens back to text, reasoning and tool calls.
 //!
 //! `probe` tries a template once, `repair` fits each chat to what it found, and `conversation`
-//! renders that. `format` says what the reply must keep to, `guide` holds it to that, and `output`
+//! renders that. `wanted` gives the reply its `format`, `guide` holds it to that, and `output`
 //! reads it.
 
 mod call_rules;
@@ -21,6 +21,7 @@ mod reply;
 mod report;
 mod schema;
 mod syntax;
+mod wanted;
 
 pub use conversation::Conversations;
 pub use guide::{Guide, Said};

@@ -13,7 +13,10 @@ GREEDY = {"temperature": 0}
 
 @pytest.fixture
 def client(url: str) -> anthropic.Anthropic:
-    return anthropic.Anthropic(base_url=url, api_key="unused", max_retries=0, timeout=120)
+    """It checks every reply against its types."""
+    return anthropic.Anthropic(
+        base_url=url, api_key="unused", max_retries=0, timeout=120, _strict_response_validation=True
+    )
 
 
 def test_a_tool_round_trip(client: anthropic.Anthropic) -> None:

@@ -15,7 +15,14 @@ QUESTION: list[ChatCompletionMessageParam] = [
 
 @pytest.fixture
 def client(url: str) -> openai.OpenAI:
-    return openai.OpenAI(base_url=f"{url}/v1", api_key="unused", max_retries=0, timeout=120)
+    """It checks every reply against its types."""
+    return openai.OpenAI(
+        base_url=f"{url}/v1",
+        api_key="unused",
+        max_retries=0,
+        timeout=120,
+        _strict_response_validation=True,
+    )
 
 
 def test_a_chat_is_the_same_streamed_and_not(client: openai.OpenAI) -> None:

@@ -1,7 +1,7 @@
 // llama.cpp's Jinja chat layer, as JSON in and JSON out. No exception leaves this file.
 
-#include "chat-auto-parser.h"
 #include "chat.h"
+#include "chat-auto-parser.h"
 #include "log.h"
 #include "reply.h"
 

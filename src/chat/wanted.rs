@@ -1,0 +1,105 @@
+//! What a chat's reply is asked to be, and the format that this takes under the model's template.
+
+use std::sync::Arc;
+
+use serde_json::Value;
+
+use super::call_rules::{CallRules, CallSource};
+use super::conversation::{Conversations, refused};
+use super::format::{self, Allowed, Format, ThinkingFormat};
+use super::guide::Body;
+use super::input::{Ending, Input};
+use super::probe::Calls;
+use crate::llama::{Derived, Parser, Template};
+use crate::protocol::{Chat, Constraint, Error, Message, Role, ToolChoice};
+
+pub struct Wanted<'a> {
+    conversations: &'a Conversations,
+    chat: &'a Chat,
+    /// The tools that it may call, as a grammar can hold them.
+    callable: Vec<Value>,
+    /// `None` if a call is required.
+    answer: Option<Body>,
+}
+
+impl<'a> Wanted<'a> {
+    pub fn new(
+        conversations: &'a Conversations,
+        chat: &'a Chat,
+        constraint: Option<&Constraint>,
+        mut tools: Vec<Value>,
+    ) -> Result<Self, Error> {
+        let is_allowed = |tool: &Value| {
+            let allowed = chat.allowed_tools.as_ref();
+            allowed.is_none_or(|names| names.iter().any(|name| tool["function"]["name"] == **name))
+        };
+        tools.retain(|tool| chat.tool_choice != ToolChoice::None && is_allowed(tool));
+        let answer = match constraint {
+            _ if chat.tool_choice == ToolChoice::Required && !tools.is_empty() => None,
+            Some(constraint) => Some(format::compile(&conversations.lexicon, constraint)?),
+            None => Some(Body::FreeAnswer),
+        };
+        Ok(Self { conversations, chat, callable: tools, answer })
+    }
+
+    /// The opening and the format of a reply to `input`.
+    pub fn format(&self, input: Input) -> Result<(String, Format), Error> {
+        let (Conversations { template, probe, lexicon, .. }, chat) =
+            (self.conversations, self.chat);
+        let (opening, derived, calls) = self.derive(input)?;
+        let reads_effort = template.abilities.reads_effort;
+        let budget = chat.thinking.as_ref().and_then(|thinking| thinking.budget(reads_effort));
+        let parser = (derived.thinks || calls.is_some()).then(|| Parser::new(&derived));
+        let mut format = Format {
+            parser: parser.transpose().map_err(refused)?.map(Arc::new),
+            thinking: ThinkingFormat::of(&derived, budget, lexicon),
+            // A model that was not trained to call tools would never stop.
+            has_one_call: !chat.parallel_calls
+                || !probe.tools.shows_parallel_calls
+                || matches!(probe.tools.calls, Calls::Taught),
+            stops: derived.stops,
+            ..Format::default()
+        };
+        if self.callable.is_empty() && !chat.tools.is_empty() {
+            format.forbidden.clone_from(&probe.tools.call_markers);
+        }
+        format.restrict(Allowed { calls, answer: self.answer.clone() }, &probe.leads);
+        Ok((opening, format))
+    }
+
+    /// The reply's opening, the way to read it, and the rules for any calls.
+    fn derive(&self, input: Input) -> Result<(String, Derived, Option<CallRules>), Error> {
+        let Conversations { template, stand_in, .. } = self.conversations;
+        let own = || {
+            template.derive(&Input { calls: ToolChoice::None, ..input.clone() }).map_err(refused)
+        };
+        if self.callable.is_empty() {
+            return own().map(|own| (own.opening.clone(), own, None));
+        }
+        let Some(stand_in) = stand_in else {
+            // The template may fail on the form of a tool that suits a grammar.
+            let (derived, rules) =
+                self.calls(template, input.clone().with("tools", &input.tools[..1]))?;
+            return Ok((derived.opening.clone(), derived, Some(rules)));
+        };
+        let own = own()?;
+        let thinking = own.thinking_tags().and_then(|(start, _)| own.opening.find(start));
+        let begun = input.messages.last().filter(|_| input.ending == Ending::Continued).cloned();
+        let question: Vec<_> = [Message::new(Role::User, "?")].into_iter().chain(begun).collect();
+        let input = Input { messages: &question, ..input.clone() };
+        let (derived, rules) = self
+            .calls(stand_in, input.with("begun", thinking.map_or("", |at| &own.opening[at..])))?;
+        Ok((own.opening, derived, Some(rules)))
+    }
+
+    fn calls(&self, template: &Template, input: Input) -> Result<(Derived, CallRules), Error> {
+        let source = CallSource {
+            model: &self.conversations.lexicon.model,
+            template,
+            input,
+            names_arguments: self.conversations.probe.tools.names_arguments,
+            is_strict: !matches!(self.answer, Some(Body::FreeAnswer)),
+        };
+        source.derive(self.callable.clone()).map_err(|reason| Error::invalid("tools", reason))
+    }
+}
