@@ -239,7 +239,7 @@ fn is_part(item: &Value) -> bool {
     let is_attachment = ATTACHMENTS.iter().any(|kind| item["type"] == *kind);
     let has_payload = PAYLOADS.iter().any(|field| item.get(field).is_some());
     let is_bare = item.as_object().is_none_or(|fields| fields.keys().all(is_known));
-    (is_attachment && has_payload) || (is_bare && text_of_part(item).is_some())
+    (is_attachment && has_payload) || (is_bare && (is_attachment || text_of_part(item).is_some()))
 }
 
 /// The items of a list that may be absent, each with its field's name.
