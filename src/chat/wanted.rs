@@ -7,7 +7,7 @@ use serde_json::Value;
 use super::call_rules::{CallRules, CallSource};
 use super::conversation::{Conversations, refused};
 use super::format::{self, Allowed, Format, ThinkingFormat};
-use super::guide::Body;
+use super::guide::{Body, REPLY_START};
 use super::input::{Ending, Input};
 use super::probe::Calls;
 use crate::llama::{Derived, Parser, Template};
@@ -50,18 +50,21 @@ impl<'a> Wanted<'a> {
         let reads_effort = template.abilities.reads_effort;
         let budget = chat.thinking.as_ref().and_then(|thinking| thinking.budget(reads_effort));
         let parser = (derived.thinks || calls.is_some()).then(|| Parser::new(&derived));
+        let is_taught = matches!(probe.tools.calls, Calls::Taught);
         let mut format = Format {
             parser: parser.transpose().map_err(refused)?.map(Arc::new),
             thinking: ThinkingFormat::of(&derived, budget, lexicon),
             // A model that was not trained to call tools would never stop.
-            has_one_call: !chat.parallel_calls
-                || !probe.tools.shows_parallel_calls
-                || matches!(probe.tools.calls, Calls::Taught),
+            has_one_call: !chat.parallel_calls || !probe.tools.shows_parallel_calls || is_taught,
             stops: derived.stops,
             ..Format::default()
         };
         if self.callable.is_empty() && !chat.tools.is_empty() {
             format.forbidden.clone_from(&probe.tools.call_markers);
+            // Such a model copies its last call, and would only misspell the marker to do so.
+            if is_taught && chat.messages.iter().any(|message| !message.tool_calls.is_empty()) {
+                format.forbidden.push(format!("{REPLY_START}<"));
+            }
         }
         format.restrict(Allowed { calls, answer: self.answer.clone() }, &probe.leads);
         Ok((opening, format))
