@@ -12,7 +12,7 @@ use tracing::info;
 use super::plot::{self, Line, Panel};
 use super::{Spread, describe_run, text};
 use crate::pool::Worker;
-use crate::protocol::{CacheSettings, Prompt, Request, Settings, Token, millis};
+use crate::protocol::{CacheSettings, PromptInput, Request, Settings, Token, millis};
 use crate::report::{self, Cell, Format, Table};
 
 const COLUMNS: [&str; 7] = [
@@ -83,7 +83,7 @@ pub async fn run(
 /// Opens with its seed, so that it shares next to nothing with any other.
 async fn prompt(worker: &Arc<Worker>, length: usize, seed: u64) -> Result<Vec<Token>> {
     let text = format!("{seed}. {}", text::prose(length, seed));
-    let mut tokens = worker.tokenize(Prompt::Text { text, add_special: true }).await?;
+    let mut tokens = worker.tokenize(PromptInput::Text { text, add_special: true }).await?;
     tokens.truncate(length);
     Ok(tokens)
 }
@@ -91,7 +91,7 @@ async fn prompt(worker: &Arc<Worker>, length: usize, seed: u64) -> Result<Vec<To
 /// The wait as the server sees it, and how many tokens were cached.
 async fn first_token(worker: &Arc<Worker>, prompt: &[Token]) -> Result<(f64, usize)> {
     let request =
-        Request { max_tokens: Some(1), ..Request::new([Prompt::Tokens(prompt.to_vec())]) };
+        Request { max_tokens: Some(1), ..Request::new([PromptInput::Tokens(prompt.to_vec())]) };
     let started = Instant::now();
     let usage = super::finish(worker, request).await?;
     Ok((millis(started.elapsed()), usage.cached_tokens))

@@ -9,7 +9,7 @@ use serde_json::json;
 use super::{Spread, text};
 use crate::pool::Worker;
 use crate::protocol::{
-    CacheSettings, Constraint, Prompt, Request, Rules, Sampling, Settings, Usage,
+    CacheSettings, Constraint, PromptInput, Request, Rules, Sampling, Settings, Usage,
 };
 use crate::report::{Cell, Table};
 
@@ -25,7 +25,7 @@ pub async fn run(
         settings.cache.clone().map(|cache| CacheSettings { folder: folder.path().into(), ..cache });
     let worker = Worker::start(Settings { cache, logs_requests: false, ..settings });
     let text = text::prose(depths.iter().copied().max().unwrap_or(0), 0);
-    let prompt = worker.tokenize(Prompt::Text { text, add_special: true }).await?;
+    let prompt = worker.tokenize(PromptInput::Text { text, add_special: true }).await?;
     let mut rows = Vec::new();
     for &depth in depths {
         let samplers = [
@@ -39,13 +39,13 @@ pub async fn run(
                 sampling: Sampling { temperature, ..Sampling::default() },
                 ignore_eos: true,
                 constraint,
-                ..Request::new([Prompt::Tokens(prompt[..depth].to_vec())])
+                ..Request::new([PromptInput::Tokens(prompt[..depth].to_vec())])
             };
             let mut replies = Vec::new();
             for _ in 0..repeat {
                 replies.push(super::finish(&worker, request.clone()).await?);
             }
-            let device_ms = |usage: &Usage| usage.figures.device_ms / tokens as f64;
+            let device_ms = |usage: &Usage| usage.stats.device_ms / tokens as f64;
             let micros = |figure: &dyn Fn(&Usage) -> f64| {
                 Cell::Decimal(1e3 * Spread::of(replies.iter().map(figure)).median)
             };
@@ -53,7 +53,7 @@ pub async fn run(
                 Cell::count(depth),
                 Cell::text(sampler),
                 micros(&device_ms),
-                micros(&|usage| usage.figures.mean_inter_token_ms - device_ms(usage)),
+                micros(&|usage| usage.stats.mean_inter_token_ms - device_ms(usage)),
             ]);
         }
     }

@@ -7,7 +7,7 @@ use tracing::warn;
 
 use crate::pool::Worker;
 use crate::progress;
-use crate::protocol::{Command, Event, KvType, Prompt, Request, Settings, Speculate, Token};
+use crate::protocol::{Command, Event, KvType, PromptInput, Request, Settings, Speculate, Token};
 use crate::report::{Cell, Table};
 
 /// A token's logprob, and the token that the model would have chosen in its place.
@@ -36,7 +36,7 @@ pub async fn run(mut settings: Settings, text: &str, chunk: usize) -> Result<Tab
             scores.iter().zip(&exact).map(|(own, exact)| term(own, exact)).sum::<f64>()
                 / scores.len() as f64
         };
-        let figures = [
+        let stats = [
             mean(|own, _| -own.0).exp(),
             100.0 * mean(|own, exact| exact.0 - own.0).exp_m1(),
             mean(|own, exact| (own.0 - exact.0).abs()),
@@ -44,7 +44,7 @@ pub async fn run(mut settings: Settings, text: &str, chunk: usize) -> Result<Tab
         ];
         let counts =
             [Cell::text(kv_type.name()), Cell::Count(bytes_per_token), Cell::count(scores.len())];
-        rows.push([&counts[..], &figures.map(Cell::Decimal)].concat());
+        rows.push([&counts[..], &stats.map(Cell::Decimal)].concat());
     }
     let columns = vec![
         "kv_type",
@@ -65,14 +65,15 @@ async fn score(
     chunk: usize,
     kv_type: KvType,
 ) -> Result<(Vec<Score>, u64)> {
-    let tokenize =
-        |text: &str, add_special| worker.tokenize(Prompt::Text { text: text.into(), add_special });
+    let tokenize = |text: &str, add_special| {
+        worker.tokenize(PromptInput::Text { text: text.into(), add_special })
+    };
     let (start, tokens) = (tokenize("", true).await?, tokenize(text, false).await?);
     ensure!(tokens.len() > 1, "the text has fewer than two tokens");
     let bar = progress::count(kv_type.name(), tokens.len());
     let mut scores = Vec::new();
     for part in tokens.chunks(chunk) {
-        let prompt = Prompt::Tokens([&start, part].concat());
+        let prompt = PromptInput::Tokens([&start, part].concat());
         let request =
             Request { max_tokens: Some(0), prompt_logprobs: Some(1), ..Request::new([prompt]) };
         let mut events = worker.send(Command::Generate(Box::new(request))).await?;

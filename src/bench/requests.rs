@@ -162,7 +162,7 @@ impl Report {
             let labels =
                 [name(case), target.name.clone(), rates(runs).err().unwrap_or("ok".into())]
                     .map(Cell::Text);
-            let figures = [
+            let stats = [
                 median(|answer| answer.count("prompt_tokens")),
                 median(|answer| answer.count("completion_tokens")),
                 median(|answer| answer.ttft_s),
@@ -170,7 +170,7 @@ impl Report {
             ];
             [
                 &labels[..],
-                &figures,
+                &stats,
                 &speedup_cells(&rates(runs).unwrap_or_default(), &rates(first).unwrap_or_default()),
             ]
             .concat()

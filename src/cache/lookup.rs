@@ -8,14 +8,14 @@ use crate::protocol::common_prefix;
 
 /// What the store holds of one run of tokens.
 #[derive(Debug, Clone, Default)]
-pub struct Trail {
+pub struct StoredPrefix {
     /// They tile the tokens from the first; a block may hold more than its part here.
     pub blocks: Vec<Record>,
     /// By rising position.
     pub checkpoints: Vec<Record>,
 }
 
-impl Trail {
+impl StoredPrefix {
     pub fn end(&self) -> usize {
         self.blocks.last().map_or(0, |block| block.end)
     }
@@ -38,7 +38,7 @@ impl Trail {
 
     /// Follows parents from `key` to the first token, keeping what lies before `end`.
     pub(super) fn leading_to(index: &Index, key: Key, mut end: usize) -> Result<Self> {
-        let mut trail = Self::default();
+        let mut prefix = Self::default();
         let mut next = Some(key);
         let mut child_start = usize::MAX;
         while end > 0 {
@@ -46,15 +46,15 @@ impl Trail {
             let block = block.context("a block has lost its parent")?;
             ensure!(block.start < child_start && block.end >= end, "its blocks do not join up");
             if block.start < end {
-                trail.checkpoints.extend(index.checkpoints(block.key, end)?.into_iter().rev());
-                trail.blocks.push(clip(block, end));
+                prefix.checkpoints.extend(index.checkpoints(block.key, end)?.into_iter().rev());
+                prefix.blocks.push(clip(block, end));
                 end = block.start;
             }
             (next, child_start) = (block.parent, block.start);
         }
-        trail.blocks.reverse();
-        trail.checkpoints.reverse();
-        Ok(trail)
+        prefix.blocks.reverse();
+        prefix.checkpoints.reverse();
+        Ok(prefix)
     }
 }
 
@@ -66,7 +66,7 @@ fn clip(block: Record, limit: usize) -> Record {
 
 #[derive(Debug, Default)]
 pub struct Found {
-    pub trail: Trail,
+    pub prefix: StoredPrefix,
     /// Where the block that agrees longest ends. Past the trail's end, the prompt has left it.
     pub entry_end: usize,
 }
@@ -93,5 +93,5 @@ pub fn find(index: &Index, chain: &Chain) -> Result<Found> {
         }
     }
     let Some((common, entry_end, key)) = best else { return Ok(Found::default()) };
-    Ok(Found { trail: Trail::leading_to(index, key, common)?, entry_end })
+    Ok(Found { prefix: StoredPrefix::leading_to(index, key, common)?, entry_end })
 }

@@ -23,7 +23,7 @@ use tracing::warn;
 use self::file::{Header, Kind};
 use self::index::Record;
 pub use self::key::{Chain, GRID, Key};
-pub use self::lookup::{Found, Trail};
+pub use self::lookup::{Found, StoredPrefix};
 pub use self::notes::Notes;
 pub use self::store::Store;
 pub use self::writer::Ticket;
@@ -94,12 +94,12 @@ impl PromptCache {
     }
 
     /// Protects the entries that gave a request its first `reused` tokens from eviction.
-    pub fn count_reuse(&self, trail: &Trail, reused: usize) {
+    pub fn count_reuse(&self, prefix: &StoredPrefix, reused: usize) {
         // Every chat shares a few opening tokens with any other; that is no reason to keep a block.
         let mostly_used =
             |block: &&Record| block.end <= reused + 1 && block.end - block.start >= 16;
-        let checkpoint = trail.checkpoints.iter().filter(|checkpoint| checkpoint.end == reused);
-        let used = trail.blocks.iter().filter(mostly_used).chain(checkpoint);
+        let checkpoint = prefix.checkpoints.iter().filter(|checkpoint| checkpoint.end == reused);
+        let used = prefix.blocks.iter().filter(mostly_used).chain(checkpoint);
         let keys: Vec<_> = used.map(|record| record.key).collect();
         if !keys.is_empty() {
             self.writer.submit(Task::CountReuse(keys));
@@ -107,28 +107,40 @@ impl PromptCache {
     }
 
     /// Extends `trail` to `end`, which must not lie past the next multiple of `GRID`.
-    pub fn add_block(&self, trail: &mut Trail, chain: &Chain, end: usize, rows: Vec<u8>) -> Ticket {
-        let header = self.header(Kind::Block, trail, chain, trail.end()..end);
-        self.put(header, Arc::new(rows), &mut trail.blocks)
+    pub fn add_block(
+        &self,
+        prefix: &mut StoredPrefix,
+        chain: &Chain,
+        end: usize,
+        rows: Vec<u8>,
+    ) -> Ticket {
+        let header = self.header(Kind::Block, prefix, chain, prefix.end()..end);
+        self.put(header, Arc::new(rows), &mut prefix.blocks)
     }
 
     /// `trail` must already reach `length`.
     pub fn add_checkpoint(
         &self,
-        trail: &mut Trail,
+        prefix: &mut StoredPrefix,
         chain: &Chain,
         length: usize,
         shared: bool,
         state: Arc<Vec<u8>>,
     ) -> Ticket {
-        let header = self.header(Kind::Checkpoint, trail, chain, length..length);
-        let ticket = self.put(Header { shared, ..header }, state, &mut trail.checkpoints);
-        trail.checkpoints.sort_by_key(|checkpoint| checkpoint.end);
+        let header = self.header(Kind::Checkpoint, prefix, chain, length..length);
+        let ticket = self.put(Header { shared, ..header }, state, &mut prefix.checkpoints);
+        prefix.checkpoints.sort_by_key(|checkpoint| checkpoint.end);
         ticket
     }
 
-    fn header(&self, kind: Kind, trail: &Trail, chain: &Chain, range: Range<usize>) -> Header {
-        let parent = trail.blocks.iter().rfind(|block| block.start < range.start);
+    fn header(
+        &self,
+        kind: Kind,
+        prefix: &StoredPrefix,
+        chain: &Chain,
+        range: Range<usize>,
+    ) -> Header {
+        let parent = prefix.blocks.iter().rfind(|block| block.start < range.start);
         Header::new(kind, &self.label, chain, range, parent.map(|block| block.key))
     }
 

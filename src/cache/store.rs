@@ -15,7 +15,7 @@ use anyhow::{Result, ensure};
 use super::file::{self, Header, Kind, Mapped, VERSION};
 use super::index::{Index, Record, Summary};
 use super::key::{Chain, Key};
-use super::lookup::{self, Found, Trail};
+use super::lookup::{self, Found, StoredPrefix};
 use super::thinning;
 use crate::files::remove_if_present;
 
@@ -147,8 +147,8 @@ impl Store {
         index.insert(header, bytes, SystemTime::now())?;
         let mut surplus = Vec::new();
         if let (Kind::Checkpoint, Some(parent)) = (header.kind, header.parent) {
-            let trail = Trail::leading_to(&index, parent, header.end)?;
-            surplus.extend(thinning::surplus(trail.checkpoints).iter().map(|record| record.key));
+            let prefix = StoredPrefix::leading_to(&index, parent, header.end)?;
+            surplus.extend(thinning::surplus(prefix.checkpoints).iter().map(|record| record.key));
         }
         surplus.iter().try_for_each(|&key| index.remove(key))?;
         self.commit_removal(index, &surplus)

@@ -30,8 +30,8 @@ fn rows(tokens: &[Token], range: Range<usize>) -> Vec<u8> {
 /// Stores what is new of `tokens` and a checkpoint at their end. Returns whether all of it fitted.
 fn save(store: &Store, tokens: &[Token]) -> bool {
     let chain = Chain::new(MODEL, tokens);
-    let trail = store.find(&chain).unwrap().trail;
-    let (mut start, mut parent) = (trail.end(), trail.blocks.last().map(|block| block.key));
+    let prefix = store.find(&chain).unwrap().prefix;
+    let (mut start, mut parent) = (prefix.end(), prefix.blocks.last().map(|block| block.key));
     while start < tokens.len() {
         let end = tokens.len().min((start / GRID + 1) * GRID);
         let header = Header::new(Kind::Block, "model", &chain, start..end, parent);
@@ -47,20 +47,20 @@ fn save(store: &Store, tokens: &[Token]) -> bool {
 /// Reads back all that a lookup offers, checks it, and returns how many tokens that covers.
 fn restore(store: &Store, tokens: &[Token]) -> usize {
     let chain = Chain::new(MODEL, tokens);
-    let trail = store.find(&chain).unwrap().trail;
+    let prefix = store.find(&chain).unwrap().prefix;
     let read = |part| store.open(part, &chain).unwrap().verified_payload().unwrap().to_vec();
     let mut restored: Vec<u8> = Vec::new();
-    for block in &trail.blocks {
+    for block in &prefix.blocks {
         restored.extend(&read(block)[..(block.end - block.start) * ROW_BYTES]);
     }
-    assert!(restored == rows(tokens, 0..trail.end()), "wrong rows");
-    for checkpoint in &trail.checkpoints {
+    assert!(restored == rows(tokens, 0..prefix.end()), "wrong rows");
+    for checkpoint in &prefix.checkpoints {
         assert!(
             read(checkpoint) == rows(tokens, checkpoint.end - 1..checkpoint.end),
             "wrong checkpoint"
         );
     }
-    trail.end()
+    prefix.end()
 }
 
 fn folder_bytes(store: &Store) -> u64 {
@@ -105,8 +105,8 @@ proptest! {
         let (_folder, store) = new_store(cap);
         for (tokens, action) in steps {
             restore(&store, &tokens);
-            let trail = store.find(&Chain::new(MODEL, &tokens)).unwrap().trail;
-            let keys: Vec<_> = trail.blocks.iter().map(|block| block.key).collect();
+            let prefix = store.find(&Chain::new(MODEL, &tokens)).unwrap().prefix;
+            let keys: Vec<_> = prefix.blocks.iter().map(|block| block.key).collect();
             match action {
                 0 => store.count_reuse(&keys).unwrap(),
                 1 => keys.get(keys.len() / 2).map_or(Ok(()), |&key| store.discard(key)).unwrap(),
@@ -131,7 +131,7 @@ fn a_lookup_takes_no_more_steps_among_100_000_blocks() {
         let probe = [&prompt[..100], &[50_000]].concat();
         for (tokens, expected) in [(&prompt, 2000), (&probe, 100)] {
             assert!(
-                lookup::find(&index, &Chain::new(MODEL, tokens)).unwrap().trail.end() >= expected
+                lookup::find(&index, &Chain::new(MODEL, tokens)).unwrap().prefix.end() >= expected
             );
         }
         index.lookup_steps()
@@ -139,7 +139,7 @@ fn a_lookup_takes_no_more_steps_among_100_000_blocks() {
     let alone = steps();
 
     // The worst case: all of them branch from the same system prompt.
-    let first = store.find(&Chain::new(MODEL, &prompt)).unwrap().trail.blocks[0].key;
+    let first = store.find(&Chain::new(MODEL, &prompt)).unwrap().prefix.blocks[0].key;
     let index = store.index(true).unwrap();
     for branch in 1000..101_000 {
         let tokens = [&prompt[..100], &[branch]].concat();

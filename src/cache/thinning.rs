@@ -2,14 +2,14 @@
 
 use super::index::Record;
 
-const MOST_KEPT: usize = 10;
+const MAX_KEPT: usize = 10;
 /// The next turn resumes from one of these.
 const LATEST_KEPT: usize = 3;
 
 /// `checkpoints` rise by position. Those that remain lie densest near the end, where edits are.
 pub fn surplus(mut checkpoints: Vec<Record>) -> Vec<Record> {
     let mut dropped = Vec::new();
-    while checkpoints.len() > MOST_KEPT {
+    while checkpoints.len() > MAX_KEPT {
         let latest = checkpoints[checkpoints.len() - 1].end;
         // The work that losing it adds, against the work that an edit there costs anyway.
         let loss = |at: usize| {
@@ -52,7 +52,7 @@ mod tests {
             kept.retain(|record| !dropped.contains(record));
         }
         let ends: Vec<_> = kept.iter().map(|record| record.end).collect();
-        assert_eq!(ends.len(), MOST_KEPT);
+        assert_eq!(ends.len(), MAX_KEPT);
         assert_eq!((ends[0], &ends[7..]), (100, &[9800, 9900, 10_000][..]));
         assert!(ends.windows(2).all(|pair| pair[1] - pair[0] <= 6000), "{ends:?}");
     }

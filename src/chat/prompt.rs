@@ -11,7 +11,7 @@ use super::landmarks::Landmarks;
 use super::recall::Turn;
 use crate::cache::Notes;
 use crate::llama::Model;
-use crate::protocol::{Constraint, Error, Infill, Prompt, Token};
+use crate::protocol::{Constraint, Error, Infill, PromptInput, Token};
 
 pub struct Encoder {
     model: Arc<Model>,
@@ -51,20 +51,20 @@ impl Encoder {
     /// Only an infill's other files are fitted to `room`. The caller refuses a prompt that is too long.
     pub fn encode(
         &self,
-        prompt: &Prompt,
+        prompt: &PromptInput,
         constraint: Option<&Constraint>,
         room: usize,
     ) -> Result<Encoded, Error> {
         let (tokens, files_left_out) = match prompt {
-            Prompt::Chat(chat) => {
+            PromptInput::Chat(chat) => {
                 self.check_tokens("context", chat.earlier.iter().copied())?;
                 return self.conversations.encode(chat, constraint);
             }
-            Prompt::Text { text, add_special } => {
+            PromptInput::Text { text, add_special } => {
                 (self.model.vocab().encode(text, *add_special), 0)
             }
-            Prompt::Infill(infill) => self.encode_infill(infill, room)?,
-            Prompt::Tokens(tokens) => {
+            PromptInput::Infill(infill) => self.encode_infill(infill, room)?,
+            PromptInput::Tokens(tokens) => {
                 self.check_tokens("prompt", tokens.iter().copied())?;
                 (tokens.clone(), 0)
             }

@@ -8,7 +8,7 @@ pub struct ReplyText {
     held: String,
     /// The stop string that ended it.
     pub stopped_at: Option<String>,
-    least_indent: usize,
+    min_indent: usize,
     /// How far the newest line is indented, while it has nothing else. Never the first line.
     indent: Option<usize>,
     /// A line that was indented by too little ended it.
@@ -17,14 +17,14 @@ pub struct ReplyText {
 }
 
 impl ReplyText {
-    pub fn new(mut stops: Vec<String>, least_indent: usize) -> Self {
+    pub fn new(mut stops: Vec<String>, min_indent: usize) -> Self {
         stops.retain(|stop| !stop.is_empty());
         Self {
             stops,
             partial: Vec::new(),
             held: String::new(),
             stopped_at: None,
-            least_indent,
+            min_indent,
             indent: None,
             is_outdented: false,
             has_line_break: false,
@@ -59,7 +59,7 @@ impl ReplyText {
             b'\r' => {}
             _ => {
                 self.is_outdented |=
-                    self.indent.take().is_some_and(|indent| indent < self.least_indent)
+                    self.indent.take().is_some_and(|indent| indent < self.min_indent)
             }
         }
         !self.is_outdented

@@ -16,7 +16,7 @@ use crate::llama::Model;
 use crate::protocol::Token;
 
 /// No more is worked out ahead than a draft could take.
-const MOST_EXPECTED_BYTES: usize = 256;
+const MAX_EXPECTED_BYTES: usize = 256;
 
 /// A model's tokens.
 pub struct Lexicon {
@@ -141,7 +141,7 @@ impl Syntax {
     /// A space after a separator counts as certain, unless the reply has left one out before.
     fn certain_bytes(&mut self) -> Vec<u8> {
         let (mut bytes, mut tried) = (Vec::new(), 0);
-        while bytes.len() < MOST_EXPECTED_BYTES && !self.matcher.is_stopped() {
+        while bytes.len() < MAX_EXPECTED_BYTES && !self.matcher.is_stopped() {
             let mut more = self.matcher.compute_ff_bytes();
             bytes.extend(&more);
             let place = self.json.map(|place| place.after(&bytes));

@@ -46,7 +46,7 @@ fn of_model(
     paths: &Paths,
 ) -> Result<Vec<(&'static str, String)>> {
     let resolved = Library::open(paths)?.resolve(name)?;
-    let model = Model::open(&resolved.weights[0], &Placement::default(), Reading::Sketch, false)?;
+    let model = Model::open(&resolved.weights[0], &Placement::default(), Reading::DryRun, false)?;
     let source = match (template, model.metadata::<String>("tokenizer.chat_template")) {
         (Some(_), _) => "It is the one that --chat-template gives.",
         (None, Some(_)) => "It is the model's own.",

@@ -23,8 +23,8 @@ pub const MODEL_HELP: &str =
     "A catalogue name, a .gguf file, owner/repo[:quant], or a safetensors folder";
 
 /// llama.cpp has 256 sequence ids, and the cache needs one.
-const MOST_PARALLEL: u64 = 255;
-pub const MOST_TOKENS: u64 = 1 << 24;
+const MAX_PARALLEL: u64 = 255;
+pub const MAX_TOKENS: u64 = 1 << 24;
 const DEFAULT_CACHE_BYTES: u64 = 20_000_000_000;
 
 #[derive(Args)]
@@ -37,10 +37,10 @@ pub struct Output {
 #[command(next_help_heading = "Memory")]
 pub struct EngineFlags {
     /// Longest context of one request [default: the most that the model and the memory allow]
-    #[arg(long, short = 'c', alias = "max-model-len", value_name = "TOKENS", value_parser = count(2, MOST_TOKENS))]
+    #[arg(long, short = 'c', alias = "max-model-len", value_name = "TOKENS", value_parser = count(2, MAX_TOKENS))]
     ctx_size: Option<usize>,
     /// Most requests decoded together [default: 8, where memory allows]
-    #[arg(long, alias = "max-num-seqs", value_name = "N", value_parser = count(1, MOST_PARALLEL))]
+    #[arg(long, alias = "max-num-seqs", value_name = "N", value_parser = count(1, MAX_PARALLEL))]
     parallel: Option<usize>,
     /// Precision of the KV cache
     #[arg(long, value_enum, ignore_case = true, default_value_t = KvType::F16)]
@@ -52,7 +52,7 @@ pub struct EngineFlags {
     #[arg(long, value_name = "SIZE", value_parser = size)]
     ram_budget: Option<u64>,
     /// KV that is allocated at the start and never given back
-    #[arg(long, value_name = "TOKENS", default_value_t = 512, value_parser = count(1, MOST_TOKENS))]
+    #[arg(long, value_name = "TOKENS", default_value_t = 512, value_parser = count(1, MAX_TOKENS))]
     kv_reserve: usize,
     /// Idle time after which the rest is given back
     #[arg(long, value_name = "SECONDS", default_value = "60", value_parser = seconds)]

@@ -28,8 +28,12 @@ pub fn pull(names: &Names, paths: &Paths) -> Result<()> {
 
 pub fn list(output: &Output, paths: &Paths) -> Result<()> {
     let library = Library::open(paths)?;
-    let installed: Vec<_> =
-        library.shelf.all()?.into_iter().map(|model| (library.name_of(&model), model)).collect();
+    let installed: Vec<_> = library
+        .installed
+        .all()?
+        .into_iter()
+        .map(|model| (library.name_of(&model), model))
+        .collect();
     let row = |name: &str, status: &str, bytes, source: &str| {
         let entry = library.catalogue.get(name.split(':').next().unwrap_or(name));
         let gpu = entry.and_then(|entry| entry.gpu_gb).map_or(Cell::Empty, Cell::Count);
@@ -65,7 +69,7 @@ pub fn remove(names: &Names, paths: &Paths) -> Result<()> {
             [model] => info!(
                 "removed {}, which freed {}",
                 library.name_of(model),
-                ByteSize(library.shelf.remove(model)?)
+                ByteSize(library.installed.remove(model)?)
             ),
             several => {
                 let names: Vec<_> = several.iter().map(|model| library.name_of(model)).collect();
@@ -80,7 +84,7 @@ pub fn remove(names: &Names, paths: &Paths) -> Result<()> {
 pub fn installed_models(paths: &Paths) -> Result<Vec<String>> {
     let library = Library::open(paths)?;
     let installed =
-        library.shelf.all()?.into_iter().filter(|model| model.is_whole() && !model.is_head());
+        library.installed.all()?.into_iter().filter(|model| model.is_whole() && !model.is_head());
     let names: Vec<_> = installed.map(|model| library.name_of(&model)).collect();
     if names.is_empty() {
         let fitting =

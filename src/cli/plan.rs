@@ -113,7 +113,7 @@ fn summary(plan: &Plan) -> String {
     if plan.check().is_ok() {
         text += &format!(
             "Up to {} requests run at once, and share {} tokens of KV.\n",
-            plan.most.sequences, plan.most.cells
+            plan.max_shape.sequences, plan.max_shape.cells
         );
     }
     if !plan.budget.gpus.is_empty() {
@@ -130,7 +130,7 @@ fn json_report(name: &str, plan: &Plan, kv_type: KvType, usage: &[DeviceUsage]) 
         "problem": plan.check().err().map(|problem| problem.to_string()),
         "warning": plan.cpu_warning(),
         "ctx_size": plan.context_tokens,
-        "parallel": plan.most.sequences,
+        "parallel": plan.max_shape.sequences,
         "kv_type": kv_type,
         "weights_bytes": total(usage, |device| device.weights_bytes),
         "compute_bytes": total(usage, |device| device.compute_bytes),

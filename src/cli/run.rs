@@ -12,7 +12,7 @@ use super::flags::{EngineFlags, MODEL_HELP};
 use crate::paths::Paths;
 use crate::pool::Worker;
 use crate::protocol::{
-    Chat, Command, Event, Message, Piece, Prompt, Request, Role, Sampling, Settings,
+    Chat, Command, Event, Message, Piece, PromptInput, Request, Role, Sampling, Settings,
 };
 use crate::{report, signals};
 
@@ -104,7 +104,10 @@ impl Session<'_> {
             max_tokens: self.args.max_tokens,
             sampling: self.args.sampling(),
             seed: self.args.seed,
-            ..Request::new([Prompt::Chat(Chat { messages: messages.clone(), ..Chat::default() })])
+            ..Request::new([PromptInput::Chat(Chat {
+                messages: messages.clone(),
+                ..Chat::default()
+            })])
         };
         let reply = self.runtime.block_on(self.stream(request))?;
         // The cancellation of an interrupted reply must reach the worker before the runtime rests.

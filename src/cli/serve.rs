@@ -11,7 +11,7 @@ use tokio::net::TcpListener;
 use tokio::sync::oneshot;
 use tracing::{info, warn};
 
-use super::flags::{EngineFlags, MODEL_HELP, MOST_TOKENS};
+use super::flags::{EngineFlags, MAX_TOKENS, MODEL_HELP};
 use super::models::installed_models;
 use super::values::{count, plot_path, seconds};
 use crate::bench::sweep::{self, Frontiers};
@@ -80,7 +80,7 @@ struct SweepFlags {
     #[arg(long, value_name = "SPEC", num_args = 0..=1, default_missing_value = "auto")]
     bench_ctx: Option<Frontiers>,
     /// Tokens decoded at each frontier
-    #[arg(long, requires = "bench_ctx", value_name = "N", default_value_t = 128, value_parser = count(1, MOST_TOKENS))]
+    #[arg(long, requires = "bench_ctx", value_name = "N", default_value_t = 128, value_parser = count(1, MAX_TOKENS))]
     gen_tokens: usize,
     /// Sweeps to take the median of
     #[arg(long, requires = "bench_ctx", value_name = "N", default_value_t = 1, value_parser = count(1, 1000))]

@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::Result;
 use tracing::{info, warn};
 
-use super::flags::{EngineFlags, MODEL_HELP, MOST_TOKENS, Output};
+use super::flags::{EngineFlags, MAX_TOKENS, MODEL_HELP, Output};
 use super::values::{count, seconds};
 use crate::bench;
 use crate::paths::Paths;
@@ -19,7 +19,7 @@ pub struct Args {
     #[arg(long, value_name = "SECONDS", default_value = "120", value_parser = seconds)]
     seconds: Duration,
     /// How full the context is during the trials
-    #[arg(long, value_name = "TOKENS", default_value_t = 2048, value_parser = count(16, MOST_TOKENS))]
+    #[arg(long, value_name = "TOKENS", default_value_t = 2048, value_parser = count(16, MAX_TOKENS))]
     depth: usize,
     /// Let flash attention change, although this model's stored prompts then no longer match
     #[arg(long)]

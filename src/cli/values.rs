@@ -10,8 +10,8 @@ use clap::builder::RangedU64ValueParser;
 #[derive(Clone, Copy)]
 pub struct Layers(pub Option<u32>);
 
-pub fn count(least: u64, most: u64) -> RangedU64ValueParser<usize> {
-    RangedU64ValueParser::new().range(least..=most)
+pub fn count(min: u64, max: u64) -> RangedU64ValueParser<usize> {
+    RangedU64ValueParser::new().range(min..=max)
 }
 
 pub fn size(text: &str) -> Result<u64, String> {

@@ -23,8 +23,8 @@ impl Engine {
             match self.memory.resume(&mut sequence, headroom) {
                 Ok(slot) => {
                     if !sequence.was_parked() {
-                        sequence.usage.figures.queue_ms = millis(sequence.job.received.elapsed());
-                        sequence.usage.figures.resident_requests_at_admission =
+                        sequence.usage.stats.queue_ms = millis(sequence.job.received.elapsed());
+                        sequence.usage.stats.resident_requests_at_admission =
                             self.running.len() + 1;
                     }
                     self.running.push((slot, sequence));

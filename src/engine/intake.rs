@@ -7,7 +7,9 @@ use std::time::Instant;
 use super::{Engine, Job};
 use crate::cache::Notes;
 use crate::chat::Encoder;
-use crate::protocol::{Error, ModelInfo, Prompt, Request, RequestId, Sampling, Settings, Token};
+use crate::protocol::{
+    Error, ModelInfo, PromptInput, Request, RequestId, Sampling, Settings, Token,
+};
 
 pub struct Intake {
     pub encoder: Encoder,
@@ -43,7 +45,11 @@ impl Intake {
     }
 
     /// The tokens of texts to embed.
-    pub fn texts(&self, prompts: &[Prompt], truncates: bool) -> Result<Vec<Vec<Token>>, Error> {
+    pub fn texts(
+        &self,
+        prompts: &[PromptInput],
+        truncates: bool,
+    ) -> Result<Vec<Vec<Token>>, Error> {
         let longest = self.info.context_tokens.min(self.info.trained_context_tokens);
         let encode = |prompt| {
             let mut tokens = self.encoder.encode(prompt, None, longest)?.tokens;
@@ -75,7 +81,7 @@ impl Intake {
         let room = context - request.max_tokens.unwrap_or(usize::MAX).min(context / 4).max(1);
         let mut jobs = Vec::new();
         for prompt in prompts {
-            let field = if matches!(prompt, Prompt::Chat(_)) { "messages" } else { "prompt" };
+            let field = if matches!(prompt, PromptInput::Chat(_)) { "messages" } else { "prompt" };
             let prompt =
                 Arc::new(self.encoder.encode(&prompt, request.constraint.as_ref(), room)?);
             check_length(&prompt.tokens, field, context, 1)?;
@@ -93,11 +99,11 @@ fn check_length(
     tokens: &[Token],
     field: &str,
     context: usize,
-    least_reply: usize,
+    min_reply: usize,
 ) -> Result<(), Error> {
     match tokens.len() {
         0 => Err(Error::invalid(field, "has no tokens, and the model needs one to start from")),
-        length if length + least_reply > context => {
+        length if length + min_reply > context => {
             Err(Error::context_exceeded(field, length, context))
         }
         _ => Ok(()),

@@ -21,7 +21,7 @@ const CPU_PREFILL_BESIDE_DECODE: usize = 128;
 
 #[derive(Debug, thiserror::Error)]
 #[error("other models must make room first")]
-pub struct Crowded;
+pub struct NeedsRoom;
 
 impl Engine {
     /// The model is warm when this returns. If another program takes memory between the plan and
@@ -39,14 +39,14 @@ impl Engine {
     fn plan_and_load(settings: &Settings) -> Result<Self> {
         let plan = Plan::new(settings, Budget::here(settings)?)?;
         if settings.neighbours_bytes.is_some() && !plan.is_whole() {
-            return Err(Crowded.into());
+            return Err(NeedsRoom.into());
         }
         plan.check()?;
         explain(&plan, settings)?;
         let (context_tokens, trained_context_tokens) =
             (plan.context_tokens, plan.trained_context());
         let (placement, most, kv_budget_bytes) =
-            (plan.placement().clone(), plan.most, plan.kv_budget_bytes()?);
+            (plan.placement().clone(), plan.max_shape, plan.kv_budget_bytes()?);
         let (assistant, long_rope_cells) = (plan.assistant.clone(), plan.long_rope_cells());
         drop(plan);
 
@@ -169,8 +169,8 @@ fn explain(plan: &Plan, settings: &Settings) -> Result<()> {
     info!(
         "context: {} tokens a request, {} for all {} at once; {} KV takes {} a token, as it is used",
         plan.context_tokens,
-        plan.most.cells,
-        plan.most.sequences,
+        plan.max_shape.cells,
+        plan.max_shape.sequences,
         compute.kv_type.name(),
         ByteSize(plan.kv_bytes_per_token()?),
     );

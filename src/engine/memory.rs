@@ -8,10 +8,10 @@ use anyhow::Result;
 use tracing::warn;
 
 use super::sequence::Sequence;
-use crate::cache::{PromptCache, Ticket, Trail};
+use crate::cache::{PromptCache, StoredPrefix, Ticket};
 use crate::device;
 use crate::kv::{SlotId, Slots};
-use crate::protocol::Figures;
+use crate::protocol::Stats;
 
 /// An idle sequence slows attention for the others, and one this small is back in a blink.
 pub const QUICK_TO_RESTORE: u64 = 128 << 20;
@@ -28,7 +28,7 @@ pub struct Memory {
 /// What of a slot's tokens the store has, or has been handed.
 #[derive(Clone, Default)]
 pub(super) struct Saved {
-    pub trail: Trail,
+    pub prefix: StoredPrefix,
     pub ticket: Ticket,
 }
 
@@ -49,7 +49,7 @@ impl Memory {
     /// Ends a request's hold on its slot. The sequence stays live for the next turn.
     pub fn release(&mut self, slot: SlotId, sequence: &mut Sequence) {
         match sequence.uses_cache() {
-            true => self.save_end(slot, &mut sequence.usage.figures),
+            true => self.save_end(slot, &mut sequence.usage.stats),
             false => self.clear(slot),
         }
         self.slots.set_reserved(slot, None);
@@ -57,10 +57,10 @@ impl Memory {
 
     /// Takes a running sequence out of the context, into the store or else into RAM.
     pub fn park(&mut self, slot: SlotId, sequence: &mut Sequence) {
-        sequence.usage.figures.times_parked += 1;
+        sequence.usage.stats.times_parked += 1;
         if sequence.uses_cache() {
-            self.save_end(slot, &mut sequence.usage.figures);
-            self.save(slot, true, &mut sequence.usage.figures);
+            self.save_end(slot, &mut sequence.usage.stats);
+            self.save(slot, true, &mut sequence.usage.stats);
         }
         if !self.is_stored(slot) {
             match self.slots.context().state_bytes(slot) < device::ram().free_bytes / 2 {
@@ -88,7 +88,7 @@ impl Memory {
     }
 
     pub(super) fn evict(&mut self, slot: SlotId) {
-        self.save(slot, true, &mut Figures::default());
+        self.save(slot, true, &mut Stats::default());
         self.clear(slot);
     }
 
@@ -98,10 +98,10 @@ impl Memory {
     }
 
     fn is_stored(&self, slot: SlotId) -> bool {
-        let (trail, length) = (&self.saved[slot].trail, self.slots[slot].tokens.len());
-        let has_state = !self.slots.layout().needs_checkpoints() || trail.has_checkpoint(length);
+        let (prefix, length) = (&self.saved[slot].prefix, self.slots[slot].tokens.len());
+        let has_state = !self.slots.layout().needs_checkpoints() || prefix.has_checkpoint(length);
         let is_reliable =
             self.cache.as_ref().is_some_and(|cache| !cache.writer.is_losing_entries());
-        is_reliable && trail.end() >= length && has_state
+        is_reliable && prefix.end() >= length && has_state
     }
 }

@@ -61,10 +61,10 @@ impl Engine {
         let mut sequence = Sequence::new(job, self.info.context_tokens, &self.special);
         let same_client =
             self.waiting.iter().filter(|other| other.client() == sequence.client()).count();
-        let figures = &mut sequence.usage.figures;
-        figures.queue_depth_at_submit = self.waiting.len() + 1;
-        figures.client_queue_depth_at_submit = same_client + 1;
-        figures.requested_logical_concurrency = self.info.parallel;
+        let stats = &mut sequence.usage.stats;
+        stats.queue_depth_at_submit = self.waiting.len() + 1;
+        stats.client_queue_depth_at_submit = same_client + 1;
+        stats.requested_logical_concurrency = self.info.parallel;
         self.waiting.push(sequence);
         self.is_full = false;
     }
@@ -162,8 +162,8 @@ impl Engine {
         if let Some(speculator) = self.speculator.as_mut().filter(|_| job.request.cache_prompt) {
             speculator.remember(&tokens[usage.prompt_tokens..]);
         }
-        usage.figures.kv_bytes = kv_bytes;
-        usage.figures.execution_plan = match usage.figures.physical_execution_width {
+        usage.stats.kv_bytes = kv_bytes;
+        usage.stats.execution_plan = match usage.stats.physical_execution_width {
             1 => "serial-c1".into(),
             width => format!("batched-w{width}"),
         };
@@ -195,7 +195,7 @@ impl Engine {
 }
 
 fn log_request(id: RequestId, usage: &Usage) {
-    let figures = &usage.figures;
+    let stats = &usage.stats;
     let drafts = match usage.draft_tokens {
         0 => String::new(),
         drafted => format!(", {} of them from {drafted} drafted", usage.draft_tokens_accepted),
@@ -204,9 +204,9 @@ fn log_request(id: RequestId, usage: &Usage) {
         "request {id}: {} prompt tokens, {}; computed {} at {:.0}/s; generated {} at {:.1}/s{drafts}",
         usage.prompt_tokens,
         usage.describe_reuse(),
-        figures.prefill_tokens,
-        per_second(figures.prefill_tokens, figures.prefill_ms),
+        stats.prefill_tokens,
+        per_second(stats.prefill_tokens, stats.prefill_ms),
         usage.completion_tokens,
-        per_second(usage.completion_tokens.saturating_sub(1), figures.decode_ms),
+        per_second(usage.completion_tokens.saturating_sub(1), stats.decode_ms),
     );
 }

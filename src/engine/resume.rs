@@ -6,9 +6,9 @@ use anyhow::{Context as _, Result};
 
 use super::memory::{Memory, QUICK_TO_RESTORE, Saved};
 use super::sequence::{Mark, Sequence};
-use crate::cache::{Chain, Corrupt, Found, GRID, PromptCache, Trail};
+use crate::cache::{Chain, Corrupt, Found, GRID, PromptCache, StoredPrefix};
 use crate::kv::{Match, SlotId, Slots};
-use crate::protocol::{Divergence, Figures, MissReason, Token, millis};
+use crate::protocol::{Divergence, MissReason, Stats, Token, millis};
 
 /// Losing a tail this short, such as a rewritten opening, is no reason to keep a second copy.
 const TRIVIAL: usize = 32;
@@ -34,7 +34,7 @@ impl Memory {
         });
         let mut inherited =
             closest.map_or_else(Saved::default, |live| self.saved[live.slot].clone());
-        inherited.trail.truncate(agreement.common);
+        inherited.prefix.truncate(agreement.common);
 
         let source = matches.into_iter().filter(|live| live.resumable > 0);
         let slot = self.claim(
@@ -48,29 +48,29 @@ impl Memory {
             return Err(reason);
         }
 
-        let mut figures = Figures::default();
+        let mut stats = Stats::default();
         if let Some(snapshot) = sequence.snapshot.take() {
             self.slots
                 .restore(slot, &sequence.tokens, &snapshot)
                 .expect("room was made for the snapshot");
         }
         if sequence.uses_cache() {
-            let found = self.extend_from_store(slot, &sequence.tokens, &mut figures);
+            let found = self.extend_from_store(slot, &sequence.tokens, &mut stats);
             agreement =
-                agreement.max(Agreement { common: found.trail.end(), known: found.entry_end });
+                agreement.max(Agreement { common: found.prefix.end(), known: found.entry_end });
             // The index is the truth, except about writes that it has not seen yet.
             let is_pending =
                 self.cache.as_ref().is_some_and(|cache| !cache.writer.is_done(inherited.ticket));
-            let trusts_inherited = is_pending && inherited.trail.end() > found.trail.end();
+            let trusts_inherited = is_pending && inherited.prefix.end() > found.prefix.end();
             self.saved[slot] = if trusts_inherited {
                 inherited
             } else {
-                Saved { trail: found.trail, ticket: inherited.ticket }
+                Saved { prefix: found.prefix, ticket: inherited.ticket }
             };
         }
         if !sequence.was_parked() {
-            figures.cache_restore_ms = millis(started.elapsed());
-            self.account(slot, sequence, agreement, &figures);
+            stats.cache_restore_ms = millis(started.elapsed());
+            self.account(slot, sequence, agreement, &stats);
         }
         Ok(slot)
     }
@@ -104,7 +104,7 @@ impl Memory {
             .context("there is no memory for another sequence")?;
         match source {
             Some(source) if source.slot == slot => {
-                self.save(slot, true, &mut Figures::default());
+                self.save(slot, true, &mut Stats::default());
                 if source.resumable < self.slots[slot].tokens.len() {
                     self.released = self.released.max(self.saved[slot].ticket);
                 }
@@ -118,18 +118,13 @@ impl Memory {
             }
             None => self.evict(slot),
         }
-        self.saved[slot].trail.truncate(self.slots[slot].tokens.len());
+        self.saved[slot].prefix.truncate(self.slots[slot].tokens.len());
         self.slots.set_reserved(slot, Some(0));
         Ok(slot)
     }
 
     /// Loads whatever the store has beyond the slot's tokens, and returns what it has of `tokens`.
-    fn extend_from_store(
-        &mut self,
-        slot: SlotId,
-        tokens: &[Token],
-        figures: &mut Figures,
-    ) -> Found {
+    fn extend_from_store(&mut self, slot: SlotId, tokens: &[Token], stats: &mut Stats) -> Found {
         const ATTEMPTS: usize = 4;
         let Self { slots, cache: Some(cache), released, .. } = self else {
             return Found::default();
@@ -140,14 +135,14 @@ impl Memory {
         for _ in 0..ATTEMPTS {
             let found = cache.find(&chain);
             let held = slots[slot].tokens.len();
-            match load(slots, slot, cache, &chain, &found.trail) {
+            match load(slots, slot, cache, &chain, &found.prefix) {
                 Ok(bytes) => {
-                    figures.cache_restore_bytes += bytes;
-                    figures.cache_disk_hit = slots[slot].tokens.len() > live;
-                    cache.count_reuse(&found.trail, slots[slot].tokens.len());
+                    stats.cache_restore_bytes += bytes;
+                    stats.cache_disk_hit = slots[slot].tokens.len() > live;
+                    cache.count_reuse(&found.prefix, slots[slot].tokens.len());
                     return found;
                 }
-                Err(Corrupt) => figures.cache_miss_reason = Some(MissReason::Corrupt),
+                Err(Corrupt) => stats.cache_miss_reason = Some(MissReason::Corrupt),
             }
             if slots.layout().needs_checkpoints() {
                 slots.truncate_rows(slot, held);
@@ -162,7 +157,7 @@ impl Memory {
         slot: SlotId,
         sequence: &mut Sequence,
         agreement: Agreement,
-        restore: &Figures,
+        restore: &Stats,
     ) {
         let (prompt, reused) = (&sequence.job.prompt, self.slots[slot].tokens.len());
         let Agreement { common, known } = agreement;
@@ -180,7 +175,7 @@ impl Memory {
         let message = messages.find(|(_, (_, end))| *end >= common);
 
         sequence.usage.cached_tokens = reused;
-        sequence.usage.figures = Figures {
+        sequence.usage.stats = Stats {
             cache_hit: reused > 0,
             cache_disk_hit: restore.cache_disk_hit,
             cache_miss_reason: restore.cache_miss_reason.or(reason),
@@ -190,11 +185,11 @@ impl Memory {
             cache_restore_bytes: restore.cache_restore_bytes,
             cache_restore_ms: if reused > 0 { restore.cache_restore_ms } else { 0.0 },
             cache_shared_bytes: if self.slots.layout().has_rows() {
-                self.saved[slot].trail.bytes()
+                self.saved[slot].prefix.bytes()
             } else {
                 0
             },
-            ..std::mem::take(&mut sequence.usage.figures)
+            ..std::mem::take(&mut sequence.usage.stats)
         };
         if sequence.uses_cache() && self.slots.layout().needs_checkpoints() {
             // Where this prompt left a known one, the next may well leave it too.
@@ -222,20 +217,20 @@ fn load(
     slot: SlotId,
     cache: &PromptCache,
     chain: &Chain,
-    trail: &Trail,
+    prefix: &StoredPrefix,
 ) -> Result<u64, Corrupt> {
     let limit = chain.tokens.len() - 1;
-    let checkpoint = trail.checkpoints.iter().rfind(|checkpoint| checkpoint.end <= limit);
+    let checkpoint = prefix.checkpoints.iter().rfind(|checkpoint| checkpoint.end <= limit);
     let end = match slots.layout().needs_checkpoints() {
         true => checkpoint.map_or(0, |checkpoint| checkpoint.end),
-        false => trail.end().min(limit),
+        false => prefix.end().min(limit),
     };
     let held = slots[slot].tokens.len();
     if end <= held {
         return Ok(0);
     }
     let mut bytes = 0;
-    for block in trail.blocks.iter().filter(|block| block.end > held && block.start < end) {
+    for block in prefix.blocks.iter().filter(|block| block.end > held && block.start < end) {
         // A block is loaded whole and then cut, which a context filled to the brim may not allow.
         if slots.free_cells() < block.stored_tokens {
             if slots.layout().needs_checkpoints() {

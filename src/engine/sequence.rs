@@ -80,7 +80,7 @@ impl Sequence {
                 .with_breakers(Arc::clone(&job.breakers)),
             text: ReplyText::new(
                 [&request.stop[..], &job.prompt.format.stops].concat(),
-                request.least_indent,
+                request.min_indent,
             ),
             guide: Guide::new(&job.prompt.format, special.end.first().copied()),
             output: Output::new(&job.prompt.format),
@@ -100,7 +100,7 @@ impl Sequence {
     }
 
     pub fn was_parked(&self) -> bool {
-        self.usage.figures.times_parked > 0
+        self.usage.stats.times_parked > 0
     }
 
     /// Whether, with `computed` tokens done, only the latest token of the reply remains.
@@ -179,7 +179,7 @@ impl Sequence {
     }
 
     fn has_reached_a_limit(&self) -> bool {
-        let taken_ms = || millis(self.job.received.elapsed()) - self.usage.figures.ttft_ms;
+        let taken_ms = || millis(self.job.received.elapsed()) - self.usage.stats.ttft_ms;
         let is_late = self.job.request.time_limit.is_some_and(|limit| taken_ms() > millis(limit));
         self.tokens.len() >= self.limit
             || self.text.is_outdented
@@ -222,29 +222,28 @@ impl Sequence {
 
     /// Counts a step in which this sequence computed `tokens`, among `width` sequences.
     pub fn count_step(&mut self, step: Step, tokens: usize, decoded: bool) {
-        let figures = &mut self.usage.figures;
-        figures.physical_execution_width = figures.physical_execution_width.max(step.width);
+        let stats = &mut self.usage.stats;
+        stats.physical_execution_width = stats.physical_execution_width.max(step.width);
         if decoded {
-            figures.decode_ms += millis(step.took);
-            figures.device_ms += millis(step.on_device);
+            stats.decode_ms += millis(step.took);
+            stats.device_ms += millis(step.on_device);
             return;
         }
-        figures.prefill_ms += millis(step.took);
-        figures.prefill_tokens += tokens;
-        figures.prefill_chunks += 1;
-        figures.active_decode_prefill_chunks += usize::from(step.any_decoded);
-        figures.max_prefill_chunk_tokens = figures.max_prefill_chunk_tokens.max(tokens);
+        stats.prefill_ms += millis(step.took);
+        stats.prefill_tokens += tokens;
+        stats.prefill_chunks += 1;
+        stats.active_decode_prefill_chunks += usize::from(step.any_decoded);
+        stats.max_prefill_chunk_tokens = stats.max_prefill_chunk_tokens.max(tokens);
     }
 
     fn time_token(&mut self) {
-        let (now, figures) = (Instant::now(), &mut self.usage.figures);
+        let (now, stats) = (Instant::now(), &mut self.usage.stats);
         match self.last_token_at.replace(now) {
-            None => figures.ttft_ms = millis(now - self.job.received),
+            None => stats.ttft_ms = millis(now - self.job.received),
             Some(previous) => {
-                let since_first = millis(now - self.job.received) - figures.ttft_ms;
-                figures.mean_inter_token_ms =
-                    since_first / (self.usage.completion_tokens - 1) as f64;
-                figures.max_inter_token_ms = figures.max_inter_token_ms.max(millis(now - previous));
+                let since_first = millis(now - self.job.received) - stats.ttft_ms;
+                stats.mean_inter_token_ms = since_first / (self.usage.completion_tokens - 1) as f64;
+                stats.max_inter_token_ms = stats.max_inter_token_ms.max(millis(now - previous));
             }
         }
     }

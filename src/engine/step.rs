@@ -11,7 +11,7 @@ use super::sequence::{Sequence, Step};
 use crate::kv::SlotId;
 use crate::llama::{Context, OutOfMemory};
 use crate::protocol::{Error, ErrorKind, Event, FinishReason, Token, millis};
-use crate::speculate::{self, Ask};
+use crate::speculate::{self, DraftRequest};
 
 /// A running sequence's part in a step.
 struct Part {
@@ -116,7 +116,7 @@ impl Engine {
         let ask = |(part, expected): (&Part, Vec<Token>)| {
             let (slot, sequence) = &self.running[part.at];
             let remaining = sequence.limit - sequence.tokens.len();
-            Ask {
+            DraftRequest {
                 slot: *slot,
                 tokens: &sequence.tokens,
                 reply: sequence.usage.completion_tokens,
@@ -209,7 +209,7 @@ impl Engine {
             for part in parts.iter().rev() {
                 let (slot, mut sequence) = self.stop_running(part.at);
                 self.memory.slots.set_reserved(slot, None);
-                sequence.usage.figures.times_parked += 1;
+                sequence.usage.stats.times_parked += 1;
                 self.waiting.insert(0, sequence);
             }
             self.is_full = false;

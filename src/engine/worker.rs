@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context as _, Result};
 
 use super::intake::Intake;
-use super::load::Crowded;
+use super::load::NeedsRoom;
 use super::{Engine, Job};
 use crate::protocol::{Command, Event, Report, RequestId, Settings, Token};
 use crate::{llama, signals};
@@ -61,8 +61,8 @@ pub fn run() -> Result<()> {
     let (intake, mut engine) = match loaded {
         Ok(loaded) => loaded,
         Err(error) => {
-            outbox.send([if error.is::<Crowded>() {
-                Report::Crowded
+            outbox.send([if error.is::<NeedsRoom>() {
+                Report::NeedsRoom
             } else {
                 Report::Fatal(format!("{error:#}"))
             }]);

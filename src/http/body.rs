@@ -125,8 +125,8 @@ impl Body {
         Ok(self.bounded(field, -1..=i64::MAX)?.map(|count| count.try_into().unwrap_or(usize::MAX)))
     }
 
-    pub fn count(&mut self, field: &str, most: i64) -> Result<Option<usize>, Error> {
-        Ok(self.bounded(field, 0..=most)?.map(|count| count as usize))
+    pub fn count(&mut self, field: &str, max: i64) -> Result<Option<usize>, Error> {
+        Ok(self.bounded(field, 0..=max)?.map(|count| count as usize))
     }
 
     /// A whole number within `bounds`.

@@ -6,13 +6,13 @@ use serde::Deserialize;
 
 use super::body::Body;
 use super::{constraint, sampling, unsupported};
-use crate::protocol::{Constraint, Error, Prompt, Request, Token};
+use crate::protocol::{Constraint, Error, PromptInput, Request, Token};
 
-const MOST_STOPS: usize = 64;
+const MAX_STOPS: usize = 64;
 const LONGEST_STOP: usize = 1024;
-const MOST_REPLIES: i64 = 128;
-const MOST_CHOICES: usize = 1024;
-pub const MOST_ALTERNATIVES: i64 = 100;
+const MAX_REPLIES: i64 = 128;
+const MAX_CHOICES: usize = 1024;
+pub const MAX_ALTERNATIVES: i64 = 100;
 
 #[derive(Deserialize)]
 #[serde(untagged, expecting = "must be a string or a list of strings")]
@@ -46,7 +46,7 @@ pub struct Own<'a> {
 /// A request with the fields that every dialect takes.
 pub fn request(
     body: &mut Body,
-    prompts: Vec<Prompt>,
+    prompts: Vec<PromptInput>,
     peer: SocketAddr,
     own: Own,
 ) -> Result<Request, Error> {
@@ -70,8 +70,8 @@ pub fn request(
         client: format!("{} {}", peer.ip(), body.take::<String>("user")?.unwrap_or_default()),
         ..Request::new(prompts)
     };
-    if request.stop_tokens.len() > MOST_STOPS {
-        return Err(Error::invalid("stop_token_ids", format!("may hold at most {MOST_STOPS}")));
+    if request.stop_tokens.len() > MAX_STOPS {
+        return Err(Error::invalid("stop_token_ids", format!("may hold at most {MAX_STOPS}")));
     }
     if body.has("dry_sequence_breakers") {
         request.dry_breakers = stops(body, "dry_sequence_breakers")?;
@@ -79,11 +79,11 @@ pub fn request(
     Ok(request)
 }
 
-pub fn prompts(body: &mut Body, field: &str) -> Result<Vec<Prompt>, Error> {
+pub fn prompts(body: &mut Body, field: &str) -> Result<Vec<PromptInput>, Error> {
     let add_special = body.flag("add_special_tokens", true)?;
     let convert = |prompt| match prompt {
-        OnePrompt::Text(text) => Prompt::Text { text, add_special },
-        OnePrompt::Tokens(tokens) => Prompt::Tokens(tokens),
+        OnePrompt::Text(text) => PromptInput::Text { text, add_special },
+        OnePrompt::Tokens(tokens) => PromptInput::Tokens(tokens),
     };
     Ok(match body.require(field)? {
         Prompts::One(prompt) => vec![convert(prompt)],
@@ -93,22 +93,22 @@ pub fn prompts(body: &mut Body, field: &str) -> Result<Vec<Prompt>, Error> {
 
 /// A switch with `top_logprobs` beside it, or the count itself.
 pub fn logprobs(body: &mut Body) -> Result<Option<usize>, Error> {
-    let alternatives = body.count("top_logprobs", MOST_ALTERNATIVES)?;
+    let alternatives = body.count("top_logprobs", MAX_ALTERNATIVES)?;
     match body.peek("logprobs").as_bool() {
         Some(is_wanted) => Ok(is_wanted.then(|| alternatives.unwrap_or(0))),
-        None => body.count("logprobs", MOST_ALTERNATIVES),
+        None => body.count("logprobs", MAX_ALTERNATIVES),
     }
 }
 
 /// How many replies each prompt gets, under any of these names.
 pub fn replies(body: &mut Body, names: &[&str], prompts: usize) -> Result<usize, Error> {
     let field = names.iter().find(|field| body.has(field)).unwrap_or(&names[0]);
-    let replies = body.bounded(field, 1..=MOST_REPLIES)?.unwrap_or(1) as usize;
+    let replies = body.bounded(field, 1..=MAX_REPLIES)?.unwrap_or(1) as usize;
     match prompts * replies {
-        ..=MOST_CHOICES => Ok(replies),
+        ..=MAX_CHOICES => Ok(replies),
         choices => Err(Error::invalid(
             "prompt",
-            format!("prompts times n may be at most {MOST_CHOICES}, but is {choices}"),
+            format!("prompts times n may be at most {MAX_CHOICES}, but is {choices}"),
         )),
     }
 }
@@ -119,10 +119,10 @@ fn stops(body: &mut Body, field: &str) -> Result<Vec<String>, Error> {
         Some(Stops::One(stop)) => vec![stop],
         Some(Stops::Many(stops)) => stops,
     };
-    if stops.len() > MOST_STOPS || stops.iter().any(|stop| stop.len() > LONGEST_STOP) {
+    if stops.len() > MAX_STOPS || stops.iter().any(|stop| stop.len() > LONGEST_STOP) {
         return Err(Error::invalid(
             field,
-            format!("may hold at most {MOST_STOPS} strings of {LONGEST_STOP} bytes"),
+            format!("may hold at most {MAX_STOPS} strings of {LONGEST_STOP} bytes"),
         ));
     }
     Ok(stops)

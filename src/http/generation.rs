@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering;
 
 use super::{App, error};
 use crate::pool::{Events, Lease, Served, Worker};
-use crate::protocol::{Command, Error, ErrorKind, Event, Prompt, Request, Token};
+use crate::protocol::{Command, Error, ErrorKind, Event, PromptInput, Request, Token};
 
 /// Dropping it, as axum does when the client leaves, stops the work.
 pub struct Generation {
@@ -95,13 +95,13 @@ impl Generation {
 pub async fn embed(
     app: &Arc<App>,
     model: &Arc<Served>,
-    texts: Vec<Prompt>,
+    texts: Vec<PromptInput>,
     dimensions: Option<usize>,
     truncates: bool,
 ) -> Result<(Vec<Vec<f32>>, usize), Error> {
-    const MOST_TEXTS: usize = 2048;
-    if !(1..=MOST_TEXTS).contains(&texts.len()) {
-        return Err(Error::invalid("input", format!("must hold 1 to {MOST_TEXTS} texts")));
+    const MAX_TEXTS: usize = 2048;
+    if !(1..=MAX_TEXTS).contains(&texts.len()) {
+        return Err(Error::invalid("input", format!("must hold 1 to {MAX_TEXTS} texts")));
     }
     let (mut place, _lease, mut events) =
         Place::take(app, model, Command::Embed { texts, truncates }).await?;

@@ -68,8 +68,8 @@ impl Metrics {
     }
 
     pub fn count_reply(&self, model: &str, usage: &Usage) {
-        let figures = &usage.figures;
-        let found = match (figures.cache_hit, figures.cache_disk_hit) {
+        let stats = &usage.stats;
+        let found = match (stats.cache_hit, stats.cache_disk_hit) {
             (false, _) => "miss",
             (true, false) => "memory",
             (true, true) => "disk",
@@ -89,16 +89,16 @@ impl Metrics {
                 usage.draft_tokens - usage.draft_tokens_accepted,
             ),
             (&self.lookups, &[("result", found)], 1),
-            (&self.parkings, &[], figures.times_parked),
+            (&self.parkings, &[], stats.times_parked),
         ];
         for (counters, more, count) in counts {
             counters.get_or_create(&labels(model, more)).inc_by(count as u64);
         }
         // A wait before the nth token exists only if the reply had that many.
         let waits = [
-            (&self.queue, figures.queue_ms),
-            (&self.first_token, figures.ttft_ms),
-            (&self.between_tokens, figures.mean_inter_token_ms),
+            (&self.queue, stats.queue_ms),
+            (&self.first_token, stats.ttft_ms),
+            (&self.between_tokens, stats.mean_inter_token_ms),
         ];
         for (histograms, millis) in waits.into_iter().take(usage.completion_tokens + 1) {
             histograms.get_or_create(&labels(model, &[])).observe(millis / 1e3);

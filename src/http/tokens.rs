@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use super::body::Body;
 use super::{Shared, openai};
-use crate::protocol::{Error, Prompt};
+use crate::protocol::{Error, PromptInput};
 
 #[derive(Deserialize)]
 pub struct Which {
@@ -18,10 +18,12 @@ pub async fn tokenize(app: Shared, mut body: Body) -> Result<Json<Value>, Error>
     let model = app.model(&mut body)?;
     let prompt = match (body.take("prompt")?, body.take("content")?) {
         (Some(text), _) => {
-            Prompt::Text { text, add_special: body.flag("add_special_tokens", true)? }
+            PromptInput::Text { text, add_special: body.flag("add_special_tokens", true)? }
         }
-        (_, Some(text)) => Prompt::Text { text, add_special: body.flag("add_special", false)? },
-        _ if body.has("messages") => Prompt::Chat(openai::read_chat(&mut body)?),
+        (_, Some(text)) => {
+            PromptInput::Text { text, add_special: body.flag("add_special", false)? }
+        }
+        _ if body.has("messages") => PromptInput::Chat(openai::read_chat(&mut body)?),
         _ => return Err(Error::invalid("prompt", "is required, unless `messages` is given")),
     };
     let tokens = app.pool.lease(&model).await?.worker.tokenize(prompt).await?;

@@ -7,7 +7,7 @@ use super::body::Body;
 use super::constraint;
 use crate::protocol::{Chat, Error, Message, Role, ToolCall, ToolChoice};
 
-const MOST_TOOLS: usize = 512;
+const MAX_TOOLS: usize = 512;
 const PLACEHOLDER: &str = "[An attachment was left out here: this model reads only text.]";
 const ATTACHMENTS: [&str; 8] = [
     "image",
@@ -179,8 +179,8 @@ impl Transcript {
         if chat.messages.is_empty() {
             return Err(Error::invalid(field, "must hold at least one message"));
         }
-        if chat.tools.len() > MOST_TOOLS {
-            return Err(Error::invalid("tools", format!("may hold at most {MOST_TOOLS}")));
+        if chat.tools.len() > MAX_TOOLS {
+            return Err(Error::invalid("tools", format!("may hold at most {MAX_TOOLS}")));
         }
         let newest = chat
             .messages

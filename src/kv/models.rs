@@ -30,13 +30,13 @@ impl Assistant {
         if matches!(mode, Speculate::Off | Speculate::Lookup) {
             return Ok(None);
         }
-        let sketch = |path, assistant| {
-            Models::open(path, assistant, &Placement::default(), Reading::Sketch)
+        let dry_run = |path, assistant| {
+            Models::open(path, assistant, &Placement::default(), Reading::DryRun)
                 .map(|models| models.target)
         };
-        let target = sketch(&settings.weights[0], None)?;
+        let target = dry_run(&settings.weights[0], None)?;
         if let Some(path) = &settings.speculation.draft {
-            let draft = sketch(path, None)?;
+            let draft = dry_run(path, None)?;
             if mode != Speculate::Draft && draft.is_head_for(&target) {
                 return Ok(Some(Self::SideHead(path.clone())));
             }
@@ -60,7 +60,7 @@ impl Assistant {
             context.ok().map(|context| context.usage()[0].weights_bytes)
         };
         let has_head = target.is_head_for(&target)
-            && sketch(&settings.weights[0], Some(&Self::OwnHead))
+            && dry_run(&settings.weights[0], Some(&Self::OwnHead))
                 .is_ok_and(|whole| weights(&whole) > weights(&target));
         ensure!(
             has_head || mode == Speculate::Auto,

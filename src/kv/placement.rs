@@ -65,19 +65,19 @@ impl Budget {
 }
 
 /// A model placed in imagination only.
-pub struct Sketch {
+pub struct DryRun {
     pub models: Models,
     pub placement: Placement,
 }
 
-impl Sketch {
+impl DryRun {
     fn new(
         settings: &Settings,
         assistant: Option<&Assistant>,
         placement: Placement,
     ) -> Result<Self> {
         Ok(Self {
-            models: Models::open(&settings.weights[0], assistant, &placement, Reading::Sketch)?,
+            models: Models::open(&settings.weights[0], assistant, &placement, Reading::DryRun)?,
             placement,
         })
     }
@@ -88,7 +88,7 @@ impl Sketch {
 }
 
 /// Without `--ctx-size`, layers leave the GPU only to make room for this much context.
-pub(super) const LEAST_USEFUL_CONTEXT: usize = 8192;
+pub(super) const MIN_USEFUL_CONTEXT: usize = 8192;
 
 /// Keeps as much on the GPUs as leaves room for the context. Experts leave first, since few of
 /// them are read for each token; then whole layers. Flags that place layers are taken as given.
@@ -96,8 +96,8 @@ pub fn place(
     settings: &Settings,
     assistant: Option<&Assistant>,
     budget: &Budget,
-) -> Result<Sketch> {
-    let on_cpu = Sketch::new(settings, assistant, Placement::default())?;
+) -> Result<DryRun> {
+    let on_cpu = DryRun::new(settings, assistant, Placement::default())?;
     let (given, cards) = (settings.tensor_split.len(), budget.gpus.len());
     ensure!(
         given == 0 || given == cards,
@@ -107,7 +107,7 @@ pub fn place(
         return Ok(on_cpu);
     }
     let model = &on_cpu.models.target;
-    let cells = settings.ctx_size.unwrap_or(LEAST_USEFUL_CONTEXT.min(model.trained_context()));
+    let cells = settings.ctx_size.unwrap_or(MIN_USEFUL_CONTEXT.min(model.trained_context()));
     let shape = first_shape(model, cells, 1);
     let search = Search {
         settings,
@@ -132,9 +132,9 @@ pub fn place(
     let (mut low, mut high, mut next) = (0, steps.len(), 0);
     let mut best = None;
     while low < high {
-        let (sketch, fits) = search.balance(steps[next])?;
+        let (dry_run, fits) = search.balance(steps[next])?;
         if fits || (best.is_none() && next == steps.len() - 1) {
-            best = Some(sketch);
+            best = Some(dry_run);
         }
         (low, high) = if fits { (low, next) } else { (next + 1, high) };
         next = low.midpoint(high);
@@ -151,7 +151,7 @@ struct Search<'a> {
 
 impl Search<'_> {
     /// Shares the layers in proportion to memory, then moves some off any card that overflows.
-    fn balance(&self, (gpu_layers, cpu_moe_layers): (u32, u32)) -> Result<(Sketch, bool)> {
+    fn balance(&self, (gpu_layers, cpu_moe_layers): (u32, u32)) -> Result<(DryRun, bool)> {
         const ATTEMPTS: usize = 6;
         let Self { settings, assistant, budget, shape } = *self;
         let room: Vec<_> =
@@ -165,8 +165,8 @@ impl Search<'_> {
         for attempt in 1.. {
             let gpus = if gpu_layers == 0 { Vec::new() } else { budget.gpus.clone() };
             let placement = Placement { gpus, gpu_layers, cpu_moe_layers, shares: shares.clone() };
-            let sketch = Sketch::new(settings, assistant, placement)?;
-            let usage = sketch.usage(&settings.compute, shape)?;
+            let dry_run = DryRun::new(settings, assistant, placement)?;
+            let usage = dry_run.usage(&settings.compute, shape)?;
             let taken = |gpu: &Gpu| {
                 usage.iter().find(|used| used.name == gpu.name).map_or(0, DeviceUsage::total_bytes)
             };
@@ -174,7 +174,7 @@ impl Search<'_> {
             let overall = taken.iter().sum::<f32>() / room.iter().sum::<f32>();
             let fits = budget.holds_on_gpus(&usage);
             if fits || is_fixed || overall > 1.0 || attempt == ATTEMPTS {
-                return Ok((sketch, fits));
+                return Ok((dry_run, fits));
             }
             // Half-way steps, because layers differ in size and a full one would overshoot.
             for (at, share) in shares.iter_mut().enumerate() {

@@ -7,24 +7,24 @@ use tracing::{info, warn};
 use super::growth::first_shape;
 use super::ledger::{Rates, kv_bytes};
 use super::models::Assistant;
-use super::placement::{Budget, LEAST_USEFUL_CONTEXT, Sketch, place};
+use super::placement::{Budget, DryRun, MIN_USEFUL_CONTEXT, place};
 use crate::device;
 use crate::llama::{Placement, Shape};
 use crate::protocol::{Compute, DeviceUsage, HOST, KvType, Settings};
 
 const DEFAULT_PARALLEL: usize = 8;
 /// All sequences together get no more than this, unless one alone needs it.
-const MOST_SHARED_CELLS: usize = 1 << 20;
+const MAX_SHARED_CELLS: usize = 1 << 20;
 
 pub struct Plan {
-    sketch: Sketch,
+    dry_run: DryRun,
     settings: Settings,
     pub budget: Budget,
     pub assistant: Option<Assistant>,
     /// The longest context of one request.
     pub context_tokens: usize,
     /// The largest shape that the context may grow to.
-    pub most: Shape,
+    pub max_shape: Shape,
     /// Why this cannot run, and what to change.
     problem: Option<String>,
 }
@@ -52,22 +52,23 @@ impl Plan {
     }
 
     fn with(settings: &Settings, assistant: Option<Assistant>, budget: Budget) -> Result<Self> {
-        let sketch = place(settings, assistant.as_ref(), &budget)?;
-        let most = Shape { cells: Shape::CELL_STEP, sequences: settings.parallel.unwrap_or(1) };
+        let dry_run = place(settings, assistant.as_ref(), &budget)?;
+        let max_shape =
+            Shape { cells: Shape::CELL_STEP, sequences: settings.parallel.unwrap_or(1) };
         let mut plan = Self {
-            sketch,
+            dry_run,
             settings: settings.clone(),
             budget,
             assistant,
             context_tokens: 0,
-            most,
+            max_shape,
             problem: None,
         };
         // Shows a setting that llama.cpp refuses as such, and not as a lack of memory.
-        plan.sketch.usage(&settings.compute, most).context("cannot make a context")?;
+        plan.dry_run.usage(&settings.compute, max_shape).context("cannot make a context")?;
 
         let wanted = settings.ctx_size.unwrap_or_else(|| plan.trained_context());
-        let alone = plan.longest(&settings.compute, wanted, most.sequences);
+        let alone = plan.longest(&settings.compute, wanted, max_shape.sequences);
         if alone < settings.ctx_size.unwrap_or(1) {
             plan.context_tokens = settings.ctx_size.unwrap_or(Shape::CELL_STEP);
             plan.problem = Some(plan.explain_problem(alone)?);
@@ -86,15 +87,15 @@ impl Plan {
         let each = wanted.next_multiple_of(Shape::CELL_STEP);
         let cells = plan.longest(
             &settings.compute,
-            (each * parallel).min(MOST_SHARED_CELLS.max(each)),
+            (each * parallel).min(MAX_SHARED_CELLS.max(each)),
             parallel,
         );
-        plan.most = Shape { cells, sequences: parallel };
+        plan.max_shape = Shape { cells, sequences: parallel };
         plan.context_tokens = wanted.min(cells);
         if let (Some(short), None) =
-            (plan.sketch.models.target.short_rope_cells(), plan.long_rope_cells())
+            (plan.dry_run.models.target.short_rope_cells(), plan.long_rope_cells())
         {
-            plan.most.cells = cells.min(short / Shape::CELL_STEP * Shape::CELL_STEP);
+            plan.max_shape.cells = cells.min(short / Shape::CELL_STEP * Shape::CELL_STEP);
         }
         Ok(plan)
     }
@@ -106,7 +107,7 @@ impl Plan {
         let spills =
             !self.budget.gpus.is_empty() && !is_placed_by_flags && self.cpu_warning().is_some();
         let useful =
-            self.settings.ctx_size.unwrap_or(LEAST_USEFUL_CONTEXT.min(self.trained_context()) / 2);
+            self.settings.ctx_size.unwrap_or(MIN_USEFUL_CONTEXT.min(self.trained_context()) / 2);
         self.problem.is_none()
             && !spills
             && (self.context_tokens >= useful || self.settings.kv_budget_bytes.is_some())
@@ -119,30 +120,30 @@ impl Plan {
     /// Keys of both kinds must never meet, so a LongRoPE model's context stays on one side of its
     /// threshold. If that is the long side, this is the fewest cells that it may have.
     pub fn long_rope_cells(&self) -> Option<usize> {
-        let short = self.sketch.models.target.short_rope_cells()?;
+        let short = self.dry_run.models.target.short_rope_cells()?;
         (self.context_tokens.next_multiple_of(Shape::CELL_STEP) > short).then_some(short + 1)
     }
 
     pub fn placement(&self) -> &Placement {
-        &self.sketch.placement
+        &self.dry_run.placement
     }
 
     pub fn layers(&self) -> u32 {
-        self.sketch.models.target.layers()
+        self.dry_run.models.target.layers()
     }
 
     /// Stretched by `--rope-scale`, if that was given.
     pub fn trained_context(&self) -> usize {
-        (self.sketch.models.target.trained_context() as f32
+        (self.dry_run.models.target.trained_context() as f32
             * self.settings.compute.rope_scale.unwrap_or(1.0)) as usize
     }
 
     /// What is allocated while one request of `tokens` runs.
     pub fn usage(&self, kv_type: KvType, tokens: usize) -> Result<Vec<DeviceUsage>> {
-        self.sketch.models.usage(
+        self.dry_run.models.usage(
             &self.compute_with(kv_type),
             self.single_shape(tokens),
-            self.most.sequences,
+            self.max_shape.sequences,
         )
     }
 
@@ -153,18 +154,18 @@ impl Plan {
 
     /// The bytes of weights that decoding one token reads, on each device.
     pub fn weights_read(&self) -> impl Iterator<Item = (String, u64)> {
-        let devices = self.sketch.models.target.weights_read().into_iter();
+        let devices = self.dry_run.models.target.weights_read().into_iter();
         devices.map(|device| (device.name, device.weights_bytes))
     }
 
     pub fn kv_budget_bytes(&self) -> Result<u64> {
-        Ok(kv_bytes(&self.sketch.usage(&self.settings.compute, self.most)?))
+        Ok(kv_bytes(&self.dry_run.usage(&self.settings.compute, self.max_shape)?))
     }
 
     /// The longest context that fits with this placement, up to what the model was trained for.
     pub fn max_context(&self, kv_type: KvType) -> usize {
         let limit = self.trained_context().max(self.context_tokens);
-        self.longest(&self.compute_with(kv_type), limit, self.most.sequences)
+        self.longest(&self.compute_with(kv_type), limit, self.max_shape.sequences)
     }
 
     /// Why part of the work is on the CPU although there is a GPU.
@@ -191,7 +192,7 @@ impl Plan {
     }
 
     fn single_shape(&self, tokens: usize) -> Shape {
-        first_shape(&self.sketch.models.target, tokens, self.most.sequences)
+        first_shape(&self.dry_run.models.target, tokens, self.max_shape.sequences)
     }
 
     fn compute_with(&self, kv_type: KvType) -> Compute {
@@ -200,9 +201,9 @@ impl Plan {
 
     fn fits(&self, compute: &Compute, tokens: usize, sequences: usize) -> bool {
         let shape = Shape { cells: tokens.next_multiple_of(Shape::CELL_STEP), sequences };
-        self.sketch.usage(compute, shape).is_ok_and(|usage| {
+        self.dry_run.usage(compute, shape).is_ok_and(|usage| {
             let within_kv_budget =
-                self.settings.kv_budget_bytes.is_none_or(|most| kv_bytes(&usage) <= most);
+                self.settings.kv_budget_bytes.is_none_or(|budget| kv_bytes(&usage) <= budget);
             within_kv_budget && self.budget.overflow(&usage).is_none()
         })
     }
@@ -225,8 +226,8 @@ impl Plan {
 
     fn explain_problem(&self, longest: usize) -> Result<String> {
         let (settings, tokens) = (&self.settings, self.context_tokens);
-        let shape = Shape { cells: tokens.next_multiple_of(Shape::CELL_STEP), ..self.most };
-        let usage = self.sketch.usage(&settings.compute, shape)?;
+        let shape = Shape { cells: tokens.next_multiple_of(Shape::CELL_STEP), ..self.max_shape };
+        let usage = self.dry_run.usage(&settings.compute, shape)?;
         let mut changes = Vec::new();
         let (needs, place, has) = match (self.budget.overflow(&usage), settings.kv_budget_bytes) {
             (Some(device), _) if device.name == HOST => {
@@ -236,9 +237,9 @@ impl Plan {
                 changes.push("fewer --gpu-layers".to_owned());
                 (device.total_bytes(), device.name.as_str(), self.budget.bytes(&device.name))
             }
-            (None, Some(most)) => {
+            (None, Some(budget)) => {
                 changes.push("a larger --kv-budget".to_owned());
-                (kv_bytes(&usage), "--kv-budget", most)
+                (kv_bytes(&usage), "--kv-budget", budget)
             }
             (None, None) => bail!("llama.cpp cannot make a context of {tokens} tokens"),
         };

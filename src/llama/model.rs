@@ -27,7 +27,7 @@ pub struct Placement {
 pub enum Reading {
     Whole,
     /// Reads no weights and allocates nothing: its contexts only tell what they would take.
-    Sketch,
+    DryRun,
 }
 
 pub struct Model {
@@ -45,7 +45,7 @@ impl Model {
         with_head: bool,
     ) -> Result<Self> {
         let params = LlamaModelParams::default()
-            .with_no_alloc(reading == Reading::Sketch)
+            .with_no_alloc(reading == Reading::DryRun)
             .with_load_mtp(with_head);
         backend();
         MODEL_FILE.set(Some(path.to_owned()));

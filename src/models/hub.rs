@@ -14,7 +14,7 @@ use ureq::{Agent, Body};
 
 use crate::paths::variable;
 
-const MOST_PAGES: usize = 50;
+const MAX_PAGES: usize = 50;
 
 pub struct Repo {
     name: String,
@@ -105,7 +105,7 @@ impl Repo {
 
         let mut files: Vec<RemoteFile> = Vec::new();
         let mut next = Some(format!("{api}/tree/{commit}?recursive=true"));
-        for _ in 0..MOST_PAGES {
+        for _ in 0..MAX_PAGES {
             let Some(url) = next else { break };
             let mut page = self.get(&url, 0)?;
             next = next_page(&page).map(|query| format!("{api}/tree/{commit}?{query}"));

@@ -46,11 +46,11 @@ impl Installed {
     }
 }
 
-pub struct Shelf {
+pub struct ModelsFolder {
     folder: PathBuf,
 }
 
-impl Shelf {
+impl ModelsFolder {
     pub fn new(folder: &Path) -> Self {
         Self { folder: folder.to_owned() }
     }

@@ -17,14 +17,14 @@ use tracing::warn;
 
 pub use self::catalogue::Catalogue;
 use self::hub::Repo;
-pub use self::installed::{Installed, Shelf};
+pub use self::installed::{Installed, ModelsFolder};
 use self::select::Selection;
 use crate::paths::Paths;
 use crate::protocol::Sampling;
 
 pub struct Library {
     pub catalogue: Catalogue,
-    pub shelf: Shelf,
+    pub installed: ModelsFolder,
 }
 
 /// A model that is ready to load.
@@ -48,7 +48,10 @@ struct Reference<'a> {
 
 impl Library {
     pub fn open(paths: &Paths) -> Result<Self> {
-        Ok(Self { catalogue: Catalogue::load(&paths.catalogue)?, shelf: Shelf::new(&paths.models) })
+        Ok(Self {
+            catalogue: Catalogue::load(&paths.catalogue)?,
+            installed: ModelsFolder::new(&paths.models),
+        })
     }
 
     /// Downloads and converts whatever is missing. What is here already needs no network.
@@ -80,7 +83,7 @@ impl Library {
     pub fn installed_as(&self, typed: &str) -> Result<Vec<Installed>> {
         let (name, quant) = split_quant(typed);
         // A folder that was converted may be gone by now.
-        let mut found = self.shelf.matching(name, quant)?;
+        let mut found = self.installed.matching(name, quant)?;
         if found.is_empty() {
             let reference = self.parse(typed)?;
             found = match reference.source {
@@ -88,9 +91,9 @@ impl Library {
                     bail!("{} is your own file, which longwick only reads", path.display())
                 }
                 Source::Folder(folder) => {
-                    self.shelf.matching(&folder.to_string_lossy(), reference.quant)?
+                    self.installed.matching(&folder.to_string_lossy(), reference.quant)?
                 }
-                Source::Hub(repo) => self.shelf.matching(repo, reference.quant)?,
+                Source::Hub(repo) => self.installed.matching(repo, reference.quant)?,
             };
         }
         Ok(found)
@@ -161,14 +164,14 @@ impl Library {
                 let stamp =
                     format!("{:?}", files.iter().map(stamp).collect::<Result<Vec<_>, _>>()?);
                 let model = Installed::new(&source, quant.name(), &stamp);
-                self.shelf.install_converted(model, |to| convert::convert(folder, quant, to))
+                self.installed.install_converted(model, |to| convert::convert(folder, quant, to))
             }
         }
     }
 
     fn on_hub(&self, name: &str, quant: Option<&str>) -> Result<Vec<PathBuf>> {
         if let Some(installed) =
-            self.shelf.matching(name, quant)?.into_iter().find(Installed::is_whole)
+            self.installed.matching(name, quant)?.into_iter().find(Installed::is_whole)
         {
             return Ok(installed.weights);
         }
@@ -185,11 +188,11 @@ impl Library {
                     sources,
                     ..Installed::new(name, &quant, "")
                 };
-                self.shelf.record(&model).map(|()| model.weights)
+                self.installed.record(&model).map(|()| model.weights)
             }
             Selection::Safetensors { quant, .. } => {
                 let model = Installed { sources, ..Installed::new(name, quant.name(), "") };
-                self.shelf.install_converted(model, |to| convert::convert(&snapshot, quant, to))
+                self.installed.install_converted(model, |to| convert::convert(&snapshot, quant, to))
             }
         }
     }
@@ -203,7 +206,7 @@ impl Library {
         let (weights, descriptions): (Vec<_>, Vec<_>) =
             wanted.partition(|file| select::is_weights(&file.path));
         let fetch = |file| {
-            download::fetch(repo, &listing.commit, file, |blob| self.shelf.note_download(blob))
+            download::fetch(repo, &listing.commit, file, |blob| self.installed.note_download(blob))
         };
         descriptions.into_iter().try_for_each(fetch)?;
         if let Selection::Safetensors { .. } = selection {

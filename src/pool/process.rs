@@ -103,7 +103,7 @@ async fn run(worker: &Worker, settings: &Settings) -> io::Result<Ending> {
                 worker.status.send_replace(Status::Ready(Arc::from(info), commands.clone()));
             }
             Report::Fatal(reason) => last_words = Some(reason),
-            Report::Crowded => is_stopping = true,
+            Report::NeedsRoom => is_stopping = true,
             Report::Event(id, event) => {
                 if !worker.deliver(id, event) {
                     _ = commands.send((id, protocol::Command::Cancel));

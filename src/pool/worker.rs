@@ -11,7 +11,7 @@ use tokio::sync::{Notify, mpsc, watch};
 
 use super::process;
 use crate::protocol::{
-    Command, Error, ErrorKind, Event, Ledger, ModelInfo, Prompt, RequestId, Settings, Token,
+    Command, Error, ErrorKind, Event, Ledger, ModelInfo, PromptInput, RequestId, Settings, Token,
 };
 
 /// A request is stopped when its client has left this many tokens unread, beyond the socket's buffer.
@@ -78,7 +78,7 @@ impl Worker {
         self.send(command).await?.next().await
     }
 
-    pub async fn tokenize(self: &Arc<Self>, prompt: Prompt) -> Result<Vec<Token>, Error> {
+    pub async fn tokenize(self: &Arc<Self>, prompt: PromptInput) -> Result<Vec<Token>, Error> {
         let Event::Tokens(tokens) = self.ask(Command::Tokenize(prompt)).await? else {
             unreachable!("tokenising gives tokens")
         };

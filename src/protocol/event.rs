@@ -10,7 +10,7 @@ pub enum Report {
     /// Why the worker is about to exit.
     Fatal(String),
     /// It is about to exit, and asks to be started again when other models have made room.
-    Crowded,
+    NeedsRoom,
     Event(RequestId, Event),
 }
 

@@ -12,11 +12,11 @@ pub use chat::{Chat, Message, Role, Thinking, ToolCall, ToolChoice};
 pub use error::{Error, ErrorKind};
 pub use event::{Delta, Event, FinishReason, Logprob, ModelInfo, Piece, Report, TokenLogprobs};
 pub use ledger::{DeviceUsage, HOST, Ledger, SequenceState, SequenceUsage};
-pub use request::{Command, Constraint, Infill, Prompt, Request, Rules, Sampling};
+pub use request::{Command, Constraint, Infill, PromptInput, Request, Rules, Sampling};
 pub use settings::{
     CacheSettings, Compute, FlashAttention, KvType, RopeScaling, Settings, Speculate, Speculation,
 };
-pub use usage::{Divergence, Figures, MissReason, Usage, millis, per_second};
+pub use usage::{Divergence, MissReason, Stats, Usage, millis, per_second};
 
 pub type Token = i32;
 

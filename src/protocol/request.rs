@@ -13,18 +13,18 @@ pub enum Command {
     /// Stops the request that has this command's id.
     Cancel,
     Embed {
-        texts: Vec<Prompt>,
+        texts: Vec<PromptInput>,
         /// A text that is too long is cut, and not refused.
         truncates: bool,
     },
-    Tokenize(Prompt),
+    Tokenize(PromptInput),
     Detokenize(Vec<Token>),
     Ledger,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Request {
-    pub prompts: Vec<Prompt>,
+    pub prompts: Vec<PromptInput>,
     /// Replies to each prompt. Choices are numbered prompt by prompt.
     pub replies: usize,
     /// `None` runs until the end token or the end of the context.
@@ -36,7 +36,7 @@ pub struct Request {
     pub stop: Vec<String>,
     pub stop_tokens: Vec<Token>,
     /// A line that is indented by less ends the reply.
-    pub least_indent: usize,
+    pub min_indent: usize,
     /// Once the reply has taken this long, its next line break ends it.
     pub time_limit: Option<Duration>,
     /// DRY sees no repetition across a token that holds one of these.
@@ -52,7 +52,7 @@ pub struct Request {
 }
 
 impl Request {
-    pub fn new(prompts: impl Into<Vec<Prompt>>) -> Self {
+    pub fn new(prompts: impl Into<Vec<PromptInput>>) -> Self {
         Self {
             prompts: prompts.into(),
             prompt_logprobs: None,
@@ -65,7 +65,7 @@ impl Request {
             ignore_eos: false,
             stop: Vec::new(),
             stop_tokens: Vec::new(),
-            least_indent: 0,
+            min_indent: 0,
             time_limit: None,
             dry_breakers: ["\n", ":", "\"", "*"].map(String::from).into(),
             logprobs: None,
@@ -80,7 +80,7 @@ impl Request {
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub enum Prompt {
+pub enum PromptInput {
     Chat(Chat),
     Text { text: String, add_special: bool },
     Tokens(Vec<Token>),

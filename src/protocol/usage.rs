@@ -18,12 +18,12 @@ pub struct Usage {
     pub reasoning_tokens: usize,
     pub draft_tokens: usize,
     pub draft_tokens_accepted: usize,
-    pub figures: Figures,
+    pub stats: Stats,
 }
 
 /// Sent to clients as `usage.longwick`, under these names.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
-pub struct Figures {
+pub struct Stats {
     pub cache_hit: bool,
     pub cache_disk_hit: bool,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -88,16 +88,16 @@ pub struct Divergence {
 impl Usage {
     /// What was reused, or why not, in words.
     pub fn describe_reuse(&self) -> String {
-        let figures = &self.figures;
-        let reused = match (self.cached_tokens, figures.cache_disk_hit) {
+        let stats = &self.stats;
+        let reused = match (self.cached_tokens, stats.cache_disk_hit) {
             (0, _) => "none reused".to_owned(),
             (tokens, true) => {
-                format!("{tokens} reused from disk in {:.0} ms", figures.cache_restore_ms)
+                format!("{tokens} reused from disk in {:.0} ms", stats.cache_restore_ms)
             }
             (tokens, false) => format!("{tokens} reused from memory"),
         };
-        let common = figures.cache_common_prefix_tokens;
-        let why = match figures.cache_miss_reason {
+        let common = stats.cache_common_prefix_tokens;
+        let why = match stats.cache_miss_reason {
             None => return reused,
             Some(MissReason::Disabled) => "cache_prompt is false".to_owned(),
             Some(MissReason::NoCheckpoint) => "nothing is stored for this model".to_owned(),
@@ -107,7 +107,7 @@ impl Usage {
             }
             Some(MissReason::Corrupt) => "a stored entry was corrupt".to_owned(),
         };
-        match figures.cache_diverged_at {
+        match stats.cache_diverged_at {
             Some(Divergence { index, role }) => {
                 format!(
                     "{reused} ({why}, in message {index}, {})",

@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use anyhow::Result;
 
-use super::Ask;
+use super::DraftRequest;
 use super::controller::{Odds, Offer};
 use super::draft_model::DraftModel;
 use crate::llama::{Batch, Head};
@@ -35,7 +35,12 @@ impl Assistant {
     }
 
     /// What it offers the sequences that `counts`; with `hopeful`, as if it were never wrong.
-    pub fn offer(&self, asks: &[Ask], counts: impl Fn(&Ask) -> bool, hopeful: bool) -> Offer {
+    pub fn offer(
+        &self,
+        asks: &[DraftRequest],
+        counts: impl Fn(&DraftRequest) -> bool,
+        hopeful: bool,
+    ) -> Offer {
         let so_far = |so_far: &mut f64, odds: &Odds| {
             *so_far *= if hopeful { 1.0 } else { odds.chance() };
             Some(*so_far)
@@ -50,7 +55,7 @@ impl Assistant {
         Offer { chances: asks.iter().map(chances).collect(), pass_ms: self.pass_ms }
     }
 
-    pub fn is_ready(&self, ask: &Ask, head: Option<&Head>) -> bool {
+    pub fn is_ready(&self, ask: &DraftRequest, head: Option<&Head>) -> bool {
         match &self.model {
             Some(model) => model.backlog(ask) == 0,
             None => head.is_some_and(|head| head.has_followed(ask.slot, ask.tokens.len() - 1)),
@@ -58,7 +63,7 @@ impl Assistant {
     }
 
     /// What it would cost to become ready for all of them.
-    pub fn backlog_ms(&self, asks: &[Ask]) -> f64 {
+    pub fn backlog_ms(&self, asks: &[DraftRequest]) -> f64 {
         let tokens = |model: &DraftModel| asks.iter().map(|ask| model.backlog(ask)).sum();
         self.model.as_ref().map_or(0, tokens) as f64 * self.reading_ms
     }
@@ -68,7 +73,7 @@ impl Assistant {
     }
 
     /// Does one step's worth of work towards being ready.
-    pub fn prepare(&mut self, asks: &[Ask]) -> Result<()> {
+    pub fn prepare(&mut self, asks: &[DraftRequest]) -> Result<()> {
         self.idle_steps = 0;
         if let Some(model) = &mut self.model
             && let Some(ask) = asks.iter().find(|ask| model.backlog(ask) > 0)
@@ -83,7 +88,7 @@ impl Assistant {
 
     pub fn draft(
         &mut self,
-        asks: &[Ask],
+        asks: &[DraftRequest],
         lengths: &[usize],
         head: Option<&mut Head>,
     ) -> Result<Vec<Vec<Token>>> {
@@ -101,7 +106,7 @@ impl Assistant {
             (Some(model), _) => model.draft(&drafting, passes)?,
             (None, head) => {
                 let mut latest = Batch::default();
-                for Ask { slot, tokens, .. } in &drafting {
+                for DraftRequest { slot, tokens, .. } in &drafting {
                     latest.add(*slot, tokens.len() - 1, &tokens[tokens.len() - 1..], 0);
                 }
                 head.map_or_else(Vec::new, |head| head.draft(&latest, passes))

@@ -4,7 +4,7 @@
 use super::costs::Curve;
 
 /// A gain smaller than this is within the error of the measurements.
-const LEAST_GAIN: f64 = 1.04;
+const MIN_GAIN: f64 = 1.04;
 
 /// The chance of an event, weighted towards the latest trials.
 #[derive(Debug, Clone, Copy)]
@@ -62,7 +62,7 @@ pub fn choose(offer: &Offer, curve: &Curve, room: usize) -> Option<Choice> {
         passes = lengths[sequence].max(passes);
         tokens += chance;
         let gain = tokens / (curve.millis(width) + offer.pass_ms * passes as f64) / plain_rate;
-        if gain > best.as_ref().map_or(LEAST_GAIN, |best| best.gain) {
+        if gain > best.as_ref().map_or(MIN_GAIN, |best| best.gain) {
             best = Some(Choice { lengths: lengths.clone(), gain });
         }
     }

@@ -7,7 +7,7 @@ use std::time::Instant;
 
 use anyhow::Result;
 
-use super::Ask;
+use super::DraftRequest;
 use crate::engine::likeliest;
 use crate::llama::{Batch, Context};
 use crate::protocol::{Token, common_prefix, millis};
@@ -69,7 +69,7 @@ impl DraftModel {
 
     /// How many tokens it must read before it can draft for this sequence. The last few are free,
     /// since they ride along with the first pass.
-    pub fn backlog(&self, ask: &Ask) -> usize {
+    pub fn backlog(&self, ask: &DraftRequest) -> usize {
         const RIDE_ALONG: usize = 16;
         let mirror = &self.mirrors[ask.slot];
         let unread = (ask.tokens.len() - mirror.skipped).saturating_sub(mirror.tokens.len());
@@ -81,7 +81,7 @@ impl DraftModel {
     }
 
     /// Reads one slice of the backlog, and returns its length.
-    pub fn catch_up(&mut self, ask: &Ask) -> Result<usize> {
+    pub fn catch_up(&mut self, ask: &DraftRequest) -> Result<usize> {
         if self.backlog(ask) == OPENING + RECENT {
             self.forget(ask.slot);
             self.mirrors[ask.slot].skipped = ask.tokens.len() - OPENING - RECENT;
@@ -95,7 +95,7 @@ impl DraftModel {
     }
 
     /// Drafts `length` tokens for each sequence, none of which may have a backlog.
-    pub fn draft(&mut self, asks: &[&Ask], length: usize) -> Result<Vec<Vec<Token>>> {
+    pub fn draft(&mut self, asks: &[&DraftRequest], length: usize) -> Result<Vec<Vec<Token>>> {
         let mut drafts = vec![Vec::new(); asks.len()];
         let mut inputs: Vec<_> = asks.iter().map(|ask| self.unread(ask)).collect();
         let unread: usize = inputs.iter().map(Vec::len).sum();
@@ -125,7 +125,7 @@ impl DraftModel {
     }
 
     /// Drops the drafts that were rejected, and returns what is still to read: at least one token.
-    fn unread(&mut self, ask: &Ask) -> Vec<Token> {
+    fn unread(&mut self, ask: &DraftRequest) -> Vec<Token> {
         let mut view = self.mirrors[ask.slot].view(ask.tokens);
         let agreed = common_prefix(&self.mirrors[ask.slot].tokens, &view[..view.len() - 1]);
         self.truncate(ask.slot, agreed);

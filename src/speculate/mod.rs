@@ -33,7 +33,7 @@ const HORIZON: usize = 256;
 const EXPECTED_CHANCE: f64 = 0.97;
 
 /// A sequence that is about to decode.
-pub struct Ask<'a> {
+pub struct DraftRequest<'a> {
     pub slot: usize,
     /// The last one is still to be computed.
     pub tokens: &'a [Token],
@@ -86,7 +86,12 @@ impl Speculator {
     }
 
     /// A draft for each sequence, perhaps empty, with at most `room` tokens in all.
-    pub fn propose(&mut self, asks: &[Ask], room: usize, target: &mut Context) -> Vec<Vec<Token>> {
+    pub fn propose(
+        &mut self,
+        asks: &[DraftRequest],
+        room: usize,
+        target: &mut Context,
+    ) -> Vec<Vec<Token>> {
         self.try_propose(asks, room, target).unwrap_or_else(|error| {
             warn!("the draft model failed, and is no longer used: {error}");
             self.assistant = None;
@@ -135,7 +140,7 @@ impl Speculator {
 
     fn try_propose(
         &mut self,
-        asks: &[Ask],
+        asks: &[DraftRequest],
         room: usize,
         target: &mut Context,
     ) -> Result<Vec<Vec<Token>>> {
@@ -163,7 +168,7 @@ impl Speculator {
     }
 
     /// The tokens that a schema forces, unless lookup foresees those and more.
-    fn free_draft(&mut self, ask: &Ask) -> (Vec<Token>, Vec<f64>) {
+    fn free_draft(&mut self, ask: &DraftRequest) -> (Vec<Token>, Vec<f64>) {
         let expected = &ask.expected[..ask.expected.len().min(ask.most)];
         let (mut copy, mut chances) = self.look_up(ask);
         if !copy.starts_with(expected) {
@@ -175,7 +180,7 @@ impl Speculator {
         (copy, chances)
     }
 
-    fn look_up(&mut self, ask: &Ask) -> (Vec<Token>, Vec<f64>) {
+    fn look_up(&mut self, ask: &DraftRequest) -> (Vec<Token>, Vec<f64>) {
         let Some(lookup) = self.lookups.get_mut(ask.slot) else { return Default::default() };
         let recent = self.recent.iter().copied().filter(|_| ask.may_use_recent);
         let lookup = lookup.get_or_insert_with(|| Lookup::new(recent.collect()));
@@ -186,7 +191,7 @@ impl Speculator {
     /// `--draft-length`: the assistant if there is one, whatever it costs.
     fn fixed(
         &mut self,
-        asks: &[Ask],
+        asks: &[DraftRequest],
         lookup: &Offer,
         length: usize,
         head: Option<&Head>,
@@ -204,7 +209,7 @@ impl Speculator {
 
     fn weigh(
         &mut self,
-        asks: &[Ask],
+        asks: &[DraftRequest],
         lookup: &Offer,
         curve: &Curve,
         room: usize,

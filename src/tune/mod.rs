@@ -19,7 +19,7 @@ use crate::report::{Cell, Table};
 
 /// A change must win every one of this many pairs, which chance does once in 32 times.
 const PAIRS: usize = 5;
-const LEAST_GAIN: f64 = 1.02;
+const MIN_GAIN: f64 = 1.02;
 
 pub struct Options {
     pub time: Duration,
@@ -52,7 +52,8 @@ pub fn run(settings: &Settings, before: Tuning, options: &Options) -> Result<(Tu
     };
     let compute = |tuning: Tuning| options.given.or(tuning).apply(&settings.compute);
     let depth = options.depth.min(plan.context_tokens / 2);
-    let mut rig = Rig::new(model, &compute(best), depth, plan.most.sequences.min(8), options.time)?;
+    let mut rig =
+        Rig::new(model, &compute(best), depth, plan.max_shape.sequences.min(8), options.time)?;
     info!("tuning at a depth of {} tokens", rig.depth);
 
     let mut rows = Vec::new();
@@ -142,8 +143,5 @@ fn contest(rig: &mut Rig, holder: &Compute, challenger: &Compute) -> Result<([f6
         pairs.push([decode, prefill, batched, (decode * prefill * batched).cbrt()]);
     }
     let spreads = [0, 1, 2, 3].map(|work| Spread::of(pairs.iter().map(|gains| gains[work])));
-    Ok((
-        spreads.map(|spread| spread.median),
-        spreads[3].min > 1.0 && spreads[3].median > LEAST_GAIN,
-    ))
+    Ok((spreads.map(|spread| spread.median), spreads[3].min > 1.0 && spreads[3].median > MIN_GAIN))
 }

@@ -4,7 +4,7 @@ use clap::ValueEnum;
 use serde_json::{Value, json};
 
 use crate::bench::text;
-use crate::protocol::{Chat, Message, Prompt, Role, Rules};
+use crate::protocol::{Chat, Message, PromptInput, Role, Rules};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, ValueEnum)]
 pub enum Case {
@@ -88,7 +88,7 @@ const CODE: &str = r#"def summarise(items, limit):
 impl Case {
     /// The prompt and, for an edit, the one right reply. That is enforced, so that every model is
     /// timed on the same text, even one too small to do as it is told.
-    pub fn task(self, seed: u64) -> (Prompt, Option<Rules>) {
+    pub fn task(self, seed: u64) -> (PromptInput, Option<Rules>) {
         let list = |skipped: usize, count, numbered: bool| {
             let line = |(at, line)| {
                 if numbered { format!("{}. {line}\n", at + 1) } else { format!("{line}\n") }
@@ -142,6 +142,6 @@ impl Case {
         };
         let roles = [Role::User, Role::Assistant].into_iter().cycle();
         let messages = roles.zip(turns).map(|(role, text)| Message::new(role, text));
-        (Prompt::Chat(Chat { messages: messages.collect(), ..Chat::default() }), result)
+        (PromptInput::Chat(Chat { messages: messages.collect(), ..Chat::default() }), result)
     }
 }

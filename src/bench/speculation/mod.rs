@@ -102,7 +102,7 @@ fn compare(plain: &[Vec<Usage>], assisted: &[Vec<Usage>]) -> [Cell; 8] {
     let token_ms = |replies: &Vec<Usage>| {
         let gaps = |usage: &Usage| usage.completion_tokens.saturating_sub(1) as f64;
         let waited: f64 =
-            replies.iter().map(|usage| usage.figures.mean_inter_token_ms * gaps(usage)).sum();
+            replies.iter().map(|usage| usage.stats.mean_inter_token_ms * gaps(usage)).sum();
         waited / replies.iter().map(gaps).sum::<f64>()
     };
     let total = |count: fn(&Usage) -> usize| assisted.iter().flatten().map(count).sum::<usize>();

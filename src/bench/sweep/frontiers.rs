@@ -6,7 +6,7 @@ use anyhow::{Context as _, Result, bail, ensure};
 
 const DEFAULT_STEP: usize = 2048;
 const DEFAULT_MAX: usize = 65_536;
-const MOST_FRONTIERS: usize = 10_000;
+const MAX_FRONTIERS: usize = 10_000;
 
 #[derive(Debug, Clone, PartialEq)]
 pub enum Frontiers {
@@ -59,10 +59,7 @@ impl FromStr for Frontiers {
             bail!("give START:MAX:STEP, or a list such as 2048,8192")
         };
         ensure!(start <= max, "START lies past MAX");
-        ensure!(
-            (max - start) / step < MOST_FRONTIERS,
-            "that makes over {MOST_FRONTIERS} frontiers"
-        );
+        ensure!((max - start) / step < MAX_FRONTIERS, "that makes over {MAX_FRONTIERS} frontiers");
         Ok(Self::Given(steps(start, max, step)))
     }
 }

@@ -89,8 +89,8 @@ fn choose_frontiers(settings: &Settings, options: &Options) -> Result<Vec<usize>
     let plan = Plan::new(settings, Budget::here(settings)?)?;
     plan.check()?;
     // Where memory sets the context, the generated tokens must fit inside it too.
-    let is_tight =
-        plan.most.cells <= plan.context_tokens + options.gen_tokens && settings.ctx_size.is_none();
+    let is_tight = plan.max_shape.cells <= plan.context_tokens + options.gen_tokens
+        && settings.ctx_size.is_none();
     options.frontiers.within(plan.context_tokens.saturating_sub(if is_tight {
         options.gen_tokens + 1
     } else {
@@ -136,7 +136,7 @@ fn visit(
                 Event::Failed(error) => return Err(error.into()),
                 Event::Finished { usage, .. } => {
                     let (prefill_tokens, prefill_ms) =
-                        (usage.figures.prefill_tokens, usage.figures.prefill_ms);
+                        (usage.stats.prefill_tokens, usage.stats.prefill_ms);
                     return Ok(Sample {
                         prefill_tokens,
                         prefill_ms,

@@ -6,7 +6,7 @@ use crate::llama::{Grammar, Vocab};
 use crate::protocol::{Error, Token};
 
 /// Models put line breaks between the parts of a reply.
-const MOST_PADDING_BYTES: usize = 8;
+const MAX_PADDING_BYTES: usize = 8;
 
 pub struct Fork {
     branches: Vec<Branch>,
@@ -85,7 +85,7 @@ impl Fork {
 
     fn is_padding(&self, spelling: &[u8]) -> bool {
         self.may_pad
-            && (1..=MOST_PADDING_BYTES.saturating_sub(self.undecided.len()))
+            && (1..=MAX_PADDING_BYTES.saturating_sub(self.undecided.len()))
                 .contains(&spelling.len())
             && spelling.trim_ascii().is_empty()
     }

@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 use super::{listed, properties};
 
 /// Counting takes a rule for every subset. With more required arguments, llama.cpp's order stays.
-const MOST_COUNTED: usize = 6;
+const MAX_COUNTED: usize = 6;
 /// A parameter that stands for any name, in formats that have markup for each argument.
 const UNLISTED: &str = "longwick-unlisted";
 const NAME_ENDS: &str = "<>=,()\"\n";
@@ -46,7 +46,7 @@ pub fn allow_free(schema: &mut Value) {
 pub fn take_required(tools: &mut [Value]) -> HashSet<String> {
     let mut rules = HashSet::new();
     for function in tools.iter_mut().map(|tool| &mut tool["function"]) {
-        if listed(&function["parameters"]["required"]).len() > MOST_COUNTED {
+        if listed(&function["parameters"]["required"]).len() > MAX_COUNTED {
             continue;
         }
         let required = function["parameters"]["required"].take();
@@ -96,7 +96,7 @@ fn json_object(name: &str, body: &str) -> Option<String> {
     let (required, optional) = inside.split_once('(').unwrap_or((inside, ""));
     let (required, mut optional) = (pairs_in(required), pairs_in(optional));
     optional.dedup();
-    let is_worth_it = required.len() <= MOST_COUNTED && required.len() + optional.len() > 1;
+    let is_worth_it = required.len() <= MAX_COUNTED && required.len() + optional.len() > 1;
     is_worth_it.then(|| {
         let members = Members { name, required, optional, separator: r#""," space"# };
         format!("{name} ::= \"{{\" space {} space \"}}\"\n{}", members.all(), members.rules())

@@ -9,7 +9,7 @@ use crate::llama::Grammar;
 
 const TYPES: [&str; 7] = ["object", "array", "string", "integer", "number", "boolean", "null"];
 /// llama.cpp writes a rule for each repetition, and refuses a grammar with many more.
-const MOST_REPETITIONS: f64 = 256.0;
+const MAX_REPETITIONS: f64 = 256.0;
 
 pub fn held(tool: &Value, mut inlined: Value, names_arguments: bool) -> Value {
     visit(&mut inlined, &mut |part| {
@@ -44,7 +44,7 @@ fn loosen(schema: &mut Map<String, Value>) {
         |low, high| number(low).zip(number(high)).is_none_or(|(low, high)| low <= high);
     let (are_lengths, are_items) =
         (are_counts("minLength", "maxLength"), are_counts("minItems", "maxItems"));
-    let is_few = |count: &Value| count.is_u64() && count.as_f64() <= Some(MOST_REPETITIONS);
+    let is_few = |count: &Value| count.is_u64() && count.as_f64() <= Some(MAX_REPETITIONS);
     schema.retain(|keyword, value| match keyword.as_str() {
         "type" => {
             is_type(value) || (!listed(value).is_empty() && listed(value).iter().all(is_type))

@@ -6,7 +6,7 @@ use serde_json::{Map, Value, json};
 use super::{listed, parts, properties};
 
 /// A few references can stand for a schema of any size. Past these, what they stand for is free.
-const MOST_INLINED_BYTES: usize = 256 << 10;
+const MAX_INLINED_BYTES: usize = 256 << 10;
 const DEEPEST_REFERENCE: usize = 16;
 
 /// A reference that dangles, or that leads back into itself, leaves its part free.
@@ -46,7 +46,7 @@ impl Inliner<'_> {
     }
 
     fn follow(&mut self, reference: &str) -> Option<Value> {
-        let is_open = self.inlined_bytes <= MOST_INLINED_BYTES
+        let is_open = self.inlined_bytes <= MAX_INLINED_BYTES
             && self.within.len() <= DEEPEST_REFERENCE
             && !self.within.iter().any(|outer| outer == reference);
         let pointer = percent_decode_str(reference.strip_prefix('#')?).decode_utf8_lossy();
@@ -102,6 +102,6 @@ mod tests {
             (at.to_string(), json!({"properties": {"a": next, "b": next}}))
         };
         let schema = json!({"$ref": "#/$defs/0", "$defs": (0..60).map(level).collect::<Value>()});
-        assert!(inlined(&schema).to_string().len() < MOST_INLINED_BYTES);
+        assert!(inlined(&schema).to_string().len() < MAX_INLINED_BYTES);
     }
 }

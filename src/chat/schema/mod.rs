@@ -18,7 +18,7 @@ use crate::cache::Key;
 use crate::llama::Template;
 
 /// Agents send the same tools at every turn, and fitting one takes several renderings.
-const MOST_REMEMBERED: usize = 2048;
+const MAX_REMEMBERED: usize = 2048;
 
 #[derive(Clone)]
 pub struct FittedTool {
@@ -34,7 +34,7 @@ pub struct Fitter(RefCell<HashMap<Key, FittedTool>>);
 impl Fitter {
     pub fn fit(&self, tool: &Value, template: &Template, support: &ToolSupport) -> FittedTool {
         let mut known = self.0.borrow_mut();
-        if known.len() >= MOST_REMEMBERED {
+        if known.len() >= MAX_REMEMBERED {
             known.clear();
         }
         let fit = || {

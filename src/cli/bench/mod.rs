@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use anyhow::{Result, anyhow, ensure};
 use clap::ValueEnum;
 
-use super::flags::{BackendModules, EngineFlags, MODEL_HELP, MOST_TOKENS, Output};
+use super::flags::{BackendModules, EngineFlags, MAX_TOKENS, MODEL_HELP, Output};
 use super::models::installed_models;
 use super::values::{count, plot_path};
 use crate::bench::speculation;
@@ -50,7 +50,7 @@ pub struct PerplexityArgs {
     model: Option<String>,
     file: PathBuf,
     /// The text is scored in parts of this length
-    #[arg(long, value_name = "TOKENS", default_value_t = 512, value_parser = count(2, MOST_TOKENS))]
+    #[arg(long, value_name = "TOKENS", default_value_t = 512, value_parser = count(2, MAX_TOKENS))]
     chunk: usize,
     #[command(flatten)]
     output: Output,
@@ -63,9 +63,9 @@ pub struct OverheadArgs {
     #[arg(help = MODEL_HELP)]
     model: String,
     /// Lengths of context
-    #[arg(long, value_name = "TOKENS", value_delimiter = ',', default_value = "1000", value_parser = count(1, MOST_TOKENS))]
+    #[arg(long, value_name = "TOKENS", value_delimiter = ',', default_value = "1000", value_parser = count(1, MAX_TOKENS))]
     depths: Vec<usize>,
-    #[arg(long, value_name = "N", default_value_t = 512, value_parser = count(1, MOST_TOKENS))]
+    #[arg(long, value_name = "N", default_value_t = 512, value_parser = count(1, MAX_TOKENS))]
     gen_tokens: usize,
     /// Replies to take the median of
     #[arg(long, value_name = "N", default_value_t = 3, value_parser = count(1, 1000))]
@@ -87,7 +87,7 @@ pub struct SpeculationArgs {
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = count(1, 255))]
     clients: usize,
     /// The longest reply
-    #[arg(long, value_name = "N", default_value_t = 192, value_parser = count(2, MOST_TOKENS))]
+    #[arg(long, value_name = "N", default_value_t = 192, value_parser = count(2, MAX_TOKENS))]
     gen_tokens: usize,
     /// Alternating runs to take the median of
     #[arg(long, value_name = "N", default_value_t = 3, value_parser = count(1, 1000))]
@@ -103,7 +103,7 @@ pub struct CacheArgs {
     #[arg(help = MODEL_HELP)]
     model: String,
     /// Prompt lengths
-    #[arg(long, value_name = "TOKENS", value_delimiter = ',', default_value = "256,1024,2100", value_parser = count(2, MOST_TOKENS))]
+    #[arg(long, value_name = "TOKENS", value_delimiter = ',', default_value = "256,1024,2100", value_parser = count(2, MAX_TOKENS))]
     lengths: Vec<usize>,
     /// Trials to take the median of
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = count(1, 1000))]

@@ -11,7 +11,7 @@ use super::measure;
 use crate::bench::client::Target;
 use crate::bench::local::Local;
 use crate::bench::{self, concurrency, requests};
-use crate::cli::flags::{EngineFlags, MODEL_HELP, MOST_TOKENS, Output};
+use crate::cli::flags::{EngineFlags, MAX_TOKENS, MODEL_HELP, Output};
 use crate::cli::values::{count, plot_path};
 use crate::files;
 use crate::paths::Paths;
@@ -29,7 +29,7 @@ struct Subjects {
     #[arg(long, env = "LONGWICK_API_KEY", hide_env_values = true, value_name = "KEY")]
     api_key: Option<String>,
     /// The longest reply
-    #[arg(long, value_name = "N", default_value_t = 128, value_parser = count(1, MOST_TOKENS))]
+    #[arg(long, value_name = "N", default_value_t = 128, value_parser = count(1, MAX_TOKENS))]
     gen_tokens: usize,
     /// Runs to take the median of
     #[arg(long, value_name = "N", default_value_t = 3, value_parser = count(1, 1000))]
@@ -60,7 +60,7 @@ pub struct ConcurrencyArgs {
     #[arg(long, value_name = "N", value_delimiter = ',', default_value = "1,2,4,8,16,32,64,128", value_parser = count(1, 1024))]
     levels: Vec<usize>,
     /// The length of each prompt
-    #[arg(long, value_name = "N", default_value_t = 16, value_parser = count(1, MOST_TOKENS))]
+    #[arg(long, value_name = "N", default_value_t = 16, value_parser = count(1, MAX_TOKENS))]
     words: usize,
     /// Raw text to continue instead, such as DNA
     #[arg(long, value_name = "FILE", conflicts_with = "words")]

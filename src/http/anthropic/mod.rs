@@ -13,7 +13,7 @@ use super::body::Body;
 use super::fields::Own;
 use super::generation::Generation;
 use super::{Peer, Shared, constraint, dialect, fields};
-use crate::protocol::{Error, ErrorKind, Prompt};
+use crate::protocol::{Error, ErrorKind, PromptInput};
 
 pub async fn messages(app: Shared, peer: Peer, mut body: Body) -> Result<Response, Error> {
     let (model, output) = (app.model(&mut body)?, body.value("output_config"));
@@ -21,7 +21,7 @@ pub async fn messages(app: Shared, peer: Peer, mut body: Body) -> Result<Respons
     let constraint = constraint::output_format(&output["format"], "output_config.format")?
         .or(constraint::output_format(&body.value("output_format"), "output_format")?);
     let own = Own { limits: &["max_tokens"], stop: "stop_sequences", constraint };
-    let request = fields::request(&mut body, vec![Prompt::Chat(chat)], *peer, own)?;
+    let request = fields::request(&mut body, vec![PromptInput::Chat(chat)], *peer, own)?;
     let streams = body.flag("stream", false)?;
     let generation = Generation::start(&app, &model, request).await?;
     let reply = Reply::new(&model.name, generation.prompts[0].len());
@@ -30,7 +30,7 @@ pub async fn messages(app: Shared, peer: Peer, mut body: Body) -> Result<Respons
 
 pub async fn count_tokens(app: Shared, mut body: Body) -> Result<Json<Value>, Error> {
     let (model, output) = (app.model(&mut body)?, body.value("output_config"));
-    let prompt = Prompt::Chat(request::read_chat(&mut body, &output)?);
+    let prompt = PromptInput::Chat(request::read_chat(&mut body, &output)?);
     let tokens = app.pool.lease(&model).await?.worker.tokenize(prompt).await?;
     Ok(Json(json!({"input_tokens": tokens.len()})))
 }

@@ -12,13 +12,13 @@ use serde_json::{Value, json};
 
 use self::reply::{Reply, Shape};
 use super::body::Body;
-use super::fields::{MOST_ALTERNATIVES, Own};
+use super::fields::{MAX_ALTERNATIVES, Own};
 use super::generation::Generation;
 use super::tokens::Which;
 use super::transcript::{each, text};
 use super::{Peer, Shared, dialect, fields, openai};
 use crate::pool::Served;
-use crate::protocol::{Error, Infill, Prompt};
+use crate::protocol::{Error, Infill, PromptInput};
 
 pub async fn completion(app: Shared, peer: Peer, mut body: Body) -> Result<Response, Error> {
     let (model, prompts) = (app.model(&mut body)?, fields::prompts(&mut body, "prompt")?);
@@ -48,7 +48,7 @@ pub async fn infill(app: Shared, peer: Peer, mut body: Body) -> Result<Response,
         suffix: body.require("input_suffix")?,
         files: each(&extra, "input_extra")?.map(file).collect::<Result<_, _>>()?,
     };
-    answer(app, peer, &model, body, vec![Prompt::Infill(infill)]).await
+    answer(app, peer, &model, body, vec![PromptInput::Infill(infill)]).await
 }
 
 async fn answer(
@@ -56,13 +56,13 @@ async fn answer(
     peer: Peer,
     model: &Arc<Served>,
     mut body: Body,
-    prompts: Vec<Prompt>,
+    prompts: Vec<PromptInput>,
 ) -> Result<Response, Error> {
     let own = Own { limits: &["n_predict", "max_tokens"], stop: "stop", constraint: None };
     let mut request = fields::request(&mut body, prompts, *peer, own)?;
     request.replies = fields::replies(&mut body, &["n_cmpl", "n"], request.prompts.len())?;
-    request.logprobs = body.count("n_probs", MOST_ALTERNATIVES)?.filter(|&count| count > 0);
-    request.least_indent = body.count("n_indent", i64::MAX)?.unwrap_or(0);
+    request.logprobs = body.count("n_probs", MAX_ALTERNATIVES)?.filter(|&count| count > 0);
+    request.min_indent = body.count("n_indent", i64::MAX)?.unwrap_or(0);
     let limit_ms = body.bounded("t_max_predict_ms", -1..=i64::MAX)?.filter(|&limit| limit > 0);
     request.time_limit = limit_ms.map(|limit| Duration::from_millis(limit as u64));
     let shape = Shape {
@@ -77,10 +77,10 @@ async fn answer(
 pub async fn apply_template(app: Shared, mut body: Body) -> Result<Json<Value>, Error> {
     let (model, chat) = (app.model(&mut body)?, openai::read_chat(&mut body)?);
     let lease = app.pool.lease(&model).await?;
-    let tokens = lease.worker.tokenize(Prompt::Chat(chat)).await?;
+    let tokens = lease.worker.tokenize(PromptInput::Chat(chat)).await?;
     // `/completion` adds the token that begins every text, so it must not be here too.
     let start =
-        lease.worker.tokenize(Prompt::Text { text: String::new(), add_special: true }).await?;
+        lease.worker.tokenize(PromptInput::Text { text: String::new(), add_special: true }).await?;
     let skipped = usize::from(!start.is_empty() && start.first() == tokens.first());
     Ok(Json(json!({"prompt": lease.worker.detokenize(tokens[skipped..].to_vec()).await?})))
 }

@@ -18,7 +18,7 @@ use super::fields::Own;
 use super::generation::{self, Generation};
 use super::{App, Peer, Shared, constraint, dialect, fields, openai};
 use crate::pool::Served;
-use crate::protocol::{Chat, Error, Infill, Prompt};
+use crate::protocol::{Chat, Error, Infill, PromptInput};
 
 pub async fn chat(app: Shared, peer: Peer, mut body: Body) -> Result<Response, Error> {
     let model = app.model(&mut body)?;
@@ -28,7 +28,7 @@ pub async fn chat(app: Shared, peer: Peer, mut body: Body) -> Result<Response, E
         return load_or_unload(&app, &model, body, &reply).await;
     }
     body.set("messages", messages);
-    let prompt = Prompt::Chat(openai::read_chat(&mut body)?.continuing_any_reply());
+    let prompt = PromptInput::Chat(openai::read_chat(&mut body)?.continuing_any_reply());
     answer(app, peer, &model, body, prompt, reply).await
 }
 
@@ -53,17 +53,17 @@ pub async fn generate(app: Shared, peer: Peer, mut body: Body) -> Result<Respons
     }
     let prompt = match () {
         () if !suffix.is_empty() => {
-            Prompt::Infill(Infill { prefix: prompt, suffix, files: Vec::new() })
+            PromptInput::Infill(Infill { prefix: prompt, suffix, files: Vec::new() })
         }
         () if prompt.is_empty() => return load_or_unload(&app, &model, body, &reply).await,
-        () if body.flag("raw", false)? => Prompt::Text { text: prompt, add_special: true },
+        () if body.flag("raw", false)? => PromptInput::Text { text: prompt, add_special: true },
         () => {
             let system = (!system.is_empty()).then(|| json!({"role": "system", "content": system}));
             let question = json!({"role": "user", "content": prompt});
             body.set("messages", system.into_iter().chain([question]).collect());
             reply.gives_context = true;
             let earlier = body.take("context")?.unwrap_or_default();
-            Prompt::Chat(Chat { earlier, ..openai::read_chat(&mut body)? })
+            PromptInput::Chat(Chat { earlier, ..openai::read_chat(&mut body)? })
         }
     };
     answer(app, peer, &model, body, prompt, reply).await
@@ -74,7 +74,7 @@ async fn answer(
     peer: Peer,
     model: &Arc<Served>,
     mut body: Body,
-    prompt: Prompt,
+    prompt: PromptInput,
     mut reply: Reply,
 ) -> Result<Response, Error> {
     body.flatten("options")?;

@@ -131,9 +131,9 @@ impl Reply {
             total_duration: self.started.elapsed().as_nanos() as u64,
             load_duration: 0,
             prompt_eval_count: usage.prompt_tokens,
-            prompt_eval_duration: nanos(usage.figures.prefill_ms),
+            prompt_eval_duration: nanos(usage.stats.prefill_ms),
             eval_count: usage.completion_tokens,
-            eval_duration: nanos(usage.figures.decode_ms),
+            eval_duration: nanos(usage.stats.decode_ms),
         });
     }
 

@@ -5,9 +5,9 @@ use std::net::SocketAddr;
 use super::messages::{has_legacy_tools, read_chat};
 use super::reply::{Flavour, Shape};
 use crate::http::body::Body;
-use crate::http::fields::{self, MOST_ALTERNATIVES, Own};
+use crate::http::fields::{self, MAX_ALTERNATIVES, Own};
 use crate::http::{constraint, unsupported};
-use crate::protocol::{Error, Infill, Prompt, Request};
+use crate::protocol::{Error, Infill, PromptInput, Request};
 
 /// OpenAI's default for text completions.
 const DEFAULT_TEXT_TOKENS: usize = 16;
@@ -19,7 +19,7 @@ pub fn read(mut body: Body, flavour: Flavour, peer: SocketAddr) -> Result<(Reque
     let prompts = match flavour {
         Flavour::Chat => {
             unsupported::refuse_field(&body, "echo", &["false"])?;
-            vec![Prompt::Chat(read_chat(&mut body)?)]
+            vec![PromptInput::Chat(read_chat(&mut body)?)]
         }
         Flavour::Text => read_prompts(&mut body)?,
     };
@@ -39,7 +39,7 @@ pub fn read(mut body: Body, flavour: Flavour, peer: SocketAddr) -> Result<(Reque
         has_token_ids: body.flag("return_token_ids", false)?,
         echoes: flavour == Flavour::Text && body.flag("echo", false)?,
         has_legacy_call,
-        prompt_alternatives: body.count("prompt_logprobs", MOST_ALTERNATIVES)?,
+        prompt_alternatives: body.count("prompt_logprobs", MAX_ALTERNATIVES)?,
         alternatives: request.logprobs,
     };
     request.prompt_logprobs =
@@ -50,15 +50,17 @@ pub fn read(mut body: Body, flavour: Flavour, peer: SocketAddr) -> Result<(Reque
     Ok((request, shape))
 }
 
-fn read_prompts(body: &mut Body) -> Result<Vec<Prompt>, Error> {
+fn read_prompts(body: &mut Body) -> Result<Vec<PromptInput>, Error> {
     let prompts = fields::prompts(body, "prompt")?;
     let Some(suffix) = body.take::<String>("suffix")?.filter(|suffix| !suffix.is_empty()) else {
         return Ok(prompts);
     };
     let infill = |prompt| match prompt {
-        Prompt::Text { text, .. } => {
-            Ok(Prompt::Infill(Infill { prefix: text, suffix: suffix.clone(), files: Vec::new() }))
-        }
+        PromptInput::Text { text, .. } => Ok(PromptInput::Infill(Infill {
+            prefix: text,
+            suffix: suffix.clone(),
+            files: Vec::new(),
+        })),
         _ => Err(Error::invalid("prompt", "must be text when there is a suffix")),
     };
     prompts.into_iter().map(infill).collect()

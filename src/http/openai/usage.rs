@@ -2,7 +2,7 @@
 
 use serde::Serialize;
 
-use crate::protocol::{Figures, Usage, per_second};
+use crate::protocol::{Stats, Usage, per_second};
 
 #[derive(Serialize)]
 pub struct Report {
@@ -22,7 +22,7 @@ struct Counts {
     completion_tokens_per_second: f64,
     draft_tokens: usize,
     draft_tokens_accepted: usize,
-    longwick: Figures,
+    longwick: Stats,
 }
 
 #[derive(Serialize)]
@@ -68,10 +68,10 @@ pub fn report(choices: &[Usage], replies: usize) -> Report {
 
     // Choices run in the same steps, so their times overlap rather than add up.
     let longest = |time: fn(&Usage) -> f64| choices.iter().map(time).fold(0.0, f64::max);
-    let prompt_ms = longest(|usage| usage.figures.prefill_ms);
-    let predicted_ms = longest(|usage| usage.figures.decode_ms);
+    let prompt_ms = longest(|usage| usage.stats.prefill_ms);
+    let predicted_ms = longest(|usage| usage.stats.decode_ms);
     let each = |millis: f64, tokens: usize| millis / tokens.max(1) as f64;
-    let figures = &choices[0].figures;
+    let stats = &choices[0].stats;
     Report {
         usage: Counts {
             prompt_tokens,
@@ -84,7 +84,7 @@ pub fn report(choices: &[Usage], replies: usize) -> Report {
             completion_tokens_per_second: per_second(completion_tokens, predicted_ms),
             draft_tokens: drafted,
             draft_tokens_accepted: accepted,
-            longwick: figures.clone(),
+            longwick: stats.clone(),
         },
         timings: Timings {
             cache_n: cached_tokens,
@@ -98,9 +98,9 @@ pub fn report(choices: &[Usage], replies: usize) -> Report {
             predicted_per_second: per_second(completion_tokens, predicted_ms),
             draft_n: drafted,
             draft_n_accepted: accepted,
-            cache_restore_ms: figures.cache_restore_ms,
-            cache_snapshot_ms: figures.cache_snapshot_ms,
-            cache_disk_enqueue_ms: figures.cache_disk_enqueue_ms,
+            cache_restore_ms: stats.cache_restore_ms,
+            cache_snapshot_ms: stats.cache_snapshot_ms,
+            cache_disk_enqueue_ms: stats.cache_disk_enqueue_ms,
         },
     }
 }

@@ -12,10 +12,10 @@ use self::reply::Reply;
 use self::stored::Stored;
 use super::body::Body;
 use super::dialect::{self, new_id};
-use super::fields::{MOST_ALTERNATIVES, Own};
+use super::fields::{MAX_ALTERNATIVES, Own};
 use super::generation::Generation;
 use super::{Peer, Shared, constraint, fields, unix_time, unsupported};
-use crate::protocol::{Error, Prompt};
+use crate::protocol::{Error, PromptInput};
 
 pub async fn create(app: Shared, peer: Peer, mut body: Body) -> Result<Response, Error> {
     unsupported::refuse_field(&body, "prompt", &[])?;
@@ -30,9 +30,9 @@ pub async fn create(app: Shared, peer: Peer, mut body: Body) -> Result<Response,
 
     let constraint = constraint::output_format(&format["format"], "text.format")?;
     let own = Own { limits: &["max_output_tokens"], stop: "stop", constraint };
-    let mut request = fields::request(&mut body, vec![Prompt::Chat(chat)], *peer, own)?;
+    let mut request = fields::request(&mut body, vec![PromptInput::Chat(chat)], *peer, own)?;
     let included: Vec<String> = body.take("include")?.unwrap_or_default();
-    let alternatives = body.count("top_logprobs", MOST_ALTERNATIVES)?.unwrap_or(0);
+    let alternatives = body.count("top_logprobs", MAX_ALTERNATIVES)?.unwrap_or(0);
     let has_logprobs = included.iter().any(|part| part == "message.output_text.logprobs");
     request.logprobs = (has_logprobs || alternatives > 0).then_some(alternatives);
     let streams = body.flag("stream", false)?;
