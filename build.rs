@@ -26,6 +26,7 @@ fn main() {
     files.sort();
     build.files(files);
     build.compile("longwick_shim");
+    declare_shim();
     println!("cargo:rerun-if-changed={SHIM}");
 
     // A back end that is loaded as a module calls the binary's own ggml.
@@ -34,6 +35,20 @@ fn main() {
         _ => "--export-dynamic-symbol=ggml_*",
     };
     println!("cargo:rustc-link-arg-bins=-Wl,{export}");
+}
+
+/// Writes Rust's side of the shim's header. llama.cpp's types come from the sys crate.
+fn declare_shim() {
+    let out = PathBuf::from(env::var("OUT_DIR").expect("cargo sets OUT_DIR"));
+    bindgen::builder()
+        .header(format!("{SHIM}/shim.h"))
+        .allowlist_item("lw_.*|ggml_backend_rpc_.*")
+        .blocklist_type("llama_.*|ggml_.*")
+        .rustified_enum("lw_.*")
+        .generate()
+        .expect("the shim's header is valid C")
+        .write_to_file(out.join("shim.rs"))
+        .expect("the build folder can be written");
 }
 
 /// The sys crate publishes only its build folder, whose CMake cache names the source.

@@ -12,15 +12,18 @@ mod kv;
 mod llama;
 mod models;
 mod paths;
+mod plan;
 mod pool;
 mod progress;
 mod protocol;
 mod report;
+mod sampling;
 mod signals;
 mod speculate;
 #[cfg(test)]
 mod testing;
 mod tune;
+mod worker;
 
 fn main() -> std::process::ExitCode {
     cli::main()

@@ -74,7 +74,7 @@ fn body(options: &Options, seed: u64) -> Value {
         Some(prompt) => json!({"prompt": prompt}),
         None => json!({"messages": [{"role": "user", "content": question}]}),
     };
-    crate::http::merge(&mut body, json!({"ignore_eos": true, "cache_prompt": false}));
+    crate::report::merge(&mut body, json!({"ignore_eos": true, "cache_prompt": false}));
     body
 }
 

@@ -4,7 +4,6 @@ pub mod bandwidth;
 pub mod cache;
 pub mod client;
 pub mod concurrency;
-pub mod local;
 pub mod overhead;
 pub mod perplexity;
 mod plot;
@@ -21,7 +20,7 @@ use clap::ValueEnum;
 use serde_json::{Value, json};
 
 use crate::pool::Worker;
-use crate::protocol::{Command, Event, Request, Settings, Usage};
+use crate::protocol::{Event, Request, Settings, Usage};
 use crate::report::{self, Cell, Format, Table};
 use crate::{device, llama};
 
@@ -71,14 +70,14 @@ fn name(value: impl ValueEnum) -> String {
 }
 
 /// For a cache that is deleted afterwards, on the same disk as the real one.
-fn scratch_folder(beside: &Path) -> Result<tempfile::TempDir> {
+pub fn scratch_folder(beside: &Path) -> Result<tempfile::TempDir> {
     std::fs::create_dir_all(beside)?;
     Ok(tempfile::Builder::new().prefix("bench-").tempdir_in(beside)?)
 }
 
 /// Runs a request of one choice to its end.
 async fn finish(worker: &Arc<Worker>, request: Request) -> Result<Usage> {
-    let mut events = worker.send(Command::Generate(Box::new(request))).await?;
+    let (_, mut events) = worker.generate(request).await?;
     loop {
         if let Event::Finished { usage, .. } = events.next().await? {
             return Ok(*usage);

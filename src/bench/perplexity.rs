@@ -2,12 +2,12 @@
 
 use std::sync::Arc;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context as _, Result, ensure};
 use tracing::warn;
 
 use crate::pool::Worker;
 use crate::progress;
-use crate::protocol::{Command, Event, KvType, PromptInput, Request, Settings, Speculate, Token};
+use crate::protocol::{Event, KvType, PromptInput, Request, Settings, Speculate, Token};
 use crate::report::{Cell, Table};
 
 /// A token's logprob, and the token that the model would have chosen in its place.
@@ -76,7 +76,7 @@ async fn score(
         let prompt = PromptInput::Tokens([&start, part].concat());
         let request =
             Request { max_tokens: Some(0), prompt_logprobs: Some(1), ..Request::new([prompt]) };
-        let mut events = worker.send(Command::Generate(Box::new(request))).await?;
+        let (_, mut events) = worker.generate(request).await?;
         while !events.is_complete() {
             if let Event::Scored { tokens, .. } = events.next().await? {
                 bar.inc(tokens.len() as u64);
@@ -86,5 +86,5 @@ async fn score(
             }
         }
     }
-    Ok((scores, worker.ledger().await?.kv_bytes_per_token))
+    Ok((scores, worker.ledger().await.context("the worker gave no ledger")?.kv_bytes_per_token))
 }

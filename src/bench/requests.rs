@@ -194,7 +194,7 @@ impl Report {
 fn rows(case: Case, target: &Target, run: &Run) -> Vec<Value> {
     let row = |mut row: Value, status: &str, turn: usize| {
         let style = name(case).split('-').next().map(String::from);
-        crate::http::merge(
+        crate::report::merge(
             &mut row,
             json!({"case": name(case), "style": style, "words": case.words(), "nonce": run.nonce,
             "turn": turn, "status": status, "model": target.model, "base_url": target.base_url}),

@@ -1,12 +1,10 @@
 //! One entry as one file. docs/cache.md gives the layout; changing it needs a new version.
 
 use std::fs::File;
-use std::io::{self, Write};
+use std::io::{self, Read, Write};
 use std::ops::Range;
 use std::path::Path;
 
-use anyhow::{Context as _, Result, ensure};
-use memmap2::Mmap;
 use serde::{Deserialize, Serialize};
 
 use super::key::{Chain, GRID, Key, token_bytes};
@@ -14,7 +12,6 @@ use crate::protocol::Token;
 
 pub const VERSION: u32 = 1;
 const MAGIC: &[u8; 8] = b"longwick";
-const CHECKSUM: Range<usize> = 12..44;
 const HEADER_START: usize = 48;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -41,6 +38,26 @@ pub struct Header {
     pub end: usize,
     /// A checkpoint at a prefix that conversations share; thinning spares it.
     pub shared: bool,
+}
+
+/// An entry's place in the tree.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub struct Record {
+    pub key: Key,
+    pub parent: Option<Key>,
+    pub start: usize,
+    pub end: usize,
+    /// How many rows the file holds, whatever part of them `end` has been cut to.
+    pub stored_tokens: usize,
+    pub bytes: u64,
+    pub shared: bool,
+    pub hits: u32,
+}
+
+impl Record {
+    pub fn is_checkpoint(&self) -> bool {
+        self.stored_tokens == 0
+    }
 }
 
 impl Header {
@@ -71,6 +88,13 @@ impl Header {
         self.end == last / GRID * GRID + self.tokens.len()
     }
 
+    /// As the index would have it, if its payload had this size.
+    pub fn record(&self, bytes: u64) -> Record {
+        let Self { parent, start, end, shared, .. } = *self;
+        let stored_tokens = end - start;
+        Record { key: self.key(), parent, start, end, stored_tokens, bytes, shared, hits: 0 }
+    }
+
     pub fn key(&self) -> Key {
         let start = (self.start as u64).to_le_bytes();
         Key::of(&[&[self.kind as u8], &self.anchor.0, &token_bytes(&self.tokens), &start])
@@ -94,33 +118,64 @@ pub fn write(mut file: File, header: &[u8], payload: &[u8]) -> io::Result<()> {
     file.write_all(payload)
 }
 
-/// An entry's file in memory. The page cache behind it is the cache's RAM tier.
-pub struct Mapped {
-    pub header: Header,
-    map: Mmap,
-    payload_start: usize,
+/// Why an entry could not be had.
+#[derive(Debug, thiserror::Error)]
+pub enum ReadError {
+    /// It will never be of use.
+    #[error("{0}")]
+    Corrupt(&'static str),
+    /// The system could not read it this time, which says nothing about the entry.
+    #[error(transparent)]
+    Unreadable(io::Error),
 }
 
-impl Mapped {
-    /// Reads the header only.
-    pub fn open(path: &Path) -> Result<Self> {
-        let map = crate::files::map(path)?;
-        ensure!(map.len() >= HEADER_START, "it is cut short");
-        let number =
-            |at: usize| u32::from_le_bytes([map[at], map[at + 1], map[at + 2], map[at + 3]]);
-        ensure!(
-            map.starts_with(MAGIC) && number(8) == VERSION,
-            "it is not a version {VERSION} entry"
-        );
-        let payload_start = HEADER_START + number(CHECKSUM.end) as usize;
-        let header = map.get(HEADER_START..payload_start).context("it is cut short")?;
-        let header = serde_json::from_slice(header).ok().context("its header is damaged")?;
-        Ok(Self { header, map, payload_start })
+impl From<io::Error> for ReadError {
+    fn from(error: io::Error) -> Self {
+        match error.kind() {
+            io::ErrorKind::NotFound => Self::Corrupt("it is missing"),
+            io::ErrorKind::UnexpectedEof => Self::Corrupt("it is cut short"),
+            _ => Self::Unreadable(error),
+        }
+    }
+}
+
+/// An entry's file, read as far as its header. It is not mapped, since a disk's error in a mapping
+/// ends the process. The page cache behind it is the cache's RAM tier.
+pub struct Entry {
+    pub header: Header,
+    file: File,
+    checksum: blake3::Hash,
+    /// Of what has been read.
+    hasher: blake3::Hasher,
+}
+
+impl Entry {
+    pub fn open(path: &Path) -> Result<Self, ReadError> {
+        let mut file = File::open(path)?;
+        let (magic, version) = (read_array(&mut file)?, read_array(&mut file)?);
+        if (&magic, u32::from_le_bytes(version)) != (MAGIC, VERSION) {
+            return Err(ReadError::Corrupt("it is not an entry of this version"));
+        }
+        let (checksum, length) = (read_array(&mut file)?.into(), read_array(&mut file)?);
+        let (mut encoded, mut hasher) = (Vec::new(), blake3::Hasher::new());
+        (&file).take(u32::from_le_bytes(length).into()).read_to_end(&mut encoded)?;
+        hasher.update(&length).update(&encoded);
+        let header = serde_json::from_slice(&encoded)
+            .or(Err(ReadError::Corrupt("its header is damaged")))?;
+        Ok(Self { header, file, checksum, hasher })
     }
 
-    pub fn verified_payload(&self) -> Result<&[u8]> {
-        let checksum = blake3::hash(&self.map[CHECKSUM.end..]);
-        ensure!(checksum == self.map[CHECKSUM], "its checksum does not match");
-        Ok(&self.map[self.payload_start..])
+    pub fn verified_payload(mut self) -> Result<Vec<u8>, ReadError> {
+        let mut payload = Vec::new();
+        self.file.read_to_end(&mut payload)?;
+        match self.hasher.update(&payload).finalize() == self.checksum {
+            true => Ok(payload),
+            false => Err(ReadError::Corrupt("its checksum does not match")),
+        }
     }
+}
+
+fn read_array<const N: usize>(file: &mut File) -> io::Result<[u8; N]> {
+    let mut bytes = [0; N];
+    file.read_exact(&mut bytes).map(|()| bytes)
 }

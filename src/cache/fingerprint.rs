@@ -9,14 +9,19 @@ use tracing::info;
 
 use super::key::Key;
 use super::store::Store;
-use crate::protocol::{Compute, FlashAttention};
+use crate::protocol::{Compute, FlashAttention, KvType};
 
-pub fn fingerprint(
-    store: &Store,
-    weights: &[PathBuf],
-    compute: &Compute,
-    has_long_rope: bool,
-) -> Result<Key> {
+/// All that decides what saved state means, beside the weights.
+pub struct KvFormat<'a> {
+    pub compute: &'a Compute,
+    pub has_long_rope: bool,
+    /// llama.cpp rotates KV before it quantises it, unless it is told not to.
+    pub is_rotation_off: bool,
+    pub epoch: u32,
+}
+
+pub fn fingerprint(store: &Store, weights: &[PathBuf], format: &KvFormat) -> Result<Key> {
+    let KvFormat { compute, has_long_rope, is_rotation_off, epoch } = *format;
     let mut hashes = Vec::new();
     for path in weights {
         let hash =
@@ -30,7 +35,12 @@ pub fn fingerprint(
         compute.rope_scaling,
         compute.rope_scale,
     ]);
-    let settings = format!("{settings}{}", if has_long_rope { "long-rope" } else { "" });
+    let additions = [
+        has_long_rope.then(|| "long-rope".to_owned()),
+        (is_rotation_off && compute.kv_type != KvType::F16).then(|| "unrotated".to_owned()),
+        (epoch > 0).then(|| format!("epoch-{epoch}")),
+    ];
+    let settings = settings.to_string() + &additions.into_iter().flatten().collect::<String>();
     Ok(Key::of(&[&hashes, settings.as_bytes()]))
 }
 

@@ -10,8 +10,9 @@ use rusqlite::types::{Assign, FromSql, FromSqlResult, ValueRef};
 use rusqlite::{Connection, OpenFlags, OptionalExtension, Params, Result, Row, ToSql, params};
 use serde::Serialize;
 
-use super::file::Header;
+use super::file::{Header, Record};
 use super::key::{Key, token_bytes};
+use super::lookup::Tree;
 use crate::protocol::Token;
 
 /// Small pages keep a turn's index writes far below its KV.
@@ -48,19 +49,6 @@ const AFTER: &str = "SELECT key, tokens FROM entries
 
 /// Each doubling of an entry's reuse count protects it as much as being used this much later.
 const REUSE_BONUS: Duration = Duration::from_secs(3600);
-
-#[derive(Debug, Clone, Copy, PartialEq)]
-pub struct Record {
-    pub key: Key,
-    pub parent: Option<Key>,
-    pub start: usize,
-    pub end: usize,
-    /// How many rows the file holds, whatever part of them `end` has been cut to.
-    pub stored_tokens: usize,
-    pub bytes: u64,
-    pub shared: bool,
-    pub hits: u32,
-}
 
 /// What the store holds for one model.
 #[derive(Debug, Serialize)]
@@ -113,10 +101,6 @@ impl Index {
         })
     }
 
-    pub fn get(&self, key: Key) -> Result<Option<Record>> {
-        Ok(self.records(BY_KEY, [key])?.pop())
-    }
-
     /// Parents come before their children.
     pub fn all(&self) -> Result<Vec<Record>> {
         self.records(select!("ORDER BY start, kind"), [])
@@ -124,28 +108,6 @@ impl Index {
 
     pub fn children(&self, parent: Key) -> Result<Vec<Record>> {
         self.records(select!("WHERE parent = ?1"), [parent])
-    }
-
-    pub fn checkpoints(&self, block: Key, up_to: usize) -> Result<Vec<Record>> {
-        self.records(CHECKPOINTS, params![block, up_to as i64])
-    }
-
-    /// The blocks at `anchor` that sort next to `tokens`. One of them shares the longest prefix
-    /// with it, so a lookup costs the same however many conversations branch there.
-    pub fn neighbours(&self, anchor: Key, tokens: &[Token]) -> Result<Vec<(Key, Vec<Token>)>> {
-        let mut found = Vec::new();
-        for query in [BEFORE, AFTER] {
-            let read = |row: &Row| {
-                let bytes: Vec<u8> = row.get(1)?;
-                let tokens = bytes.as_chunks().0.iter().map(|&token| Token::from_be_bytes(token));
-                Ok((row.get(0)?, tokens.collect()))
-            };
-            let mut statement = self.0.prepare_cached(query)?;
-            found.extend(
-                statement.query_row(params![anchor, token_bytes(tokens)], read).optional()?,
-            );
-        }
-        Ok(found)
     }
 
     /// The leaf least worth keeping.
@@ -263,6 +225,34 @@ impl Index {
             })
         };
         self.0.prepare_cached(query)?.query_map(values, read)?.collect()
+    }
+}
+
+impl Tree for Index {
+    fn get(&self, key: Key) -> anyhow::Result<Option<Record>> {
+        Ok(self.records(BY_KEY, [key])?.pop())
+    }
+
+    fn checkpoints(&self, block: Key, up_to: usize) -> anyhow::Result<Vec<Record>> {
+        Ok(self.records(CHECKPOINTS, params![block, up_to as i64])?)
+    }
+
+    /// The two that sort next to `tokens`, so a lookup costs the same however many conversations
+    /// branch there.
+    fn neighbours(&self, anchor: Key, tokens: &[Token]) -> anyhow::Result<Vec<(Key, Vec<Token>)>> {
+        let mut found = Vec::new();
+        for query in [BEFORE, AFTER] {
+            let read = |row: &Row| {
+                let bytes: Vec<u8> = row.get(1)?;
+                let tokens = bytes.as_chunks().0.iter().map(|&token| Token::from_be_bytes(token));
+                Ok((row.get(0)?, tokens.collect()))
+            };
+            let mut statement = self.0.prepare_cached(query)?;
+            found.extend(
+                statement.query_row(params![anchor, token_bytes(tokens)], read).optional()?,
+            );
+        }
+        Ok(found)
     }
 }
 

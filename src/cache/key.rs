@@ -4,7 +4,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use crate::protocol::Token;
+use crate::protocol::{Prompt, Token};
 
 /// No block crosses a multiple of this many tokens.
 pub const GRID: usize = 256;
@@ -52,15 +52,19 @@ pub fn token_bytes(tokens: &[Token]) -> Vec<u8> {
     tokens.iter().flat_map(|token| token.to_be_bytes()).collect()
 }
 
-/// Tokens with their hash chain. Anchor `n` names the model and the first `n * GRID` tokens.
-pub struct Chain<'a> {
-    pub tokens: &'a [Token],
+/// Tokens with their hash chain. Anchor `n` names the model, the namespace and the first
+/// `n * GRID` tokens.
+pub struct Chain {
+    pub tokens: Vec<Token>,
     anchors: Vec<Key>,
 }
 
-impl<'a> Chain<'a> {
-    pub fn new(fingerprint: Key, tokens: &'a [Token]) -> Self {
-        let mut anchors = vec![fingerprint];
+impl Chain {
+    pub fn new(fingerprint: Key, prompt: &Prompt) -> Self {
+        let in_namespace = |namespace: [u8; 16]| Key::of(&[&fingerprint.0, &namespace]);
+        let (tokens, root) =
+            (prompt.tokens.clone(), prompt.namespace.map_or(fingerprint, in_namespace));
+        let mut anchors = vec![root];
         for cell in tokens.chunks_exact(GRID) {
             anchors.push(Key::of(&[&anchors[anchors.len() - 1].0, &token_bytes(cell)]));
         }
@@ -68,7 +72,7 @@ impl<'a> Chain<'a> {
     }
 
     /// The last anchor before position `end`, and the tokens from there to `end`.
-    pub fn address(&self, end: usize) -> (Key, &'a [Token]) {
+    pub fn address(&self, end: usize) -> (Key, &[Token]) {
         let cell = end.saturating_sub(1) / GRID;
         (self.anchors[cell], &self.tokens[cell * GRID..end])
     }

@@ -6,9 +6,9 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::PromptCache;
 use super::key::Key;
-use super::writer::Task;
+use super::prompt_cache::PromptCache;
+use super::storage::Change;
 
 /// Each of the two generations in memory holds this many.
 const GENERATION: usize = 2048;
@@ -37,9 +37,10 @@ impl Notes {
             .collect();
         drop(recent);
         let cache = self.cache.as_ref().filter(|_| held.contains(&None));
-        let index = cache.and_then(|cache| cache.store.index(false).ok());
+        let stored = cache.and_then(|cache| cache.storage.notes(&keys).ok());
+        let mut stored = stored.into_iter().flatten();
         let read = |(key, held): (Key, Option<Vec<u8>>)| {
-            let bytes = held.or_else(|| index.as_ref()?.note(key).ok()?)?;
+            let bytes = held.or(stored.next().flatten())?;
             let (checksum, value) = bytes.split_first_chunk()?;
             (Key::of(&[&key.0, value]) == Key(*checksum))
                 .then(|| serde_json::from_slice(value).ok())?
@@ -52,7 +53,7 @@ impl Notes {
             (self.of_this_model(key), serde_json::to_vec(value).expect("a note is plain data"));
         let bytes = [&Key::of(&[&key.0, &value]).0[..], &value].concat();
         if let Some(cache) = &self.cache {
-            cache.writer.submit(Task::Note(key, bytes.clone()));
+            cache.queue.push(Change::Note(key, bytes.clone()));
         }
         let mut recent = self.recent();
         if recent[0].len() == GENERATION {

@@ -10,12 +10,13 @@ use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 
-use super::file::{self, Header, Kind, Mapped, VERSION};
-use super::index::{Index, Record, Summary};
+use super::file::{self, Entry, Header, Kind, ReadError, Record, VERSION};
+use super::index::{Index, Summary};
 use super::key::{Chain, Key};
-use super::lookup::{self, Found, StoredPrefix};
+use super::lookup::{StoredPrefix, Tree};
+use super::storage::{Change, Payload, Storage};
 use super::thinning;
 use crate::files::remove_if_present;
 
@@ -37,21 +38,6 @@ impl Store {
 
     pub fn exists(&self) -> bool {
         self.folder.exists()
-    }
-
-    pub fn find(&self, chain: &Chain) -> Result<Found> {
-        lookup::find(&self.index(false)?, chain)
-    }
-
-    /// Maps an entry, if it really is the given part of `chain`.
-    pub fn open(&self, part: &Record, chain: &Chain) -> Result<Mapped> {
-        let mapped = Mapped::open(&self.path(part.key))?;
-        let (header, (anchor, tokens)) = (&mapped.header, chain.address(part.end));
-        let fits = header.anchor == anchor
-            && header.tokens.starts_with(tokens)
-            && header.start == part.start;
-        ensure!(fits && header.key() == part.key, "it holds other tokens than the index says");
-        Ok(mapped)
     }
 
     /// Returns whether the entry is now stored: it needs its parent, and room beside its ancestors.
@@ -180,10 +166,13 @@ impl Store {
 
     /// Held until the result is dropped, or the process dies.
     pub(super) fn lock(&self) -> io::Result<File> {
+        let lock = self.lock_file()?;
+        lock.lock().map(|()| lock)
+    }
+
+    pub(super) fn lock_file(&self) -> io::Result<File> {
         DirBuilder::new().recursive(true).mode(0o700).create(&self.folder)?;
-        let lock = private_file(&self.folder.join("lock"))?;
-        lock.lock()?;
-        Ok(lock)
+        private_file(&self.folder.join("lock"))
     }
 
     pub(super) fn index(&self, writes: bool) -> rusqlite::Result<Index> {
@@ -201,6 +190,46 @@ impl Store {
 
     pub(super) fn path(&self, key: Key) -> PathBuf {
         self.folder.join(format!("{key}.kv"))
+    }
+}
+
+impl Storage for Store {
+    fn tree(&self) -> Result<Box<dyn Tree>> {
+        Ok(Box::new(self.index(false)?))
+    }
+
+    fn read(&self, part: &Record, chain: &Chain) -> Result<Payload, ReadError> {
+        let entry = Entry::open(&self.path(part.key))?;
+        let (header, (anchor, tokens)) = (&entry.header, chain.address(part.end));
+        let fits = header.anchor == anchor
+            && header.tokens.starts_with(tokens)
+            && header.start == part.start;
+        match fits && header.key() == part.key {
+            true => entry.verified_payload().map(Payload::new),
+            false => Err(ReadError::Corrupt("it holds other tokens than the index says")),
+        }
+    }
+
+    fn apply(&self, change: &Change) -> Result<bool> {
+        let attempt = || match change {
+            Change::Put(header, payload) => self.put(header, payload),
+            Change::CountReuse(keys) => self.count_reuse(keys).map(|()| true),
+            Change::Note(key, value) => self.put_notes(&[(*key, value.clone())]),
+            Change::Discard(key) => self.discard(*key).map(|()| true),
+            Change::Repair => self.repair().map(|_| true),
+        };
+        attempt().or_else(|error| match error.is::<io::Error>() {
+            true => Err(error),
+            false => self.repair().and_then(|_| attempt()),
+        })
+    }
+
+    fn notes(&self, keys: &[Key]) -> Result<Vec<Option<Vec<u8>>>> {
+        Store::notes(self, keys)
+    }
+
+    fn place(&self) -> String {
+        self.folder.display().to_string()
     }
 }
 

@@ -1,13 +1,18 @@
 //! The store against a model of it: a token's "row" is a function of all the tokens up to it.
 
 use std::fs;
+use std::ops::Range;
 use std::time::SystemTime;
 
 use proptest::prelude::*;
 use tempfile::TempDir;
 
-use super::*;
-use crate::protocol::common_prefix;
+use super::file::{Header, Kind};
+use super::key::{Chain, GRID, Key};
+use super::lookup::{self, StoredPrefix};
+use super::storage::Storage;
+use super::store::Store;
+use crate::protocol::{Prompt, Token, common_prefix};
 
 const MODEL: Key = Key([1; 16]);
 const ROW_BYTES: usize = 256;
@@ -17,6 +22,14 @@ fn new_store(cap: u64) -> (TempDir, Store) {
     let store = Store::new(folder.path(), cap);
     store.repair().unwrap();
     (folder, store)
+}
+
+fn chain(tokens: &[Token]) -> Chain {
+    Chain::new(MODEL, &Prompt::of_text(tokens.to_vec()))
+}
+
+fn find(store: &Store, chain: &Chain) -> StoredPrefix {
+    lookup::find(&*store.tree().unwrap(), chain).unwrap().prefix
 }
 
 fn rows(tokens: &[Token], range: Range<usize>) -> Vec<u8> {
@@ -29,8 +42,8 @@ fn rows(tokens: &[Token], range: Range<usize>) -> Vec<u8> {
 
 /// Stores what is new of `tokens` and a checkpoint at their end. Returns whether all of it fitted.
 fn save(store: &Store, tokens: &[Token]) -> bool {
-    let chain = Chain::new(MODEL, tokens);
-    let prefix = store.find(&chain).unwrap().prefix;
+    let chain = chain(tokens);
+    let prefix = find(store, &chain);
     let (mut start, mut parent) = (prefix.end(), prefix.blocks.last().map(|block| block.key));
     while start < tokens.len() {
         let end = tokens.len().min((start / GRID + 1) * GRID);
@@ -46,9 +59,9 @@ fn save(store: &Store, tokens: &[Token]) -> bool {
 
 /// Reads back all that a lookup offers, checks it, and returns how many tokens that covers.
 fn restore(store: &Store, tokens: &[Token]) -> usize {
-    let chain = Chain::new(MODEL, tokens);
-    let prefix = store.find(&chain).unwrap().prefix;
-    let read = |part| store.open(part, &chain).unwrap().verified_payload().unwrap().to_vec();
+    let chain = chain(tokens);
+    let prefix = find(store, &chain);
+    let read = |part| store.read(part, &chain).unwrap().to_vec();
     let mut restored: Vec<u8> = Vec::new();
     for block in &prefix.blocks {
         restored.extend(&read(block)[..(block.end - block.start) * ROW_BYTES]);
@@ -105,7 +118,7 @@ proptest! {
         let (_folder, store) = new_store(cap);
         for (tokens, action) in steps {
             restore(&store, &tokens);
-            let prefix = store.find(&Chain::new(MODEL, &tokens)).unwrap().prefix;
+            let prefix = find(&store, &chain(&tokens));
             let keys: Vec<_> = prefix.blocks.iter().map(|block| block.key).collect();
             match action {
                 0 => store.count_reuse(&keys).unwrap(),
@@ -130,21 +143,18 @@ fn a_lookup_takes_no_more_steps_among_100_000_blocks() {
         let index = store.index(false).unwrap();
         let probe = [&prompt[..100], &[50_000]].concat();
         for (tokens, expected) in [(&prompt, 2000), (&probe, 100)] {
-            assert!(
-                lookup::find(&index, &Chain::new(MODEL, tokens)).unwrap().prefix.end() >= expected
-            );
+            assert!(lookup::find(&index, &chain(tokens)).unwrap().prefix.end() >= expected);
         }
         index.lookup_steps()
     };
     let alone = steps();
 
     // The worst case: all of them branch from the same system prompt.
-    let first = store.find(&Chain::new(MODEL, &prompt)).unwrap().prefix.blocks[0].key;
+    let first = find(&store, &chain(&prompt)).blocks[0].key;
     let index = store.index(true).unwrap();
     for branch in 1000..101_000 {
         let tokens = [&prompt[..100], &[branch]].concat();
-        let header =
-            Header::new(Kind::Block, "model", &Chain::new(MODEL, &tokens), 100..101, Some(first));
+        let header = Header::new(Kind::Block, "model", &chain(&tokens), 100..101, Some(first));
         index.insert(&header, 4096, SystemTime::now()).unwrap();
     }
     index.commit().unwrap();

@@ -1,6 +1,6 @@
 //! Chooses which of a conversation's checkpoints to give up, since each may be hundreds of MiB.
 
-use super::index::Record;
+use super::file::Record;
 
 const MAX_KEPT: usize = 10;
 /// The next turn resumes from one of these.

@@ -1,14 +1,15 @@
 //! Work on the whole store: mending it after damage or a crash, checking it, and emptying it.
 
 use std::collections::{HashMap, HashSet};
-use std::fs;
+use std::fs::{self, File};
 use std::io;
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
-use anyhow::{Result, ensure};
+use anyhow::{Context as _, Result};
+use rusqlite::ErrorCode;
 use tracing::warn;
 
-use super::file::{Header, Mapped};
+use super::file::{Entry, Header, ReadError};
 use super::index::Index;
 use super::key::Key;
 use super::store::{Store, on_disk, private_file};
@@ -25,7 +26,23 @@ impl Store {
     /// Makes the index agree with the files, and the folder fit its cap. Returns how many faults
     /// it mended. It reads only the headers that the index lacks.
     pub fn repair(&self) -> Result<usize> {
-        let _lock = self.lock()?;
+        self.repair_holding(self.lock()?)
+    }
+
+    /// For a start, which must not wait long for another process. Returns whether it was done.
+    pub fn repair_unless_locked(&self) -> Result<bool> {
+        let lock = self.lock_file()?;
+        // Another server holds it for some milliseconds at each write.
+        for _ in 0..50 {
+            if lock.try_lock().is_ok() {
+                return self.repair_holding(lock).map(|_| true);
+            }
+            std::thread::sleep(Duration::from_millis(10));
+        }
+        Ok(false)
+    }
+
+    fn repair_holding(&self, _lock: File) -> Result<usize> {
         remove_if_present(&self.incoming_path())?;
         let mut files = self.files()?;
         let mut faults = usize::from(self.replace_index_if_damaged(!files.is_empty())?);
@@ -50,6 +67,10 @@ impl Store {
                     let used = file.modified().unwrap_or_else(|_| SystemTime::now());
                     index.insert(&header, on_disk(file.len()), used)?;
                 }
+                // It may well be sound, and the next repair may adopt it.
+                Err(ReadError::Unreadable(error)) => {
+                    warn!("cannot read {}: {error}", self.path(key).display())
+                }
                 Err(fault) => {
                     self.report(key, &fault);
                     faults += 1;
@@ -68,12 +89,17 @@ impl Store {
         let mut verdict = Verdict { checked: 0, faults: self.repair()? };
         for key in self.files()?.into_keys().filter(|&key| self.path(key).exists()) {
             verdict.checked += 1;
-            let checked =
-                Mapped::open(&self.path(key)).and_then(|entry| entry.verified_payload().map(drop));
-            if let Err(fault) = checked {
-                self.report(key, &fault);
-                verdict.faults += 1;
-                self.discard(key)?;
+            let path = self.path(key);
+            match Entry::open(&path).and_then(Entry::verified_payload) {
+                Ok(_) => {}
+                Err(ReadError::Unreadable(error)) => {
+                    return Err(error).with_context(|| format!("cannot read {}", path.display()));
+                }
+                Err(fault) => {
+                    self.report(key, &fault);
+                    verdict.faults += 1;
+                    self.discard(key)?;
+                }
             }
         }
         Ok(verdict)
@@ -89,15 +115,18 @@ impl Store {
         Ok(files.values().map(|file| on_disk(file.len())).sum())
     }
 
-    pub(super) fn report(&self, key: Key, fault: &dyn std::fmt::Display) {
+    fn report(&self, key: Key, fault: &dyn std::fmt::Display) {
         warn!("dropping the corrupt cache entry {}: {fault:#}", self.path(key).display());
     }
 
     fn replace_index_if_damaged(&self, has_entries: bool) -> Result<bool> {
         let is_new = !has_entries && !self.index_path().exists();
         let fault = self.index(false).and_then(|index| index.all().and(index.fault()));
-        let Some(fault) = fault.unwrap_or_else(|error| Some(error.to_string())) else {
-            return Ok(false);
+        let fault = match fault {
+            Ok(None) => return Ok(false),
+            Ok(Some(fault)) => fault,
+            Err(error) if is_passing(&error) => return Err(error.into()),
+            Err(error) => error.to_string(),
         };
         if !is_new {
             warn!("rebuilding the corrupt cache index {}: {fault}", self.index_path().display());
@@ -114,10 +143,10 @@ impl Store {
         Ok(fs::rename(fresh, self.index_path())?)
     }
 
-    fn read_header(&self, key: Key) -> Result<Header> {
-        let header = Mapped::open(&self.path(key))?.header;
-        ensure!(header.key() == key && header.is_consistent(), "its header is damaged");
-        Ok(header)
+    fn read_header(&self, key: Key) -> Result<Header, ReadError> {
+        let header = Entry::open(&self.path(key))?.header;
+        let is_sound = header.key() == key && header.is_consistent();
+        is_sound.then_some(header).ok_or(ReadError::Corrupt("its header is damaged"))
     }
 
     /// The entries in the folder. Files with other names are not ours, and are left alone.
@@ -128,10 +157,21 @@ impl Store {
             let name = file.file_name();
             let stem = name.to_str().and_then(|name| name.strip_suffix(".kv"));
             let key = stem.and_then(|stem| Key::try_from(stem.to_owned()).ok());
-            files.extend(key.zip(file.metadata().ok()));
+            match (key, file.metadata()) {
+                (Some(key), Ok(metadata)) => _ = files.insert(key, metadata),
+                (Some(_), Err(error)) if error.kind() != io::ErrorKind::NotFound => {
+                    return Err(error);
+                }
+                _ => {}
+            }
         }
         Ok(files)
     }
+}
+
+/// Whether the error says nothing about the index itself.
+fn is_passing(error: &rusqlite::Error) -> bool {
+    matches!(error.sqlite_error_code(), Some(ErrorCode::DatabaseBusy | ErrorCode::OutOfMemory))
 }
 
 /// Removes the records that no chain of blocks leads to.

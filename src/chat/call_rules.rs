@@ -1,14 +1,14 @@
 //! The grammar and the parser for a reply's calls, as llama.cpp derives them from a template.
 
-use std::sync::Arc;
-
 use anyhow::Result;
 use serde_json::{Value, json};
 use tracing::warn;
 
+use super::gbnf::Grammar;
 use super::input::Input;
 use super::schema::{arguments, bare_strings, with_parameters};
-use crate::llama::{Derived, Grammar, Model, Template};
+use super::syntax::Lexicon;
+use crate::llama::{Derived, Template};
 use crate::protocol::ToolChoice;
 
 /// One of the two grammars is made, as the reply needs.
@@ -20,7 +20,7 @@ pub struct CallRules {
 }
 
 pub struct CallSource<'a> {
-    pub model: &'a Arc<Model>,
+    pub lexicon: &'a Lexicon,
     pub template: &'a Template,
     /// The end of the chat.
     pub input: Input<'a>,
@@ -61,7 +61,8 @@ impl CallSource<'_> {
         }
         derived.parser = parser.to_string();
         let compile = |rules: &str, words, patterns| {
-            Grammar::new(self.model, &arguments::in_any_order(rules, &required), words, patterns)
+            let grammar = self.lexicon.gbnf(&arguments::in_any_order(rules, &required))?;
+            grammar.after(words, patterns, &self.lexicon.model.vocab())
         };
         let Derived { grammar, trigger_words, trigger_patterns, .. } = &derived;
         let (lazy, strict) = match (self.is_strict, grammar.is_empty()) {

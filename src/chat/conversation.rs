@@ -12,6 +12,7 @@ use super::markup::new_marker;
 use super::probe::Probe;
 use super::recall::Recall;
 use super::repair::{self, History, Repair, WrittenIds};
+use super::room::Room;
 use super::schema::Fitter;
 use super::syntax::Lexicon;
 use super::wanted::Wanted;
@@ -55,9 +56,17 @@ impl Conversations {
         })
     }
 
-    pub fn encode(&self, chat: &Chat, constraint: Option<&Constraint>) -> Result<Encoded, Error> {
-        let chat = &settled(chat, constraint)?;
+    pub fn encode(
+        &self,
+        chat: &Chat,
+        constraint: Option<&Constraint>,
+        room: Room,
+    ) -> Result<Encoded, Error> {
         let (vocab, markup) = (self.lexicon.model.vocab(), &self.lexicon.markup);
+        // A template may leave out part of what the assistant said, so that is judged after it.
+        let given = chat.messages.iter().filter(|message| message.role != Role::Assistant);
+        room.check(&given.map(|message| &message.content[..]).collect::<Vec<_>>(), &vocab)?;
+        let chat = &settled(chat, constraint)?;
         let recall = Recall::new(&self.notes, chat, self.template.abilities.is_dated);
         let time = recall.time().unwrap_or_else(unix_time);
         let fit = |tool| self.fitter.fit(tool, &self.template, &self.probe.tools);
@@ -86,6 +95,7 @@ impl Conversations {
         );
         let wanted = Wanted::new(self, chat, constraint, held)?;
         let (text, opening, format) = self.render(history, &settings, &wanted)?;
+        room.check(&[&text], &vocab)?;
         let tokens = match text.split_once(&seam) {
             Some((_, new)) => [&chat.earlier[..], &self.lexicon.encode(new)].concat(),
             None => recall.reuse_sampled(self.tokenize(&text), &vocab),

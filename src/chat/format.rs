@@ -3,10 +3,11 @@
 use std::sync::Arc;
 
 use super::call_rules::CallRules;
+use super::gbnf::Grammar;
 use super::guide::{Body, Branch};
 use super::probe::Leads;
 use super::syntax::{Lexicon, Syntax};
-use crate::llama::{Derived, Grammar, Parser};
+use crate::llama::{Derived, Parser};
 use crate::protocol::{Constraint, Error, Rules, Token};
 
 #[derive(Default)]
@@ -115,7 +116,7 @@ pub fn compile(lexicon: &Arc<Lexicon>, constraint: &Constraint) -> Result<Body, 
         Rules::Schema(schema) => Syntax::of_schema(lexicon, schema).map(held),
         Rules::Regex(regex) => Syntax::of_regex(lexicon, regex).map(held),
         Rules::Lark(rules) => Syntax::of_lark(lexicon, rules).map(held),
-        Rules::Gbnf(rules) => Grammar::new(&lexicon.model, rules, &[], &[]).map(Body::Gbnf),
+        Rules::Gbnf(rules) => lexicon.gbnf(rules).map(|grammar| Body::Gbnf(grammar, field.clone())),
     };
     body.map_err(|reason| Error::invalid(field, reason))
 }

@@ -9,11 +9,12 @@ use super::conversation::Conversations;
 use super::format::Format;
 use super::landmarks::Landmarks;
 use super::recall::Turn;
+use super::room::Room;
 use crate::cache::Notes;
 use crate::llama::Model;
 use crate::protocol::{Constraint, Error, Infill, PromptInput, Token};
 
-pub struct Encoder {
+pub struct Tokenizer {
     model: Arc<Model>,
     pub conversations: Conversations,
 }
@@ -29,7 +30,7 @@ pub struct Encoded {
     pub files_left_out: usize,
 }
 
-impl Encoder {
+impl Tokenizer {
     /// Only a model that `needs_checkpoints` has use for all the landmarks.
     pub fn new(
         model: Arc<Model>,
@@ -48,22 +49,26 @@ impl Encoder {
         })
     }
 
-    /// Only an infill's other files are fitted to `room`. The caller refuses a prompt that is too long.
+    /// The caller refuses a prompt that is too long, unless it is so by far.
     pub fn encode(
         &self,
         prompt: &PromptInput,
         constraint: Option<&Constraint>,
-        room: usize,
+        room: Room,
     ) -> Result<Encoded, Error> {
         let (tokens, files_left_out) = match prompt {
             PromptInput::Chat(chat) => {
                 self.check_tokens("context", chat.earlier.iter().copied())?;
-                return self.conversations.encode(chat, constraint);
+                return self.conversations.encode(chat, constraint, room);
             }
             PromptInput::Text { text, add_special } => {
+                room.check(&[text], &self.model.vocab())?;
                 (self.model.vocab().encode(text, *add_special), 0)
             }
-            PromptInput::Infill(infill) => self.encode_infill(infill, room)?,
+            PromptInput::Infill(infill) => {
+                room.check(&[&infill.prefix, &infill.suffix], &self.model.vocab())?;
+                self.encode_infill(infill, room.for_files)?
+            }
             PromptInput::Tokens(tokens) => {
                 self.check_tokens("prompt", tokens.iter().copied())?;
                 (tokens.clone(), 0)

@@ -10,6 +10,7 @@ use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
 use llguidance::{Matcher, ParserFactory};
 use serde_json::{Value, json};
 
+use super::gbnf::{Grammar, Spellings};
 use super::markup::Markup;
 use super::schema::closed;
 use crate::llama::Model;
@@ -22,8 +23,9 @@ const MAX_EXPECTED_BYTES: usize = 256;
 pub struct Lexicon {
     pub model: Arc<Model>,
     pub markup: Markup,
-    /// Built at its first use, which takes a moment for a large vocabulary.
+    // These are built at their first use, which takes a moment for a large vocabulary.
     factory: OnceLock<ParserFactory>,
+    spellings: OnceLock<Arc<Spellings>>,
 }
 
 /// A grammar, with the place that a reply has reached in it.
@@ -47,7 +49,12 @@ struct JsonPlace {
 impl Lexicon {
     pub fn new(model: Arc<Model>, template: &str) -> Self {
         let markup = Markup::new(model.vocab().special_tokens(), template);
-        Self { model, markup, factory: OnceLock::new() }
+        Self { model, markup, factory: OnceLock::new(), spellings: OnceLock::new() }
+    }
+
+    pub fn gbnf(&self, rules: &str) -> Result<Grammar> {
+        let spellings = self.spellings.get_or_init(|| Arc::new(Spellings::of(&self.model.vocab())));
+        Grammar::new(Some(&self.model), spellings, rules)
     }
 
     /// Tokenises what a template has written.

@@ -97,7 +97,7 @@ impl<'a> Wanted<'a> {
 
     fn calls(&self, template: &Template, input: Input) -> Result<(Derived, CallRules), Error> {
         let source = CallSource {
-            model: &self.conversations.lexicon.model,
+            lexicon: &self.conversations.lexicon,
             template,
             input,
             names_arguments: self.conversations.probe.tools.names_arguments,

@@ -57,6 +57,9 @@ pub struct EngineFlags {
     /// Idle time after which the rest is given back
     #[arg(long, value_name = "SECONDS", default_value = "60", value_parser = seconds)]
     kv_shrink_after: Duration,
+    /// Restart a model whose process is silent this long, or makes no progress for 30 times as long
+    #[arg(long, value_name = "SECONDS", default_value = "20", value_parser = seconds)]
+    hang_timeout: Duration,
     /// Share of each GPU that may be filled, other programs' use included
     #[arg(long, value_name = "SHARE", default_value_t = 0.9, value_parser = share)]
     gpu_memory_utilization: f64,
@@ -236,9 +239,12 @@ impl EngineFlags {
             gpu_memory_utilization: self.gpu_memory_utilization,
             kv_budget_bytes: self.kv_budget,
             ram_budget_bytes: self.ram_budget,
-            neighbours_bytes: None,
+            neighbours: None,
             kv_reserve: self.kv_reserve,
             shrink_after: self.kv_shrink_after,
+            hang_timeout: self
+                .hang_timeout
+                .clamp(Duration::from_millis(100), Duration::from_secs(1 << 30)),
             cache: self.cache_settings(paths),
             speculation: Speculation { mode, draft, is_required, length: self.draft_length },
             logs_requests: true,

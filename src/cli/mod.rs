@@ -113,7 +113,7 @@ fn run(command: Command) -> Result<()> {
         Command::Manual { folder } => manual::write_pages(&folder),
         Command::Doctor(args) => doctor::run(&args, &paths),
         Command::Node(args) => node::run(&args),
-        Command::Worker => crate::engine::worker::run(),
+        Command::Worker => crate::worker::run(),
     }
 }
 

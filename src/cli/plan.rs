@@ -6,8 +6,8 @@ use serde_json::{Value, json};
 
 use super::flags::{EngineFlags, MODEL_HELP, Output};
 use super::values::size;
-use crate::kv::{Budget, Plan};
 use crate::paths::Paths;
+use crate::plan::{Budget, Plan};
 use crate::protocol::{DeviceUsage, KvType};
 use crate::report::{self, Cell, Format, Table};
 

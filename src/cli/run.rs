@@ -12,7 +12,7 @@ use super::flags::{EngineFlags, MODEL_HELP};
 use crate::paths::Paths;
 use crate::pool::Worker;
 use crate::protocol::{
-    Chat, Command, Event, Message, Piece, PromptInput, Request, Role, Sampling, Settings,
+    Chat, Event, Message, Piece, PromptInput, Request, Role, Sampling, Settings,
 };
 use crate::{report, signals};
 
@@ -118,7 +118,7 @@ impl Session<'_> {
     }
 
     async fn stream(&self, request: Request) -> Result<String> {
-        let mut events = self.worker.send(Command::Generate(Box::new(request))).await?;
+        let (_, mut events) = self.worker.generate(request).await?;
         let mut interruption = std::pin::pin!(tokio::signal::ctrl_c());
         let (mut reply, mut was_thinking) = (String::new(), false);
         let reason = loop {

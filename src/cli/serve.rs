@@ -132,7 +132,11 @@ pub fn run(args: Args, paths: &Paths) -> Result<()> {
         compare,
     } = sweep
     else {
-        return signals::runtime()?.block_on(serve(models, named.len(), listening));
+        let runtime = signals::runtime()?;
+        let outcome = runtime.block_on(serve(models, named.len(), listening));
+        // A thread may be waiting for the cache's lock, which another process holds.
+        runtime.shutdown_timeout(GRACE);
+        return outcome;
     };
     let (name, settings) = models.remove(0);
     let results = sweep::run(

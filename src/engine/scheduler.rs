@@ -1,91 +1,306 @@
-//! Who runs next, and how many tokens each gets. Bookkeeping only.
+//! Every sequence's state, who runs next, and the next batch. It knows no model, disk or clock.
+//!
+//! ```text
+//! Waiting -> Restoring -> Prefilling -> Decoding
+//!               ^             |            |
+//!               +-- Parked <--+------------+
+//! ```
 
-/// What a running sequence has still to compute.
-#[derive(Debug, Clone, Copy)]
-pub struct Demand {
-    pub pending: usize,
-    /// How many of them it can take in one go, before it must stop for a checkpoint.
-    pub stride: usize,
-    pub decoding: bool,
+use super::batch::{self, Demand, Limits, Part};
+use super::sequence::{Generator, Sequence};
+use crate::kv::{Mark, Reuse, SlotId, Snapshot};
+
+/// Room to reply in that a newcomer must find, so that it is not parked straight away.
+const HEADROOM: usize = 256;
+
+enum State {
+    /// It has never had a slot.
+    Waiting,
+    /// It gave up its slot for lack of memory. Without a snapshot, it resumes from the store.
+    Parked(Option<Snapshot>),
+    /// The store is looked up, and then read.
+    Restoring {
+        slot: SlotId,
+        is_reading: bool,
+        was_parked: bool,
+    },
+    Prefilling {
+        slot: SlotId,
+        computed: usize,
+    },
+    /// Only the latest token of its reply remains to be computed.
+    Decoding {
+        slot: SlotId,
+    },
 }
 
-#[derive(Debug, Clone, Copy)]
-pub struct Limits {
-    pub batch: usize,
-    /// Prompt tokens in a step that also decodes; it sets the pause between streamed tokens.
-    pub prefill_beside_decode: usize,
+struct Entry<G> {
+    state: State,
+    sequence: Box<Sequence<G>>,
 }
 
-/// The tokens that each sequence gets in the next step. Every reply advances; prompts share the
-/// rest, shortest first, so that a quick question does not wait for a long document.
-pub fn plan(demands: &[Demand], limits: Limits) -> Vec<usize> {
-    let mut grants = vec![0; demands.len()];
-    let mut order: Vec<_> = (0..demands.len()).collect();
-    order.sort_by_key(|&at| (!demands[at].decoding, demands[at].pending));
-
-    let mut room = limits.batch;
-    let any_decoding = demands.iter().any(|demand| demand.decoding);
-    let mut prefill_room = if any_decoding { limits.prefill_beside_decode } else { room };
-    for at in order {
-        let Demand { stride, decoding, .. } = demands[at];
-        grants[at] = stride.min(if decoding { room } else { room.min(prefill_room) });
-        room -= grants[at];
-        prefill_room -= if decoding { 0 } else { grants[at] };
-    }
-    grants
+pub struct Scheduler<G> {
+    /// Those with a slot are in order of admission, and the others in the order of the queue.
+    entries: Vec<Entry<G>>,
+    limits: Limits,
+    /// A prefix can be shared only at a checkpoint.
+    needs_checkpoints: bool,
+    /// The next in line did not fit, and will not until something changes.
+    is_full: bool,
 }
 
-/// The order in which to try the waiting requests, given each one's client: the client with the
-/// fewest running goes first, and each client's own requests stay in order.
-pub fn admission_order(waiting: &[&str], running: &[&str]) -> Vec<usize> {
-    let mut order: Vec<_> = (0..waiting.len()).collect();
-    order.sort_by_key(|&at| running.iter().filter(|&&client| client == waiting[at]).count());
-    order
+/// The next in line. It is good until the scheduler is changed.
+pub struct Candidate<'a, G> {
+    pub place: Place,
+    pub sequence: &'a Sequence<G>,
+    pub snapshot: Option<&'a Snapshot>,
+    /// The length that it needs room for.
+    pub length: usize,
 }
 
-/// Which running request to park: the newest one of the client that has the most.
-pub fn to_park(running: &[&str]) -> Option<usize> {
-    (0..running.len())
-        .max_by_key(|&at| running.iter().filter(|&&client| client == running[at]).count())
-}
+#[derive(Clone, Copy)]
+pub struct Place(usize);
 
-#[cfg(test)]
-mod tests {
-    use proptest::prelude::*;
-
-    use super::*;
-
-    const LIMITS: Limits = Limits { batch: 512, prefill_beside_decode: 128 };
-    const DECODING: Demand = Demand { pending: 1, stride: 1, decoding: true };
-
-    fn prompt(pending: usize) -> Demand {
-        Demand { pending, stride: pending, decoding: false }
-    }
-
-    #[test]
-    fn a_long_prompt_yields_to_replies_and_to_short_prompts() {
-        assert_eq!(plan(&[prompt(9000)], LIMITS), [512]);
-        assert_eq!(plan(&[prompt(9000), DECODING, prompt(28)], LIMITS), [100, 1, 28]);
-    }
-
-    #[test]
-    fn a_busy_client_neither_blocks_nor_parks_a_quiet_one() {
-        assert_eq!(admission_order(&["busy", "busy", "quiet"], &["busy"]), [2, 0, 1]);
-        assert_eq!(to_park(&["busy", "busy", "quiet"]), Some(1));
-    }
-
-    proptest! {
-        #![proptest_config(crate::testing::seeded(256))]
-
-        #[test]
-        fn a_step_makes_progress_within_its_limits(pending in prop::collection::vec(0..700usize, 1..9)) {
-            let demand = |&pending: &usize| if pending % 3 == 0 { DECODING } else { prompt(pending) };
-            let demands: Vec<_> = pending.iter().map(demand).collect();
-            let grants = plan(&demands, LIMITS);
-            prop_assert!((1..=LIMITS.batch).contains(&grants.iter().sum()));
-            for (demand, grant) in demands.iter().zip(grants) {
-                prop_assert!(grant <= demand.stride && (grant == 1 || !demand.decoding));
-            }
+impl State {
+    fn slot(&self) -> Option<SlotId> {
+        match *self {
+            Self::Waiting | Self::Parked(_) => None,
+            Self::Restoring { slot, .. }
+            | Self::Prefilling { slot, .. }
+            | Self::Decoding { slot } => Some(slot),
         }
+    }
+}
+
+impl<G: Generator> Scheduler<G> {
+    pub fn new(limits: Limits, needs_checkpoints: bool) -> Self {
+        Self { entries: Vec::new(), limits, needs_checkpoints, is_full: false }
+    }
+
+    pub fn add(&mut self, mut sequence: Sequence<G>) {
+        let same_client = self.queued().filter(|other| other.client() == sequence.client()).count();
+        let stats = &mut sequence.usage.stats;
+        stats.queue_depth_at_submit = self.queued().count() + 1;
+        stats.client_queue_depth_at_submit = same_client + 1;
+        stats.requested_logical_concurrency = self.limits.parallel;
+        self.entries.push(Entry { state: State::Waiting, sequence: Box::new(sequence) });
+        self.is_full = false;
+    }
+
+    pub fn all(&self) -> impl Iterator<Item = &Sequence<G>> {
+        self.entries.iter().map(|entry| &*entry.sequence)
+    }
+
+    /// Those that wait for a slot, parked or not.
+    pub fn queued(&self) -> impl Iterator<Item = &Sequence<G>> {
+        self.entries
+            .iter()
+            .filter(|entry| entry.state.slot().is_none())
+            .map(|entry| &*entry.sequence)
+    }
+
+    pub fn parked(&self) -> impl Iterator<Item = (&Sequence<G>, Option<&Snapshot>)> {
+        self.entries.iter().filter_map(|Entry { state, sequence }| match state {
+            State::Parked(snapshot) => Some((&**sequence, snapshot.as_ref())),
+            _ => None,
+        })
+    }
+
+    /// Those that have a slot.
+    pub fn running(&self) -> impl Iterator<Item = (SlotId, &Sequence<G>)> {
+        self.entries.iter().filter_map(|entry| Some((entry.state.slot()?, &*entry.sequence)))
+    }
+
+    pub fn restoring(&self) -> Vec<SlotId> {
+        let restoring =
+            self.entries.iter().filter(|entry| matches!(entry.state, State::Restoring { .. }));
+        restoring.filter_map(|entry| entry.state.slot()).collect()
+    }
+
+    pub fn is_any_decoding(&self) -> bool {
+        self.entries.iter().any(|entry| matches!(entry.state, State::Decoding { .. }))
+    }
+
+    pub fn sequence(&self, slot: SlotId) -> &Sequence<G> {
+        &self.entries[self.find(slot)].sequence
+    }
+
+    pub fn sequence_mut(&mut self, slot: SlotId) -> &mut Sequence<G> {
+        let at = self.find(slot);
+        &mut self.entries[at].sequence
+    }
+
+    /// Parked sequences go first, then those of the client that has the fewest running. One whose
+    /// prefix another is just getting lets the others pass.
+    pub fn next_in_line(&mut self) -> Option<Candidate<'_, G>> {
+        let running: Vec<_> = self.running().map(|(_, sequence)| sequence.client()).collect();
+        if self.is_full || running.len() >= self.limits.parallel {
+            return None;
+        }
+        let headroom = if running.is_empty() { 0 } else { HEADROOM };
+        let mut line: Vec<_> = (0..self.entries.len()).collect();
+        line.retain(|&at| {
+            self.entries[at].state.slot().is_none() && !self.entries[at].sequence.is_cancelled()
+        });
+        line.sort_by_key(|&at| {
+            let Entry { state, sequence } = &self.entries[at];
+            let share = running.iter().filter(|&&client| client == sequence.client()).count();
+            (matches!(state, State::Waiting), share)
+        });
+        // The replies to one prompt would all get the same answer.
+        line.dedup_by_key(|&mut at| {
+            let Entry { state, sequence } = &self.entries[at];
+            let prompt = sequence.choice / sequence.origin.request.replies;
+            (matches!(state, State::Waiting), sequence.origin.id, prompt)
+        });
+        let at = line.into_iter().find(|&at| !self.waits_for_a_leader(at))?;
+        let Entry { state, sequence } = &self.entries[at];
+        let snapshot = if let State::Parked(snapshot) = state { snapshot.as_ref() } else { None };
+        let length = sequence.limit.min(sequence.text.len() + headroom);
+        Some(Candidate { place: Place(at), sequence, snapshot, length })
+    }
+
+    /// Nobody is admitted until a sequence comes or leaves.
+    pub fn mark_full(&mut self) {
+        self.is_full = true;
+    }
+
+    /// Returns whether it starts for the first time.
+    pub fn admit(&mut self, Place(at): Place, slot: SlotId) -> bool {
+        let Entry { state, sequence } = self.entries.remove(at);
+        let was_parked = matches!(state, State::Parked(_));
+        let state = State::Restoring { slot, is_reading: false, was_parked };
+        self.entries.push(Entry { state, sequence });
+        !was_parked
+    }
+
+    pub fn note_reading(&mut self, slot: SlotId) {
+        let at = self.find(slot);
+        if let State::Restoring { is_reading, .. } = &mut self.entries[at].state {
+            *is_reading = true;
+        }
+    }
+
+    /// Ends its restore. Returns whether it starts for the first time.
+    pub fn start(&mut self, slot: SlotId, computed: usize) -> bool {
+        let was_parked = matches!(
+            self.entries[self.find(slot)].state,
+            State::Restoring { was_parked: true, .. }
+        );
+        self.advance(slot, computed);
+        !was_parked
+    }
+
+    /// Its slot now holds this many of its tokens.
+    pub fn advance(&mut self, slot: SlotId, computed: usize) {
+        let at = self.find(slot);
+        let Entry { state, sequence } = &mut self.entries[at];
+        let is_decoding = !sequence.reply().is_empty() && computed + 1 == sequence.text.len();
+        *state = if is_decoding {
+            State::Decoding { slot }
+        } else {
+            State::Prefilling { slot, computed }
+        };
+    }
+
+    /// The newest of the client that has the most running.
+    pub fn next_to_park(&self) -> Option<SlotId> {
+        let share = |client| self.running().filter(|(_, other)| other.client() == client).count();
+        self.running().max_by_key(|(_, sequence)| share(sequence.client())).map(|(slot, _)| slot)
+    }
+
+    /// Puts it at the front of the queue.
+    pub fn park(&mut self, slot: SlotId, snapshot: Option<Snapshot>) {
+        let Entry { state, mut sequence } = self.entries.remove(self.find(slot));
+        let has_started = !matches!(state, State::Restoring { was_parked: false, .. });
+        sequence.usage.stats.times_parked += usize::from(has_started);
+        let state = if has_started { State::Parked(snapshot) } else { State::Waiting };
+        self.entries.insert(0, Entry { state, sequence });
+        self.is_full = false;
+    }
+
+    pub fn remove(&mut self, slot: SlotId) -> Sequence<G> {
+        self.is_full = false;
+        *self.entries.remove(self.find(slot)).sequence
+    }
+
+    /// Returns whether there were any.
+    pub fn remove_cancelled_from_queue(&mut self) -> bool {
+        let before = self.entries.len();
+        self.entries.retain(|entry| entry.state.slot().is_some() || !entry.sequence.is_cancelled());
+        self.is_full &= self.entries.len() == before;
+        self.entries.len() < before
+    }
+
+    /// It has at most `max_tokens`.
+    pub fn next_batch(&self, max_tokens: usize) -> Vec<Part> {
+        let ready = self.entries.iter().filter_map(|Entry { state, sequence }| match *state {
+            State::Prefilling { slot, computed } => Some((slot, computed, false, sequence)),
+            State::Decoding { slot } => Some((slot, sequence.text.len() - 1, true, sequence)),
+            _ => None,
+        });
+        let ready: Vec<_> = ready.collect();
+        // Logits are large, so a prompt is scored a few rows at a time.
+        let scoring = ready.iter().filter(|(.., sequence)| sequence.is_scoring()).count();
+        let scored_at_once = 1 + self.limits.spare_logit_rows / scoring.max(1);
+        let demands = ready.iter().map(|&(_, computed, decoding, sequence)| {
+            let stride = sequence.next_stop(computed) - computed;
+            let stride = if sequence.is_scoring() { stride.min(scored_at_once) } else { stride };
+            Demand { pending: sequence.text.len() - computed, stride, decoding }
+        });
+        let grants = batch::share(
+            &demands.collect::<Vec<_>>(),
+            max_tokens,
+            self.limits.prefill_beside_decode,
+        );
+        let granted = ready.into_iter().zip(grants).filter(|&(_, grant)| grant > 0);
+        let parts = granted.map(|((slot, computed, is_decoding, sequence), grant)| {
+            let reaches_end = computed + grant == sequence.text.len();
+            let outputs = if sequence.is_scoring() { grant } else { usize::from(reaches_end) };
+            let tokens = sequence.text.tokens[computed..][..grant].to_vec();
+            Part { slot, tokens, drafted: 0, outputs, is_decoding }
+        });
+        parts.collect()
+    }
+
+    /// Whether a running sequence has yet to reach the end of what it shares with this waiting one.
+    /// If so, it is asked to stop there for a checkpoint.
+    fn waits_for_a_leader(&mut self, at: usize) -> bool {
+        let Entry { state: State::Waiting, sequence: follower } = &self.entries[at] else {
+            return false;
+        };
+        let leads = |(leader_at, Entry { state, sequence: leader }): (usize, &Entry<G>)| {
+            let may_share =
+                leader.uses_cache() && follower.uses_cache() && leader.reply().is_empty();
+            state.slot().filter(|_| may_share)?;
+            let shared =
+                follower.text.common_prefix(&leader.text).min(follower.text.reusable_length());
+            let is_on_its_way = match *state {
+                State::Prefilling { computed, .. } => shared > computed,
+                // A slow read is waited for only by those that would have to make most of it too.
+                State::Restoring { is_reading, .. } => {
+                    !is_reading || 2 * shared >= leader.text.len()
+                }
+                _ => false,
+            };
+            let is_worth_it = shared >= leader.usage.cached_tokens + Reuse::TRIVIAL;
+            (is_on_its_way && is_worth_it).then_some((leader_at, shared))
+        };
+        let Some((leader, length)) = self.entries.iter().enumerate().find_map(leads) else {
+            return false;
+        };
+        if let Entry { state: State::Prefilling { .. }, sequence } = &mut self.entries[leader]
+            && self.needs_checkpoints
+        {
+            sequence.marks.retain(|mark| mark.length != length);
+            sequence.marks.push(Mark { length, shared: true });
+        }
+        true
+    }
+
+    fn find(&self, slot: SlotId) -> usize {
+        // From the back, since the queue may be long and a newly admitted sequence goes last.
+        let at = self.entries.iter().rposition(|entry| entry.state.slot() == Some(slot));
+        at.expect("a slot in use has a sequence")
     }
 }

@@ -1,14 +1,13 @@
 //! A JSON body, read field by field so that every error names its field.
 
-use std::sync::Arc;
+use std::time::Duration;
 
 use axum::body::Bytes;
-use axum::extract::{FromRequest, Request};
+use axum::extract::{FromRef, FromRequest, Request};
 use axum::http::StatusCode;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
-use super::App;
 use crate::protocol::{Error, ErrorKind};
 
 pub const LIMIT: usize = 32 << 20;
@@ -16,13 +15,19 @@ pub const LIMIT: usize = 32 << 20;
 /// Null counts as absent.
 pub struct Body(Map<String, Value>);
 
-impl FromRequest<Arc<App>> for Body {
+/// How long a client may take over sending one.
+pub struct Timeout(pub Duration);
+
+impl<S: Send + Sync> FromRequest<S> for Body
+where
+    Timeout: FromRef<S>,
+{
     type Rejection = Error;
 
     /// The content type is not checked, since `curl -d` sends the wrong one.
-    async fn from_request(request: Request, app: &Arc<App>) -> Result<Self, Error> {
+    async fn from_request(request: Request, state: &S) -> Result<Self, Error> {
         let read =
-            tokio::time::timeout(app.options.client_timeout, Bytes::from_request(request, app));
+            tokio::time::timeout(Timeout::from_ref(state).0, Bytes::from_request(request, state));
         let read = read.await.map_err(|_| {
             Error::new(ErrorKind::TooSlow, "the body did not arrive within --client-timeout")
         })?;

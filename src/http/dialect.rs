@@ -12,7 +12,7 @@ use futures_util::{StreamExt, stream};
 use serde::Serialize;
 use serde_json::json;
 
-use super::App;
+use super::app::App;
 use super::generation::Generation;
 use crate::protocol::{Error, Event};
 
@@ -49,13 +49,16 @@ pub enum Framing {
 
 impl Framing {
     fn frame(self, chunk: &impl Serialize) -> String {
-        let chunk = json!(chunk);
+        let text = serde_json::to_string(chunk).expect("a chunk is plain data");
         match self {
-            Self::Events | Self::EventsThenDone => format!("data: {chunk}\n\n"),
+            Self::Events | Self::EventsThenDone => format!("data: {text}\n\n"),
             Self::NamedEvents => {
-                format!("event: {}\ndata: {chunk}\n\n", chunk["type"].as_str().unwrap_or_default())
+                format!(
+                    "event: {}\ndata: {text}\n\n",
+                    json!(chunk)["type"].as_str().unwrap_or_default()
+                )
             }
-            Self::Lines => format!("{chunk}\n"),
+            Self::Lines => format!("{text}\n"),
         }
     }
 }

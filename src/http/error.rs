@@ -1,13 +1,10 @@
 //! The one place where an error becomes a status.
 
 use axum::Json;
-use axum::extract::Request;
 use axum::http::{HeaderValue, StatusCode, header};
-use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 use serde_json::{Value, json};
 
-use super::{anthropic, ollama};
 use crate::protocol::{Error, ErrorKind};
 
 /// The status, and OpenAI's `type` and `code`.
@@ -62,19 +59,4 @@ impl IntoResponse for Error {
         response.headers_mut().insert(name, HeaderValue::from_static(value));
         response
     }
-}
-
-/// Errors are written as OpenAI's, and rewritten here for the routes of the other dialects.
-pub async fn in_dialect(request: Request, next: Next) -> Response {
-    let write = match request.uri().path() {
-        path if path.trim_start_matches("/v1").starts_with("/messages") => anthropic::error_body,
-        path if path.starts_with("/api/") => ollama::error_body,
-        _ => return next.run(request).await,
-    };
-    let mut response = next.run(request).await;
-    if let Some(error) = response.extensions_mut().remove::<Error>() {
-        response.headers_mut().remove(header::CONTENT_LENGTH);
-        *response.body_mut() = write(&error).to_string().into();
-    }
-    response
 }

@@ -3,14 +3,17 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use super::{App, error};
-use crate::pool::{Events, Lease, Served, Worker};
-use crate::protocol::{Command, Error, ErrorKind, Event, PromptInput, Request, Token};
+use super::app::App;
+use super::error;
+use crate::pool::{Lease, Replies, Served, Worker};
+use crate::protocol::{
+    Accepted, Embed, Embedding, Error, ErrorKind, Event, PromptInput, Request, Token,
+};
 
 /// Dropping it, as axum does when the client leaves, stops the work.
 pub struct Generation {
     pub prompts: Vec<Vec<Token>>,
-    events: Events,
+    events: Replies<Event>,
     place: Place,
     lease: Lease,
 }
@@ -23,27 +26,21 @@ struct Place {
 }
 
 impl Place {
-    async fn take(
-        app: &Arc<App>,
-        model: &Arc<Served>,
-        command: Command,
-    ) -> Result<(Self, Lease, Events), Error> {
+    async fn take(app: &Arc<App>, model: &Arc<Served>) -> Result<(Self, Lease), Error> {
         let ahead = model.in_flight.fetch_add(1, Ordering::Relaxed);
         let mut place =
             Self { app: Arc::clone(app), model: Arc::clone(model), outcome: "cancelled" };
-        let sent = async {
+        let leased = async {
             if ahead >= model.info().map_or(1, |info| info.parallel) + app.options.max_queue {
                 let message = format!(
                     "the queue is full, with {ahead} requests; try again shortly, or raise --max-queue"
                 );
                 return Err(Error::new(ErrorKind::QueueFull, message));
             }
-            let lease = app.pool.lease(model).await?;
-            let events = lease.worker.send(command).await?;
-            Ok((lease, events))
+            app.pool.lease(model).await
         };
-        let (lease, events) = place.note(sent.await)?;
-        Ok((place, lease, events))
+        let lease = place.note(leased.await)?;
+        Ok((place, lease))
     }
 
     fn note<T>(&mut self, result: Result<T, Error>) -> Result<T, Error> {
@@ -58,11 +55,8 @@ impl Generation {
         model: &Arc<Served>,
         request: Request,
     ) -> Result<Self, Error> {
-        let (mut place, lease, mut events) =
-            Place::take(app, model, Command::Generate(Box::new(request))).await?;
-        let Event::Accepted(prompts) = place.note(events.next().await)? else {
-            unreachable!("a generation is accepted first")
-        };
+        let (mut place, lease) = Place::take(app, model).await?;
+        let (Accepted { prompts }, events) = place.note(lease.worker.generate(request).await)?;
         Ok(Self { prompts, events, place, lease })
     }
 
@@ -103,13 +97,11 @@ pub async fn embed(
     if !(1..=MAX_TEXTS).contains(&texts.len()) {
         return Err(Error::invalid("input", format!("must hold 1 to {MAX_TEXTS} texts")));
     }
-    let (mut place, _lease, mut events) =
-        Place::take(app, model, Command::Embed { texts, truncates }).await?;
+    let (mut place, lease) = Place::take(app, model).await?;
     let (mut vectors, mut total) = (Vec::new(), 0);
-    while !events.is_complete() {
-        let Event::Embedding { mut vector, tokens } = place.note(events.next().await)? else {
-            unreachable!("embedding gives vectors")
-        };
+    for Embedding { mut vector, tokens } in
+        place.note(lease.worker.embed(Embed { texts, truncates }).await)?
+    {
         if dimensions > Some(vector.len()) {
             return place.note(Err(Error::invalid(
                 "dimensions",

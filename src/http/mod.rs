@@ -1,6 +1,8 @@
 //! The HTTP server: routes, the guards before them, and the dialects that translate to `protocol`.
 
+mod access;
 mod anthropic;
+mod app;
 mod body;
 mod connections;
 mod constraint;
@@ -21,63 +23,22 @@ mod tokens;
 mod transcript;
 mod unsupported;
 
-use std::net::SocketAddr;
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
-use std::time::Duration;
 
-use axum::extract::DefaultBodyLimit;
-use axum::http::{Method, Uri};
+use axum::extract::{DefaultBodyLimit, Request};
+use axum::http::{Method, Uri, header};
+use axum::middleware::Next;
+use axum::response::Response;
 use axum::routing::{get, post};
-
 use axum::{Router, middleware};
-use serde_json::Value;
 use tokio::net::TcpListener;
 
-use self::body::Body;
-pub use self::guard::Access;
+pub use self::access::Access;
+use self::app::App;
+pub use self::app::Options;
 use self::metrics::Metrics;
-use crate::cache::Store;
-use crate::pool::{Pool, Served};
-use crate::protocol::{Error, ErrorKind, ModelInfo, unix_time};
-
-pub struct Options {
-    /// The models named at the start have been loaded.
-    pub has_started: Arc<AtomicBool>,
-    pub access: Access,
-    /// Requests that may wait beyond those being decoded.
-    pub max_queue: usize,
-    /// The longest silence on a stream.
-    pub keep_alive: Duration,
-    pub client_timeout: Duration,
-    pub store: Option<Store>,
-}
-
-struct App {
-    options: Options,
-    pool: Arc<Pool>,
-    metrics: Metrics,
-    started_at: u64,
-}
-
-type Shared = axum::extract::State<Arc<App>>;
-type Peer = axum::extract::ConnectInfo<SocketAddr>;
-
-impl App {
-    /// The one that the request names, which stays loaded for as long as that says.
-    fn model(&self, body: &mut Body) -> Result<Arc<Served>, Error> {
-        let model = self.pool.find(body.take::<String>("model")?.as_deref())?;
-        model.keep_alive_for(ollama::keep_alive(body)?);
-        Ok(Arc::clone(model))
-    }
-
-    async fn info(&self, model: &Arc<Served>) -> Result<Arc<ModelInfo>, Error> {
-        match model.info() {
-            Some(info) => Ok(info),
-            None => self.pool.lease(model).await?.worker.ready().await,
-        }
-    }
-}
+use crate::pool::Pool;
+use crate::protocol::{Error, ErrorKind, unix_time};
 
 /// Serves until `shutdown` ends and the open responses have been sent.
 pub async fn serve(
@@ -131,14 +92,22 @@ pub async fn serve(
         // Between the two guards, since a browser's preflight carries no key.
         .layer(guard::cors())
         .layer(middleware::from_fn_with_state(Arc::clone(&app), guard::check_site))
-        .layer(middleware::from_fn(error::in_dialect))
+        .layer(middleware::from_fn(in_dialect))
         .with_state(app);
     connections::serve(listener, router, timeout, shutdown).await;
 }
 
-/// Adds the fields of one JSON object to another.
-pub fn merge(object: &mut Value, more: Value) {
-    if let (Value::Object(object), Value::Object(more)) = (object, more) {
-        object.extend(more);
+/// Errors are written as OpenAI's, and rewritten here for the routes of the other dialects.
+async fn in_dialect(request: Request, next: Next) -> Response {
+    let write = match request.uri().path() {
+        path if path.trim_start_matches("/v1").starts_with("/messages") => anthropic::error_body,
+        path if path.starts_with("/api/") => ollama::error_body,
+        _ => return next.run(request).await,
+    };
+    let mut response = next.run(request).await;
+    if let Some(error) = response.extensions_mut().remove::<Error>() {
+        response.headers_mut().remove(header::CONTENT_LENGTH);
+        *response.body_mut() = write(&error).to_string().into();
     }
+    response
 }

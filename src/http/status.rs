@@ -7,15 +7,15 @@ use axum::http::{StatusCode, header};
 use axum::response::IntoResponse;
 use serde_json::{Value, json};
 
+use super::app::{App, Shared};
 use super::metrics::Snapshot;
-use super::{App, Shared};
 use crate::cache::Store;
 use crate::pool::{Served, Status};
 use crate::protocol::{DeviceUsage, Ledger};
 
 pub async fn health(app: Shared) -> impl IntoResponse {
-    let statuses: Vec<_> =
-        app.pool.models.iter().filter_map(|model| Some(model.worker()?.status())).collect();
+    let workers: Vec<_> = app.pool.models.iter().filter_map(|model| model.worker()).collect();
+    let statuses: Vec<_> = workers.iter().map(|worker| worker.status()).collect();
     let is_starting = !app.options.has_started.load(Ordering::Relaxed);
     // This route needs no key, so it gives no reasons.
     let (status, word) = match &statuses[..] {
@@ -25,6 +25,9 @@ pub async fn health(app: Shared) -> impl IntoResponse {
         }
         all if all.iter().any(|status| matches!(status, Status::Failed(_))) => {
             (StatusCode::SERVICE_UNAVAILABLE, "unavailable")
+        }
+        _ if workers.iter().any(|worker| worker.is_unresponsive()) => {
+            (StatusCode::SERVICE_UNAVAILABLE, "unresponsive")
         }
         _ => (StatusCode::OK, "ok"),
     };
@@ -40,7 +43,7 @@ pub async fn kv(app: Shared) -> Json<Value> {
             .iter()
             .for_each(|part| DeviceUsage::named(&mut devices, &part.name).add(part));
         let mut entry = json!({"name": model.name, "context_length": model.info().map(|info| info.context_tokens)});
-        super::merge(&mut entry, json!(ledger));
+        crate::report::merge(&mut entry, json!(ledger));
         models.push(entry);
     }
     let used = read_store(&app, Store::used_bytes).await.unwrap_or(0);
@@ -57,7 +60,7 @@ pub async fn metrics(app: Shared) -> impl IntoResponse {
             name: model.name.clone(),
             ledger: ledger(model).await,
             in_flight: model.in_flight.load(Ordering::Relaxed),
-            restarts: model.worker().map_or(0, |worker| worker.restarts.load(Ordering::Relaxed)),
+            restarts: model.worker().map_or(0, |worker| worker.restarts()),
         });
     }
     let text = app.metrics.encode(&models, read_store(&app, Store::used_bytes).await);
@@ -71,8 +74,7 @@ pub async fn activity(app: Shared) -> Json<Value> {
 
 /// `None` unless the model is loaded. Looking does not keep it so.
 async fn ledger(model: &Served) -> Option<Ledger> {
-    let worker = model.worker().filter(|worker| matches!(worker.status(), Status::Ready(..)))?;
-    worker.ledger().await.ok()
+    model.worker()?.ledger().await
 }
 
 /// Off the runtime's thread, since another process may hold the index.

@@ -5,8 +5,9 @@ use axum::extract::Query;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
+use super::app::Shared;
 use super::body::Body;
-use super::{Shared, openai};
+use super::openai;
 use crate::protocol::{Error, PromptInput};
 
 #[derive(Deserialize)]

@@ -1,146 +1,154 @@
-//! Elastic KV: the context starts small, grows as sequences need, and shrinks again.
+//! Elastic KV: how large the context should be. It starts small, grows as sequences need, and
+//! shrinks again.
 //!
 //! If another program has taken a card's memory, other sequences give way first. Only for a sequence
 //! that is alone does the KV move to RAM, and it moves back once the card has room.
 
-use std::sync::Arc;
-use std::time::Instant;
-
-use anyhow::{Context as _, Result, bail};
+use anyhow::{Result, anyhow};
 use tracing::warn;
 
-use super::resize::{Allocation, Footprint};
-use super::slots::{Slot, SlotId, Slots};
-use crate::llama::{Context, Layout, Model, Shape};
-use crate::protocol::Compute;
+use super::context::{Allocator, KvContext, SlotId};
+use super::resize::{NoContext, NoRoom, Resizer, if_possible};
+use super::slots::{Slot, Slots};
+use crate::llama::{Layout, Shape};
 
-/// The shape that serves one request of `cells` tokens. Sequence slots that are free come at once.
-pub(super) fn first_shape(model: &Model, cells: usize, parallel: usize) -> Shape {
-    let sequences = if model.has_state_per_sequence() { 1 } else { parallel };
-    Shape { cells: cells.next_multiple_of(Shape::CELL_STEP), sequences }
+pub struct Growth<A> {
+    pub resizer: Resizer<A>,
+    /// The context stays between these two shapes.
+    min_shape: Shape,
+    max_shape: Shape,
+    window: usize,
 }
 
-impl Slots {
-    /// `most` is the budget. `least_cells` are allocated at once, and never given back.
+impl<A: Allocator> Growth<A> {
+    /// Makes the first context too.
     pub fn new(
-        model: Arc<Model>,
-        compute: Compute,
-        least_cells: usize,
-        most: Shape,
-    ) -> Result<Self> {
-        let least = first_shape(&model, least_cells.min(most.cells), most.sequences);
-        let context = Context::new(&model, &compute, least).context("cannot allocate a context")?;
-        let empty = || Slot {
-            tokens: vec![],
-            checkpoints: vec![],
-            reserved: None,
-            last_used: Instant::now(),
-        };
-        let slots = std::iter::repeat_with(empty).take(most.sequences).collect();
-        let footprint = Footprint::of(&context);
-        Ok(Self { model, compute, context: Some(context), footprint, slots, least, most })
+        allocator: A,
+        min_shape: Shape,
+        max_shape: Shape,
+    ) -> Result<(Self, Slots<A::Context>)> {
+        let window = allocator.window();
+        let (resizer, context) = Resizer::new(allocator, min_shape)?;
+        Ok((
+            Self { resizer, min_shape, max_shape, window },
+            Slots::new(context, max_shape.sequences),
+        ))
+    }
+
+    pub fn max_shape(&self) -> Shape {
+        self.max_shape
     }
 
     /// An empty slot that no request has, after adding slots if that is needed and possible.
-    pub fn vacant(&mut self) -> Option<SlotId> {
-        let id =
-            self.slots.iter().position(|slot| slot.tokens.is_empty() && slot.reserved.is_none())?;
-        let shape = self.context().shape();
-        if id >= shape.sequences {
-            let sequences = (shape.sequences * 2).min(self.most.sequences);
-            self.grow_to(&[Shape { sequences, ..shape }], false).ok()?;
+    pub fn vacant(&mut self, slots: &mut Slots<A::Context>) -> Result<Option<SlotId>, NoContext> {
+        let (shape, vacant) = (slots.shape(), slots.all().iter().position(|slot| !is_in_use(slot)));
+        if vacant >= Some(shape.sequences) {
+            let sequences = (shape.sequences * 2).min(self.max_shape.sequences);
+            if_possible(self.grow_to(slots, &[Shape { sequences, ..shape }], false))?;
         }
-        Some(id)
+        Ok(vacant.filter(|&id| id < slots.shape().sequences))
     }
 
     /// Grows the context, if need be, until every slot has room for its reserved length.
-    pub fn fit_reservations(&mut self) -> Result<()> {
-        let (needed, shape) = (self.cells_needed(), self.context().shape());
+    pub fn fit_reservations(&mut self, slots: &mut Slots<A::Context>) -> Result<(), NoRoom> {
+        let (needed, shape, budget) =
+            (self.cells_needed(slots), slots.shape(), self.max_shape.cells);
         if needed <= shape.cells {
             return Ok(());
         }
-        if needed > self.most.cells {
-            bail!("the KV budget of {} tokens is full", self.most.cells);
+        if needed > budget {
+            return Err(NoRoom::Full(anyhow!("the KV budget of {budget} tokens is full")));
         }
         // Half as much again makes resizes rare, and keeps the allocation within twice the use.
         let with = |cells: usize| Shape {
-            cells: cells.next_multiple_of(Shape::CELL_STEP).min(self.most.cells),
+            cells: cells.next_multiple_of(Shape::CELL_STEP).min(budget),
             ..shape
         };
-        let in_use = |slot: &&Slot| slot.reserved.is_some() || !slot.tokens.is_empty();
-        let is_alone = self.slots.iter().filter(in_use).count() == 1;
-        self.grow_to(&[with(needed + needed / 2), with(needed)], is_alone)
+        let is_alone = slots.all().iter().filter(|slot| is_in_use(slot)).count() == 1;
+        self.grow_to(slots, &[with(needed + needed / 2), with(needed)], is_alone)
     }
 
-    /// Moves KV that had to leave the cards back onto them, if they have room by now.
-    pub fn return_to_cards(&mut self) {
-        let back = Allocation { shape: self.context().shape(), is_in_ram: false };
-        if self.compute.keeps_kv_in_ram {
-            _ = self.resize(&[back], false);
-        }
-    }
-
-    /// A fork shares rows, but needs cells for a window of its own. Without them it starts empty.
-    pub fn make_room_for_window(&mut self, id: SlotId, length: usize) {
-        if self.model.window() > 0 {
-            self.set_reserved(id, Some(length.min(self.model.window() + self.compute.ubatch_size)));
-            _ = self.fit_reservations();
-        }
+    /// A fork shares rows, but needs cells for the rest of its state. Without them it starts empty.
+    pub fn make_room_for_fork(
+        &mut self,
+        slots: &mut Slots<A::Context>,
+        id: SlotId,
+        length: usize,
+    ) -> Result<(), NoContext> {
+        let cells = match (slots.layout(), self.window) {
+            (Layout::Opaque, _) => length,
+            (_, 0) => return Ok(()),
+            (_, window) => length.min(window + slots.context().pass_limit()),
+        };
+        slots.set_reserved(id, Some(cells));
+        let grown = self.fit_reservations(slots);
+        slots.set_reserved(id, None);
+        if_possible(grown)
     }
 
     /// Gives back what the sequences do not fill.
-    pub fn shrink(&mut self) {
+    pub fn shrink(&mut self, slots: &mut Slots<A::Context>) -> Result<(), NoContext> {
+        let used_slots = slots.all().iter().rposition(is_in_use).map_or(0, |id| id + 1);
         let shape = Shape {
-            cells: self.cells_needed().next_multiple_of(Shape::CELL_STEP).max(self.least.cells),
-            sequences: self.occupied().last().map_or(0, |id| id + 1).max(self.least.sequences),
+            cells: self
+                .cells_needed(slots)
+                .next_multiple_of(Shape::CELL_STEP)
+                .max(self.min_shape.cells),
+            sequences: used_slots.max(self.min_shape.sequences),
         };
-        if shape != self.context().shape()
-            && let Err(error) = self.resize(&self.allocations(&[shape], false), false)
-        {
+        if shape == slots.shape() {
+            return Ok(());
+        }
+        let shrunk = self.resizer.resize(slots, &[shape], false);
+        if let Err(NoRoom::Full(error)) = &shrunk {
             warn!("cannot shrink the KV cache: {error}");
         }
+        if_possible(shrunk)
     }
 
     /// Cells that nothing fills and nobody has been promised.
-    pub fn spare_cells(&self) -> usize {
-        self.context().shape().cells.saturating_sub(self.cells_needed())
+    pub fn spare_cells(&self, slots: &Slots<A::Context>) -> usize {
+        slots.shape().cells.saturating_sub(self.cells_needed(slots))
     }
 
-    fn cells_needed(&self) -> usize {
-        let planned = |slot: &Slot| slot.tokens.len().max(slot.reserved.unwrap_or(0));
-        let to_come: usize = self.slots.iter().map(|slot| planned(slot) - slot.tokens.len()).sum();
-        match self.layout() {
+    fn cells_needed(&self, slots: &Slots<A::Context>) -> usize {
+        let planned = |slot: &Slot| slot.rows().max(slot.reserved.unwrap_or(0));
+        let all = slots.all().iter();
+        match slots.layout() {
             Layout::Recurrent => 0,
-            Layout::Opaque => self.slots.iter().map(planned).sum(),
+            Layout::Opaque => all.map(planned).sum(),
             Layout::Plain | Layout::Split => {
+                let to_come: usize = all.clone().map(|slot| planned(slot) - slot.rows()).sum();
                 // Sequences share rows but not windows, and llama.cpp caps the windows' cache at
                 // the context's size.
-                let (window, step) = (self.model.window(), self.compute.ubatch_size);
-                let windows: usize =
-                    self.slots.iter().map(|slot| planned(slot).min(window + step)).sum();
-                let windows =
-                    if window == 0 { 0 } else { windows.min(window * self.ids().len() + step) };
-                (self.context().rows_used() + to_come).max(windows)
+                let (window, step) = (self.window, slots.context().pass_limit());
+                let windows: usize = all.map(|slot| planned(slot).min(window + step)).sum();
+                let windows = if window == 0 {
+                    0
+                } else {
+                    windows.min(window * slots.shape().sequences + step)
+                };
+                (slots.context().rows_used() + to_come).max(windows)
             }
         }
     }
 
-    /// To the first of `shapes` that there is memory for. `is_last_resort` says that nothing else
-    /// can give way, so that a request fails if this does.
-    fn grow_to(&mut self, shapes: &[Shape], is_last_resort: bool) -> Result<()> {
-        let Shape { cells, sequences } = shapes[shapes.len() - 1];
-        self.resize(&self.allocations(shapes, is_last_resort), is_last_resort).inspect_err(
-            |error| {
-                warn!("the KV cache cannot grow to {cells} tokens in {sequences} slots: {error}");
-            },
-        )
+    fn grow_to(
+        &mut self,
+        slots: &mut Slots<A::Context>,
+        shapes: &[Shape],
+        is_last_resort: bool,
+    ) -> Result<(), NoRoom> {
+        let grown = self.resizer.resize(slots, shapes, is_last_resort);
+        if let (Err(NoRoom::Full(error)), Some(Shape { cells, sequences })) =
+            (&grown, shapes.last())
+        {
+            warn!("the KV cache cannot grow to {cells} tokens in {sequences} slots: {error}");
+        }
+        grown
     }
+}
 
-    /// Each shape on the cards, and then in RAM if the KV is there already or may go there.
-    fn allocations(&self, shapes: &[Shape], may_leave_cards: bool) -> Vec<Allocation> {
-        let may_be_in_ram =
-            self.compute.keeps_kv_in_ram || (may_leave_cards && self.footprint.is_on_cards());
-        let placed = |is_in_ram| shapes.iter().map(move |&shape| Allocation { shape, is_in_ram });
-        placed(false).chain(placed(true).filter(|_| may_be_in_ram)).collect()
-    }
+fn is_in_use(slot: &Slot) -> bool {
+    slot.reserved.is_some() || slot.rows() > 0
 }

@@ -1,9 +1,9 @@
 //! The account of a live context, from llama.cpp's own figures.
 
+use super::context::{Allocation, KvContext};
 use super::slots::Slots;
-use crate::device;
 use crate::llama::{Layout, Shape};
-use crate::protocol::{DeviceUsage, Ledger, SequenceState, SequenceUsage};
+use crate::protocol::{DeviceUsage, HOST, Ledger, SequenceState, SequenceUsage};
 
 /// KV bytes as a function of a context's shape.
 #[derive(Debug, Clone, Copy)]
@@ -26,47 +26,63 @@ pub fn kv_bytes(usage: &[DeviceUsage]) -> u64 {
     usage.iter().map(|device| device.kv_bytes).sum()
 }
 
-impl Slots {
-    /// The engine adds what is outside the context: parked and waiting sequences.
-    pub fn ledger(&self, kv_budget_bytes: u64, drafter: Vec<DeviceUsage>) -> Ledger {
-        let (context, shape) = (self.context(), self.context().shape());
-        let mut devices = context.usage();
-        DeviceUsage::add_drafter(&mut devices, drafter);
-        for usage in &mut devices {
-            usage.free_bytes = device::free_bytes(&usage.name);
-        }
-        let rates = Rates::of(&devices, shape);
-        let describe = |id| SequenceUsage {
-            state: if self[id].reserved.is_some() {
-                SequenceState::Running
-            } else {
-                SequenceState::Idle
-            },
-            tokens: self[id].tokens.len(),
-            kv_bytes: context.state_bytes(id),
+/// What a context took of each device, from which the needs of another shape are estimated.
+pub struct Footprint {
+    shape: Shape,
+    devices: Vec<DeviceUsage>,
+}
+
+impl Footprint {
+    pub fn of(context: &impl KvContext) -> Self {
+        Self { shape: context.shape(), devices: context.usage() }
+    }
+
+    pub fn is_on_cards(&self) -> bool {
+        self.devices.iter().any(|device| device.name != HOST && device.kv_bytes > 0)
+    }
+
+    pub fn kv_bytes(&self, device: &str, Allocation { shape, is_in_ram }: Allocation) -> u64 {
+        let scaled = |used: &DeviceUsage| {
+            let rows = used.kv_bytes - used.fixed_state_bytes;
+            rows * shape.cells as u64 / self.shape.cells as u64
+                + used.fixed_state_bytes * shape.sequences as u64 / self.shape.sequences as u64
         };
-        let sequences: Vec<_> = self.occupied().map(describe).collect();
-        let cells = match self.layout() {
-            Layout::Opaque => sequences.iter().map(|sequence| sequence.tokens).sum(),
-            _ => context.rows_used(),
-        };
-        let checkpoints = self.slots.iter().flat_map(|slot| &slot.checkpoints);
-        Ledger {
-            kv_bytes_per_token: rates.per_token,
-            fixed_bytes_per_sequence: rates.per_sequence,
-            kv_used_bytes: rates.per_token * cells as u64
-                + rates.per_sequence * sequences.len() as u64,
-            kv_allocated_bytes: kv_bytes(&devices),
-            kv_budget_bytes,
-            kv_allocated_tokens: shape.cells,
-            kv_budget_tokens: self.most.cells,
-            allocated_slots: shape.sequences,
-            host_state_bytes: checkpoints.map(|checkpoint| checkpoint.state.len() as u64).sum(),
-            waiting_sequences: 0,
-            prefilled_tokens: 0,
-            generated_tokens: 0,
-            sequences,
-            devices,
-        }
+        let lies_there = |used: &&DeviceUsage| device == if is_in_ram { HOST } else { &used.name };
+        self.devices.iter().filter(lies_there).map(scaled).sum()
+    }
+}
+
+/// The part of the ledger that the slots know.
+pub fn of_slots(slots: &Slots<impl KvContext>) -> Ledger {
+    let (context, shape) = (slots.context(), slots.shape());
+    let devices = context.usage();
+    let rates = Rates::of(&devices, shape);
+    let describe = |id| SequenceUsage {
+        state: if slots[id].reserved.is_some() {
+            SequenceState::Running
+        } else {
+            SequenceState::Idle
+        },
+        tokens: slots[id].rows(),
+        kv_bytes: context.state_bytes(id),
+    };
+    let is_listed = |&id: &usize| slots[id].rows() > 0 || slots[id].reserved.is_some();
+    let sequences: Vec<_> = (0..shape.sequences).filter(is_listed).map(describe).collect();
+    let cells = match slots.layout() {
+        Layout::Opaque => sequences.iter().map(|sequence| sequence.tokens).sum(),
+        _ => context.rows_used(),
+    };
+    let checkpoints = slots.all().iter().flat_map(|slot| &slot.checkpoints);
+    Ledger {
+        kv_bytes_per_token: rates.per_token,
+        fixed_bytes_per_sequence: rates.per_sequence,
+        kv_used_bytes: rates.per_token * cells as u64 + rates.per_sequence * sequences.len() as u64,
+        kv_allocated_bytes: kv_bytes(&devices),
+        kv_allocated_tokens: shape.cells,
+        allocated_slots: shape.sequences,
+        host_state_bytes: checkpoints.map(|checkpoint| checkpoint.state.len() as u64).sum(),
+        sequences,
+        devices,
+        ..Ledger::default()
     }
 }

@@ -1,16 +1,29 @@
-//! Memory: what a model will take, what it takes now, and the sequences that fill it.
+//! The KV of live sequences: where it lies, how it grows, and how it gets to the store and back.
+//!
+//! `KvManager` is the way in. It works on any `KvContext`, and knows nothing of requests.
 
+mod context;
+#[cfg(test)]
+pub mod fake;
 mod growth;
 mod ledger;
-mod models;
+mod llama;
+mod manager;
 mod patience;
-mod placement;
-mod plan;
 mod resize;
+mod restore;
+mod saver;
 mod slots;
 
-pub use models::{Assistant, Models};
+#[cfg(test)]
+pub use context::Allocation;
+pub use context::{Allocator, KvContext, SlotId};
+pub use growth::Growth;
+pub use ledger::{Rates, kv_bytes};
+pub use llama::{LlamaAllocator, first_shape};
+pub use manager::{Admitted, KvManager, Progress};
 pub use patience::Patience;
-pub use placement::Budget;
-pub use plan::Plan;
-pub use slots::{Match, SlotId, Slots, Snapshot};
+pub use resize::{NoContext, NoRoom};
+pub use restore::Reuse;
+pub use saver::{Disk, Mark};
+pub use slots::{Slots, Snapshot};

@@ -3,83 +3,138 @@
 //! llama.cpp cannot resize a context, so this copies the sequences out, frees the context, makes
 //! another and copies them back. Nothing is recomputed.
 
-use std::time::Instant;
-
-use anyhow::{Result, bail};
+use anyhow::{Context as _, Result, bail};
 use bytesize::ByteSize;
 use tracing::{debug, info, warn};
 
-use super::ledger::kv_bytes;
+use super::context::{Allocation, Allocator, KvContext};
+use super::ledger::{Footprint, kv_bytes};
 use super::patience::Patience;
-use super::slots::{SlotId, Slots};
-use crate::device;
-use crate::llama::{Context, Shape};
-use crate::protocol::{Compute, DeviceUsage, HOST, common_prefix, millis};
+use super::slots::{Evacuated, Slots};
+use crate::llama::Shape;
+use crate::protocol::{DeviceUsage, HOST};
 
-/// A context's size, and where its KV lies.
-#[derive(Debug, Clone, Copy, PartialEq)]
-pub(super) struct Allocation {
-    pub shape: Shape,
-    /// Otherwise each layer's KV is on the layer's own device.
-    pub is_in_ram: bool,
+#[derive(Debug)]
+pub enum NoRoom {
+    /// The context is as it was, and this is why it is no larger.
+    Full(anyhow::Error),
+    NoContext(NoContext),
 }
 
-/// What a context took of each device, from which the needs of another shape are estimated.
-pub(super) struct Footprint {
-    shape: Shape,
-    devices: Vec<DeviceUsage>,
+/// The old context is gone, and a device has refused the new one. Nothing can be done with the
+/// sequences until `recover` succeeds.
+#[derive(Debug)]
+pub enum NoContext {
+    Retry,
+    /// Not even the memory that the old one had has come back.
+    Lost(anyhow::Error),
 }
 
-impl Footprint {
-    pub fn of(context: &Context) -> Self {
-        Self { shape: context.shape(), devices: context.usage() }
-    }
+pub struct Resizer<A> {
+    allocator: A,
+    is_in_ram: bool,
+    /// Of the latest context whose KV lay with its layers.
+    footprint: Footprint,
+    unfinished: Option<Resize>,
+    /// A wait for memory has just run out, so the next attempt is not to begin another.
+    has_given_up: bool,
+}
 
-    pub fn is_on_cards(&self) -> bool {
-        self.devices.iter().any(|device| device.name != HOST && device.kv_bytes > 0)
-    }
+struct Resize {
+    sequences: Evacuated,
+    /// By preference. If none can be had, the context becomes as it was.
+    wanted: Vec<Allocation>,
+    /// While `wanted` is worth waiting for.
+    for_wanted: Option<Patience>,
+    for_any: Patience,
+}
 
-    fn kv_bytes(&self, device: &str, Allocation { shape, is_in_ram }: Allocation) -> u64 {
-        let scaled = |used: &DeviceUsage| {
-            let rows = used.kv_bytes - used.fixed_state_bytes;
-            rows * shape.cells as u64 / self.shape.cells as u64
-                + used.fixed_state_bytes * shape.sequences as u64 / self.shape.sequences as u64
-        };
-        let lies_there = |used: &&DeviceUsage| device == if is_in_ram { HOST } else { &used.name };
-        self.devices.iter().filter(lies_there).map(scaled).sum()
+impl From<NoContext> for NoRoom {
+    fn from(reason: NoContext) -> Self {
+        Self::NoContext(reason)
     }
 }
 
-impl Slots {
-    /// Takes the first of `wanted` that there is memory for; on failure, the context stays as it
-    /// was. If it `insists`, it waits a while for a device that refuses.
-    pub(super) fn resize(&mut self, wanted: &[Allocation], insists: bool) -> Result<()> {
-        let (mut possible, mut shortage) = (Vec::new(), Ok(()));
-        for &allocation in wanted {
-            match self.check_free_memory(allocation) {
-                Ok(()) => possible.push(allocation),
-                Err(reason) => shortage = Err(reason),
-            }
+impl<A: Allocator> Resizer<A> {
+    pub fn new(mut allocator: A, shape: Shape) -> Result<(Self, A::Context)> {
+        let first = Allocation { shape, is_in_ram: false };
+        let context = allocator.allocate(first).context("cannot allocate a context")?;
+        let footprint = Footprint::of(&context);
+        Ok((
+            Self { allocator, is_in_ram: false, footprint, unfinished: None, has_given_up: false },
+            context,
+        ))
+    }
+
+    pub fn free_bytes(&self, device: &str) -> Option<u64> {
+        self.allocator.free_bytes(device)
+    }
+
+    pub fn has_context(&self) -> bool {
+        self.unfinished.is_none()
+    }
+
+    /// Goes on with a resize that was refused its memory, if there is one.
+    pub fn recover(&mut self, slots: &mut Slots<A::Context>) -> Result<(), NoContext> {
+        self.has_given_up = false;
+        self.unfinished.take().map_or(Ok(()), |resize| if_possible(self.finish(resize, slots)))
+    }
+
+    /// To the first of `shapes` that there is memory for. `is_last_resort` says that a request
+    /// fails if this does, so that it is worth a wait, or a move to RAM.
+    pub fn resize(
+        &mut self,
+        slots: &mut Slots<A::Context>,
+        shapes: &[Shape],
+        is_last_resort: bool,
+    ) -> Result<(), NoRoom> {
+        let may_be_in_ram = self.is_in_ram || (is_last_resort && self.footprint.is_on_cards());
+        let placed = |is_in_ram| shapes.iter().map(move |&shape| Allocation { shape, is_in_ram });
+        let wanted = placed(false).chain(placed(true).filter(|_| may_be_in_ram)).collect();
+        self.replace_if_free(slots, wanted, is_last_resort && !self.has_given_up)
+    }
+
+    /// Moves KV that had to leave the cards back onto them, if they have room by now.
+    pub fn return_to_cards(&mut self, slots: &mut Slots<A::Context>) -> Result<(), NoContext> {
+        let back = Allocation { shape: slots.shape(), is_in_ram: false };
+        if self.is_in_ram {
+            if_possible(self.replace_if_free(slots, vec![back], false))
+        } else {
+            Ok(())
         }
-        if possible.is_empty() { shortage } else { self.replace_context(&possible, insists) }
     }
 
     /// For after a step that was refused memory, which leaves llama.cpp's compute buffers unusable.
-    pub fn renew_context(&mut self) {
-        _ = self.replace_context(&[self.allocation()], false);
+    pub fn renew(&mut self, slots: &mut Slots<A::Context>) -> Result<(), NoContext> {
+        let same = Allocation { shape: slots.shape(), is_in_ram: self.is_in_ram };
+        if_possible(self.replace(slots, vec![same], false))
     }
 
-    fn allocation(&self) -> Allocation {
-        Allocation { shape: self.context().shape(), is_in_ram: self.compute.keeps_kv_in_ram }
+    /// If it `insists`, it waits a while for a device that refuses.
+    fn replace_if_free(
+        &mut self,
+        slots: &mut Slots<A::Context>,
+        mut wanted: Vec<Allocation>,
+        insists: bool,
+    ) -> Result<(), NoRoom> {
+        let (usage, mut shortage) = (slots.context().usage(), None);
+        wanted.retain(|&allocation| {
+            self.check_free_memory(&usage, allocation)
+                .map_err(|reason| shortage = Some(reason))
+                .is_ok()
+        });
+        match shortage {
+            Some(reason) if wanted.is_empty() => Err(NoRoom::Full(reason)),
+            _ => self.replace(slots, wanted, insists),
+        }
     }
 
     /// RAM is overcommitted, so an allocation that succeeds may still get the process killed.
-    fn check_free_memory(&self, allocation: Allocation) -> Result<()> {
-        let usage = self.context().usage();
-        for DeviceUsage { name, kv_bytes: held, .. } in &usage {
-            let copy = if name == HOST { kv_bytes(&usage) } else { 0 };
+    fn check_free_memory(&self, usage: &[DeviceUsage], allocation: Allocation) -> Result<()> {
+        for DeviceUsage { name, kv_bytes: held, .. } in usage {
+            let copy = if name == HOST { kv_bytes(usage) } else { 0 };
             let more = (self.footprint.kv_bytes(name, allocation) + copy).saturating_sub(*held);
-            if let Some(free) = device::free_bytes(name).filter(|&free| free < more) {
+            if let Some(free) = self.free_bytes(name).filter(|&free| free < more) {
                 let (more, free) = (ByteSize(more), ByteSize(free));
                 bail!("it needs {more} more on {name}, where only {free} is free now");
             }
@@ -87,65 +142,71 @@ impl Slots {
         Ok(())
     }
 
-    fn replace_context(&mut self, wanted: &[Allocation], insists: bool) -> Result<()> {
-        let started = Instant::now();
-        let ids: Vec<_> = self.occupied().collect();
-        let mut saved = Vec::new();
-        for (earlier, &id) in ids.iter().enumerate() {
-            // Rows that sequences have in common are copied once, and shared again afterwards.
-            let common =
-                |&other: &SlotId| (common_prefix(&self[other].tokens, &self[id].tokens), other);
-            let (shared, donor) = ids[..earlier].iter().map(common).max().unwrap_or((0, id));
-            saved.push((id, donor, self.snapshot(id, shared)));
-        }
+    fn replace(
+        &mut self,
+        slots: &mut Slots<A::Context>,
+        wanted: Vec<Allocation>,
+        insists: bool,
+    ) -> Result<(), NoRoom> {
+        let (for_wanted, for_any) = (insists.then(Patience::default), Patience::default());
+        self.finish(Resize { sequences: slots.evacuate(), wanted, for_wanted, for_any }, slots)
+    }
 
-        let old = self.allocation();
-        self.context = None;
-        let made = self.allocate(wanted, insists);
-        if made.is_err() {
-            self.allocate(&[old, Allocation { is_in_ram: true, ..old }], true)
-                .expect("the memory that the KV cache just had is gone");
+    fn finish(&mut self, mut resize: Resize, slots: &mut Slots<A::Context>) -> Result<(), NoRoom> {
+        let refusal = match self.allocate(&resize.wanted) {
+            Ok(context) => {
+                slots.move_in(context, resize.sequences);
+                return Ok(());
+            }
+            Err(refusal) => refusal,
+        };
+        if resize.for_wanted.as_mut().is_some_and(|patience| patience.allows_retry(&refusal)) {
+            self.unfinished = Some(resize);
+            return Err(NoContext::Retry.into());
         }
-
-        for (id, donor, snapshot) in saved {
-            let tokens = std::mem::take(&mut self.slots[id].tokens);
-            self.context_mut().share_rows(donor, id, snapshot.rows.start);
-            self.slots[id].tokens.extend(&tokens[..snapshot.rows.start]);
-            self.restore(id, &tokens, &snapshot).expect("a sequence fits the context sized for it");
+        let old = Allocation { shape: slots.shape(), is_in_ram: self.is_in_ram };
+        match self.allocate(&[old, Allocation { is_in_ram: true, ..old }]) {
+            Ok(context) => {
+                self.has_given_up |= resize.for_wanted.is_some();
+                slots.move_in(context, resize.sequences);
+                Err(NoRoom::Full(refusal))
+            }
+            Err(error) => {
+                let may_retry = resize.for_any.allows_retry(&error);
+                self.unfinished = Some(resize);
+                Err(if may_retry { NoContext::Retry } else { NoContext::Lost(error) }.into())
+            }
         }
-        let new = self.allocation();
-        match (old.is_in_ram, new.is_in_ram) {
-            (false, true) => warn!(
-                "the KV cache has moved to RAM, which is slower, because the GPU has no room for {} tokens; is another program using it?",
-                new.shape.cells
-            ),
-            (true, false) => info!("the KV cache is back on the GPU"),
-            _ => {}
-        }
-        debug!("resized KV from {old:?} to {new:?} in {:.0} ms", millis(started.elapsed()));
-        made
     }
 
     /// Makes the first of `wanted` that the devices grant.
-    fn allocate(&mut self, wanted: &[Allocation], insists: bool) -> Result<()> {
-        let mut patience = Patience::default();
-        let (&last, earlier) = wanted.split_last().expect("something is wanted");
-        while !earlier.iter().any(|&allocation| self.try_to_allocate(allocation).is_ok()) {
-            match self.try_to_allocate(last) {
-                Err(error) if insists && patience.waits_after(&error) => {}
-                outcome => return outcome,
+    fn allocate(&mut self, wanted: &[Allocation]) -> Result<A::Context> {
+        let (&allocation, others) = wanted.split_first().expect("something is wanted");
+        let context = match self.allocator.allocate(allocation) {
+            Err(_) if !others.is_empty() => return self.allocate(others),
+            made => made?,
+        };
+        match (std::mem::replace(&mut self.is_in_ram, allocation.is_in_ram), allocation.is_in_ram) {
+            (false, true) if self.footprint.is_on_cards() => warn!(
+                "the KV cache has moved to RAM, which is slower, because the GPU has no room for {} tokens; is another program using it?",
+                allocation.shape.cells
+            ),
+            (true, false) if self.footprint.is_on_cards() => {
+                info!("the KV cache is back on the GPU")
             }
+            _ => debug!("resized KV to {allocation:?}"),
         }
-        Ok(())
-    }
-
-    fn try_to_allocate(&mut self, Allocation { shape, is_in_ram }: Allocation) -> Result<()> {
-        let compute = Compute { keeps_kv_in_ram: is_in_ram, ..self.compute.clone() };
-        let context = Context::new(&self.model, &compute, shape)?;
-        if !is_in_ram {
+        if !allocation.is_in_ram {
             self.footprint = Footprint::of(&context);
         }
-        (self.context, self.compute) = (Some(context), compute);
-        Ok(())
+        Ok(context)
+    }
+}
+
+/// For a resize that can be done without.
+pub fn if_possible(resized: Result<(), NoRoom>) -> Result<(), NoContext> {
+    match resized {
+        Err(NoRoom::NoContext(reason)) => Err(reason),
+        Ok(()) | Err(NoRoom::Full(_)) => Ok(()),
     }
 }

@@ -1,31 +1,29 @@
 //! The live sequences in a context, and the tokens that each one holds.
 //!
-//! Between calls, a slot's `tokens` are exactly what its sequence has computed. The one exception
-//! is a restore: after `load_rows`, a layout with checkpoints needs `load_checkpoint` or
-//! `truncate_rows`.
+//! Between calls, a slot's `computed` tokens are exactly those that its sequence can go on from.
 
 use std::ops::{Index, Range};
 use std::sync::Arc;
-use std::time::Instant;
 
 use anyhow::Result;
 
-use super::resize::Footprint;
-use crate::llama::{Batch, Context, Layout, Model, Shape};
-use crate::protocol::{Compute, Token, common_prefix};
-
-pub type SlotId = usize;
+use super::context::{Chunk, KvContext, SlotId};
+use crate::llama::{Layout, Shape};
+use crate::protocol::{Prompt, Token};
 
 /// Besides the latest shared one. Older checkpoints are on disk, or not worth their RAM.
 const CHECKPOINTS_IN_RAM: usize = 3;
 
+#[derive(Default)]
 pub struct Slot {
-    pub tokens: Vec<Token>,
+    pub computed: Prompt,
+    /// Rows beyond those tokens, which a restore has loaded and which wait for their checkpoint.
+    pub staged_rows: usize,
     /// By rising length.
     pub checkpoints: Vec<Checkpoint>,
     /// While a request runs here, the length that it has been promised room for.
     pub reserved: Option<usize>,
-    pub last_used: Instant,
+    last_used: u64,
 }
 
 #[derive(Clone)]
@@ -47,49 +45,73 @@ pub struct Match {
 
 /// A sequence's state outside any context.
 pub struct Snapshot {
-    pub rows: Range<usize>,
+    rows: Range<usize>,
     row_bytes: Vec<u8>,
-    checkpoint: Vec<u8>,
+    /// `None` for a sequence that has only staged rows.
+    checkpoint: Option<Vec<u8>>,
+}
+
+/// Every sequence, while one context makes way for another. Rows that sequences have in common are
+/// copied once, so each comes with the slot that has its first rows.
+pub struct Evacuated(Vec<(SlotId, SlotId, Snapshot)>);
+
+pub struct Slots<C> {
+    /// `None` between `evacuate` and `move_in`, when only reservations may be touched.
+    context: Option<C>,
+    shape: Shape,
+    layout: Layout,
+    slots: Vec<Slot>,
+    /// Counts uses, to order them.
+    clock: u64,
+}
+
+impl Slot {
+    pub fn len(&self) -> usize {
+        self.computed.len()
+    }
+
+    pub fn rows(&self) -> usize {
+        self.len() + self.staged_rows
+    }
 }
 
 impl Snapshot {
     pub fn bytes(&self) -> u64 {
-        (self.row_bytes.len() + self.checkpoint.len()) as u64
+        (self.row_bytes.len() + self.checkpoint.as_ref().map_or(0, Vec::len)) as u64
     }
 }
 
-pub struct Slots {
-    pub(super) model: Arc<Model>,
-    pub(super) compute: Compute,
-    /// `None` only while it is being replaced.
-    pub(super) context: Option<Context>,
-    /// Of the latest context whose KV lay with its layers.
-    pub(super) footprint: Footprint,
-    pub(super) slots: Vec<Slot>,
-    /// The context stays between these two shapes.
-    pub(super) least: Shape,
-    pub(super) most: Shape,
-}
-
-impl Slots {
-    pub fn context(&self) -> &Context {
-        self.context.as_ref().expect("a resize always leaves a context")
+impl<C: KvContext> Slots<C> {
+    /// Later contexts may have up to `max_slots`.
+    pub fn new(context: C, max_slots: usize) -> Self {
+        let slots = std::iter::repeat_with(Slot::default).take(max_slots).collect();
+        let (shape, layout) = (context.shape(), context.layout());
+        Self { context: Some(context), shape, layout, slots, clock: 0 }
     }
 
-    pub fn context_mut(&mut self) -> &mut Context {
-        self.context.as_mut().expect("a resize always leaves a context")
+    pub fn context(&self) -> &C {
+        self.context.as_ref().expect("nothing is done while the context is being replaced")
+    }
+
+    pub fn context_mut(&mut self) -> &mut C {
+        self.context.as_mut().expect("nothing is done while the context is being replaced")
+    }
+
+    pub fn shape(&self) -> Shape {
+        self.shape
     }
 
     pub fn layout(&self) -> Layout {
-        self.context().layout()
+        self.layout
     }
 
-    pub fn ids(&self) -> Range<SlotId> {
-        0..self.context().shape().sequences
+    /// By their ids, including those that the context has no room for yet.
+    pub fn all(&self) -> &[Slot] {
+        &self.slots
     }
 
     pub fn occupied(&self) -> impl Iterator<Item = SlotId> {
-        self.ids().filter(|&id| !self[id].tokens.is_empty())
+        (0..self.shape.sequences).filter(|&id| self[id].rows() > 0)
     }
 
     /// Sequences that no request is using, least recently used first.
@@ -100,58 +122,69 @@ impl Slots {
     }
 
     pub fn set_reserved(&mut self, id: SlotId, length: Option<usize>) {
-        self.slots[id].reserved = length;
-        self.slots[id].last_used = Instant::now();
+        self.clock += 1;
+        (self.slots[id].reserved, self.slots[id].last_used) = (length, self.clock);
     }
 
-    /// The last token is never resumable, since its logits are needed.
-    pub fn matches(&self, prompt: &[Token]) -> Vec<Match> {
+    /// Cells without a row in them, reserved or not.
+    pub fn free_cells(&self) -> usize {
+        self.shape.cells - self.context().rows_used()
+    }
+
+    pub fn matches(&self, prompt: &Prompt) -> Vec<Match> {
         let compare = |slot: SlotId| {
-            let common = common_prefix(&self[slot].tokens, prompt);
-            let limit = common.min(prompt.len() - 1);
+            let common = prompt.common_prefix(&self[slot].computed);
+            let limit = common.min(prompt.reusable_length());
             let checkpoints = self[slot].checkpoints.iter().map(|checkpoint| checkpoint.length);
-            let points =
-                checkpoints.chain([self[slot].tokens.len()]).filter(|&length| length <= limit);
+            let points = checkpoints.chain([self[slot].len()]).filter(|&length| length <= limit);
             let resumable =
-                if self.layout().needs_checkpoints() { points.max().unwrap_or(0) } else { limit };
+                if self.layout.needs_checkpoints() { points.max().unwrap_or(0) } else { limit };
             Match { slot, common, resumable }
         };
         self.occupied().map(compare).collect()
     }
 
+    /// Has the empty slot hold what belongs to this namespace.
+    pub fn begin(&mut self, id: SlotId, namespace: Option<[u8; 16]>) {
+        self.slots[id].computed = Prompt::new(namespace, Vec::new());
+    }
+
     /// Runs one step. Each part continues a slot, and asks for logits after its last few tokens.
     /// Returns where each part's logits are. After an error the slots must be cleared.
     pub fn decode(&mut self, parts: &[(SlotId, &[Token], usize)]) -> Result<Vec<Range<usize>>> {
-        let mut batch = Batch::default();
-        let mut outputs = Vec::with_capacity(parts.len());
-        for &(id, tokens, logits) in parts {
-            outputs.push(batch.add(id, self[id].tokens.len(), tokens, logits));
-            self.slots[id].tokens.extend_from_slice(tokens);
+        for &(id, tokens, _) in parts {
+            self.slots[id].computed.tokens.extend_from_slice(tokens);
         }
-        self.context_mut().decode(&mut batch).map(|()| outputs)
+        let chunk = |&(slot, tokens, outputs): &(SlotId, &[Token], usize)| {
+            let sequence = &self.slots[slot].computed;
+            Chunk { slot, sequence, start: sequence.len() - tokens.len(), outputs }
+        };
+        let chunks: Vec<_> = parts.iter().map(chunk).collect();
+        self.context.as_mut().expect("a step has a context").decode(&chunks)
     }
 
     /// Drops all but the first `accepted` of the `drafted` tokens that ended the slot's last step.
     /// After a failure the slot must be cleared.
     pub fn reject(&mut self, id: SlotId, drafted: usize, accepted: usize) -> bool {
-        let length = self[id].tokens.len() - drafted + accepted;
-        self.slots[id].tokens.truncate(length);
+        let length = self[id].len() - drafted + accepted;
+        self.slots[id].computed.tokens.truncate(length);
         self.context_mut().reject(id, length, accepted + 1)
     }
 
     pub fn clear(&mut self, id: SlotId) {
         self.context_mut().clear(id);
-        self.slots[id].tokens = Vec::new();
-        self.slots[id].checkpoints.clear();
+        let slot = &mut self.slots[id];
+        (slot.computed.tokens, slot.staged_rows, slot.checkpoints) = Default::default();
     }
 
     /// Goes back to a resumable length, or failing that to the start.
     pub fn rewind(&mut self, id: SlotId, length: usize) {
-        if length == self[id].tokens.len() {
+        if length == self[id].len() {
             return;
         }
         let state = self.state_at(id, length);
-        self.truncate_rows(id, length);
+        self.context_mut().truncate_rows(id, length);
+        self.slots[id].computed.tokens.truncate(length);
         self.resume_from(id, state);
     }
 
@@ -159,14 +192,15 @@ impl Slots {
     pub fn fork(&mut self, from: SlotId, to: SlotId, length: usize) {
         let state = self.state_at(from, length);
         self.context_mut().share_rows(from, to, length);
-        self.slots[to].tokens = self[from].tokens[..length].to_vec();
+        let source = &self[from].computed;
+        self.slots[to].computed = Prompt::new(source.namespace, source.tokens[..length].to_vec());
         self.slots[to].checkpoints = self[from].checkpoints.clone();
         self.resume_from(to, state);
     }
 
     /// Remembers the slot's present state, and returns its size.
     pub fn take_checkpoint(&mut self, id: SlotId, shared: bool) -> u64 {
-        let length = self[id].tokens.len();
+        let length = self[id].len();
         if self[id].checkpoints.last().is_some_and(|last| last.length == length) {
             return 0;
         }
@@ -180,67 +214,97 @@ impl Slots {
         bytes
     }
 
-    pub fn save_rows(&mut self, id: SlotId, range: Range<usize>) -> Vec<u8> {
-        self.context_mut().save_rows(id, range)
-    }
-
-    /// Extends the slot to all of `tokens`, from saved rows that cover at least what it lacks.
+    /// Extends the slot's rows to all of `tokens`, from saved rows that cover at least what it
+    /// lacks. Where the layout has checkpoints, they are staged until `load_checkpoint`.
     pub fn load_rows(&mut self, id: SlotId, tokens: &[Token], rows: &[u8]) -> Result<()> {
-        let held = self[id].tokens.len();
-        self.context_mut().load_rows(id, held..tokens.len(), rows)?;
-        self.slots[id].tokens.extend_from_slice(&tokens[held..]);
+        let new = self[id].rows()..tokens.len();
+        self.context_mut().load_rows(id, new.clone(), rows)?;
+        match self.layout.needs_checkpoints() {
+            true => self.slots[id].staged_rows += new.len(),
+            false => self.slots[id].computed.tokens.extend_from_slice(&tokens[new]),
+        }
         Ok(())
     }
 
-    /// Leaves the rest of the state as it is, so it undoes `load_rows`.
-    pub fn truncate_rows(&mut self, id: SlotId, length: usize) {
-        self.context_mut().truncate_rows(id, length);
-        self.slots[id].tokens.truncate(length);
-    }
-
-    /// Cells without a row in them, reserved or not.
-    pub fn free_cells(&self) -> usize {
-        self.context().shape().cells - self.context().rows_used()
-    }
-
-    pub fn load_checkpoint(&mut self, id: SlotId, state: &[u8]) -> Result<()> {
+    /// Has the slot go on from the end of `tokens`, whose rows it has. On failure it is cleared.
+    pub fn load_checkpoint(&mut self, id: SlotId, tokens: &[Token], state: &[u8]) -> Result<()> {
+        let held = self[id].len();
+        self.slots[id].computed.tokens.extend_from_slice(&tokens[held..]);
+        self.drop_staged_rows(id);
         self.context_mut().load_checkpoint(id, state).inspect_err(|_| self.clear(id))
     }
 
-    /// Copies out all of the slot but its first `skipped` rows.
-    pub fn snapshot(&mut self, id: SlotId, skipped: usize) -> Snapshot {
-        let rows = skipped..self[id].tokens.len();
-        let row_bytes = self.save_rows(id, rows.clone());
-        Snapshot { rows, row_bytes, checkpoint: self.context_mut().save_checkpoint(id) }
+    pub fn drop_staged_rows(&mut self, id: SlotId) {
+        if std::mem::take(&mut self.slots[id].staged_rows) > 0 {
+            let length = self[id].len();
+            self.context_mut().truncate_rows(id, length);
+        }
     }
 
-    /// Puts back a snapshot of the start of `tokens`. The slot must hold the rows that it skipped.
+    pub fn snapshot(&mut self, id: SlotId) -> Snapshot {
+        self.snapshot_from(id, 0)
+    }
+
+    /// Puts a snapshot of the start of `tokens` into the empty slot.
     pub fn restore(&mut self, id: SlotId, tokens: &[Token], snapshot: &Snapshot) -> Result<()> {
-        self.load_rows(id, &tokens[..snapshot.rows.end], &snapshot.row_bytes)?;
-        self.load_checkpoint(id, &snapshot.checkpoint)
+        self.slots[id].computed.tokens = tokens[..snapshot.rows.end].to_vec();
+        self.load_snapshot(id, snapshot).inspect_err(|_| self.clear(id))
+    }
+
+    /// Copies every sequence out, and frees the context.
+    pub fn evacuate(&mut self) -> Evacuated {
+        let ids: Vec<_> = self.occupied().collect();
+        let copy_out = |(earlier, &id): (usize, &SlotId)| {
+            let common =
+                |&other: &SlotId| (self[id].computed.common_prefix(&self[other].computed), other);
+            let (shared, donor) = ids[..earlier].iter().map(common).max().unwrap_or((0, id));
+            (id, donor, self.snapshot_from(id, shared))
+        };
+        let sequences = ids.iter().enumerate().map(copy_out).collect();
+        self.context = None;
+        Evacuated(sequences)
+    }
+
+    pub fn move_in(&mut self, context: C, Evacuated(sequences): Evacuated) {
+        (self.shape, self.context) = (context.shape(), Some(context));
+        for (id, donor, snapshot) in sequences {
+            self.context_mut().share_rows(donor, id, snapshot.rows.start);
+            self.load_snapshot(id, &snapshot).expect("a sequence fits the context sized for it");
+        }
+    }
+
+    fn snapshot_from(&mut self, id: SlotId, first_row: usize) -> Snapshot {
+        let (rows, has_state) = (first_row..self[id].rows(), !self[id].computed.is_empty());
+        let context = self.context_mut();
+        let row_bytes = context.save_rows(id, rows.clone());
+        Snapshot { rows, row_bytes, checkpoint: has_state.then(|| context.save_checkpoint(id)) }
+    }
+
+    fn load_snapshot(&mut self, id: SlotId, snapshot: &Snapshot) -> Result<()> {
+        let context = self.context_mut();
+        context.load_rows(id, snapshot.rows.clone(), &snapshot.row_bytes)?;
+        snapshot.checkpoint.iter().try_for_each(|state| context.load_checkpoint(id, state))
     }
 
     fn state_at(&mut self, id: SlotId, length: usize) -> Option<Arc<Vec<u8>>> {
         let held = self[id].checkpoints.iter().find(|checkpoint| checkpoint.length == length);
         let held = held.map(|checkpoint| Arc::clone(&checkpoint.state));
-        let is_current = length == self[id].tokens.len() || !self.layout().needs_checkpoints();
+        let is_current = length == self[id].len() || !self.layout.needs_checkpoints();
         held.or_else(|| is_current.then(|| Arc::new(self.context_mut().save_checkpoint(id))))
     }
 
     fn resume_from(&mut self, id: SlotId, state: Option<Arc<Vec<u8>>>) {
-        let length = self[id].tokens.len();
+        let length = self[id].len();
         self.slots[id].checkpoints.retain(|checkpoint| checkpoint.length <= length);
-        match state.map(|state| self.load_checkpoint(id, &state)) {
-            Some(Ok(())) => {}
-            Some(Err(error)) => {
-                tracing::warn!("recomputing {length} tokens, whose state would not load: {error}")
-            }
-            None => self.clear(id),
+        let Some(state) = state else { return self.clear(id) };
+        if let Err(error) = self.context_mut().load_checkpoint(id, &state) {
+            tracing::warn!("recomputing {length} tokens, whose state would not load: {error}");
+            self.clear(id);
         }
     }
 }
 
-impl Index<SlotId> for Slots {
+impl<C> Index<SlotId> for Slots<C> {
     type Output = Slot;
 
     fn index(&self, id: SlotId) -> &Slot {

@@ -3,6 +3,7 @@
 use std::cell::{Cell, RefCell};
 use std::ffi::{CStr, c_char, c_void};
 use std::path::PathBuf;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{LazyLock, OnceLock};
 
 use llama_cpp_2::llama_backend::LlamaBackend;
@@ -21,7 +22,7 @@ thread_local! {
 /// A device refused an allocation. The same call may work later, when another program gives way.
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
-pub struct OutOfMemory(String);
+pub struct OutOfMemory(pub String);
 
 pub(super) fn backend() -> &'static LlamaBackend {
     static BACKEND: LazyLock<LlamaBackend> = LazyLock::new(|| {
@@ -80,6 +81,20 @@ pub fn on_abort(report: impl Fn(&str) + Send + Sync + 'static) {
     REPORT.get_or_init(|| Box::new(report));
     // SAFETY: `aborting` has the callback's signature.
     unsafe { sys::ggml_set_abort_callback(Some(aborting)) };
+}
+
+static OPERATIONS: AtomicU64 = AtomicU64::new(0);
+
+/// How many operations the CPU has computed. It rises during a batch, however long that takes; with
+/// a GPU it still rises for each pass, since the CPU looks up the tokens' embeddings.
+pub fn operations_done() -> u64 {
+    OPERATIONS.load(Ordering::Relaxed)
+}
+
+/// ggml asks this after each operation whether it should stop.
+pub(super) extern "C" fn count_progress(_: *mut c_void) -> bool {
+    OPERATIONS.fetch_add(1, Ordering::Relaxed);
+    false
 }
 
 /// The back ends in this build, each with the instruction sets and options it was compiled with.

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use anyhow::Result;
 use llama_cpp_sys_2 as sys;
 
-use super::backend::explained;
+use super::backend::{count_progress, explained};
 use super::{Head, Layout, Model, shim};
 use crate::protocol::{Compute, FlashAttention, KvType, RopeScaling, Token};
 
@@ -52,6 +52,10 @@ impl Handle {
                 shim::lw_threads(params.n_threads),
                 null_mut(),
             )
+        };
+        // SAFETY: the handle is alive, and `count_progress` uses no user data.
+        unsafe {
+            sys::llama_set_abort_callback(pointer.as_ptr(), Some(count_progress), null_mut())
         };
         let logits = model.vocab().size() * params.n_outputs_max as usize;
         Ok(Self { pointer, logits_bytes: (logits * size_of::<f32>()) as u64 })

@@ -21,6 +21,13 @@ pub struct Embedder {
     pub capacity: usize,
 }
 
+/// The vector of a text's first `tokens`, not yet normalised.
+#[derive(Default)]
+pub struct Pooled {
+    pub tokens: usize,
+    pub sum: Vec<f32>,
+}
+
 impl Embedder {
     /// Pools as the model says, or else by the mean.
     pub fn new(
@@ -30,18 +37,34 @@ impl Embedder {
         free_bytes: u64,
     ) -> Result<Self> {
         let capacity = tokens.next_multiple_of(2 * Shape::CELL_STEP);
+        if model.is_causal() {
+            let in_parts = Self::with_parts(model, compute, capacity, CAUSAL_PART, free_bytes)?;
+            // Without KV, a part would not see those before it.
+            // SAFETY: the handle is alive.
+            if !unsafe { sys::llama_get_memory(in_parts.handle.as_ptr()) }.is_null() {
+                return Ok(in_parts);
+            }
+        }
+        Self::with_parts(model, compute, capacity, capacity, free_bytes)
+    }
+
+    fn with_parts(
+        model: &Arc<Model>,
+        compute: &Compute,
+        capacity: usize,
+        part: usize,
+        free_bytes: u64,
+    ) -> Result<Self> {
         let pooling = model.pooling().unwrap_or(sys::LLAMA_POOLING_TYPE_MEAN);
         ensure!(
             pooling != sys::LLAMA_POOLING_TYPE_RANK,
             "this model ranks texts; it does not embed them"
         );
-        let is_causal = model.setting("attention.causal").unwrap_or(true);
-        let part = if is_causal { CAUSAL_PART } else { capacity };
         // llama.cpp keeps a row of logits for each token, even for a model that gives none.
         let needed = (part * model.vocab().size() * size_of::<f32>()) as u64;
         ensure!(
             needed < free_bytes,
-            "a text of {tokens} tokens needs {} of RAM, which is not free",
+            "a text of up to {capacity} tokens needs {} of RAM, which is not free",
             ByteSize(needed)
         );
         let compute = Compute {
@@ -66,34 +89,36 @@ impl Embedder {
         })
     }
 
-    /// Not yet normalised.
-    pub fn embed(&mut self, tokens: &[Token]) -> Result<Vec<f32>> {
-        let context = self.handle.as_ptr();
-        // SAFETY: the handle is alive, and llama.cpp allows for a model without memory.
-        unsafe { sys::llama_memory_seq_rm(sys::llama_get_memory(context), 0, -1, -1) };
-        let mut sum = vec![0.0; self.model.embedding_width()];
-        for (start, part) in (0..).step_by(self.part).zip(tokens.chunks(self.part)) {
-            let mut batch = Batch::default();
-            batch.add(0, start, part, part.len());
-            self.handle.decode(&mut batch)?;
-            // SAFETY: a pooled row has the model's width, and lasts until the next decode.
-            let pooled = unsafe {
-                let row = sys::llama_get_embeddings_seq(context, 0);
-                (!row.is_null()).then(|| std::slice::from_raw_parts(row, sum.len()))
-            };
-            let weight = match self.pooling {
-                sys::LLAMA_POOLING_TYPE_CLS => f32::from(start == 0),
-                sys::LLAMA_POOLING_TYPE_LAST => f32::from(start + part.len() == tokens.len()),
-                _ => part.len() as f32,
-            };
-            let pooled = pooled.context("this model gives no embedding")?;
-            sum.iter_mut().zip(pooled).for_each(|(sum, value)| *sum += weight * value);
+    /// Adds the next part of `text` to `pooled`, whose earlier parts must be the last that it computed.
+    pub fn advance(&mut self, text: &[Token], pooled: &mut Pooled) -> Result<()> {
+        let (context, start) = (self.handle.as_ptr(), pooled.tokens);
+        if start == 0 {
+            // SAFETY: the handle is alive, and llama.cpp allows for a model without memory.
+            unsafe { sys::llama_memory_seq_rm(sys::llama_get_memory(context), 0, -1, -1) };
+            pooled.sum = vec![0.0; self.model.embedding_width()];
         }
+        let part = &text[start..text.len().min(start + self.part)];
+        let mut batch = Batch::default();
+        batch.add(0, start, part, part.len());
+        self.handle.decode(&mut batch)?;
+        // SAFETY: a pooled row has the model's width, and lasts until the next decode.
+        let row = unsafe {
+            let row = sys::llama_get_embeddings_seq(context, 0);
+            (!row.is_null()).then(|| std::slice::from_raw_parts(row, pooled.sum.len()))
+        };
+        let row = row.context("this model gives no embedding")?;
         ensure!(
-            sum.iter().all(|value| value.is_finite()),
+            row.iter().all(|value| value.is_finite()),
             "the result is not a number; the model's file may be damaged"
         );
-        Ok(sum)
+        pooled.tokens += part.len();
+        let weight = match self.pooling {
+            sys::LLAMA_POOLING_TYPE_CLS => f32::from(start == 0),
+            sys::LLAMA_POOLING_TYPE_LAST => f32::from(pooled.tokens == text.len()),
+            _ => part.len() as f32,
+        };
+        pooled.sum.iter_mut().zip(row).for_each(|(sum, value)| *sum += weight * value);
+        Ok(())
     }
 
     pub fn usage(&self) -> Vec<DeviceUsage> {

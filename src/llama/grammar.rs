@@ -1,118 +1,106 @@
-//! A GBNF grammar, with the place that a reply has reached in it.
+//! llama.cpp's reading and writing of GBNF. Holding a reply to it is `chat::gbnf`'s job.
 
-use std::ffi::CString;
-use std::ptr::NonNull;
-use std::sync::Arc;
+use std::ffi::{CString, c_void};
+use std::ops::RangeInclusive;
+use std::ptr::{NonNull, null};
 
-use anyhow::Result;
-use llama_cpp_sys_2 as sys;
+use anyhow::{Context as _, Result};
 use serde_json::Value;
 
-use super::backend::explained;
+use super::shim::lw_symbol_kind as Kind;
 use super::{Model, shim};
 use crate::protocol::Token;
 
-pub struct Grammar {
-    handle: NonNull<sys::llama_sampler>,
-    /// The handle points into its vocabulary.
-    model: Arc<Model>,
+#[derive(Debug, Clone, PartialEq)]
+pub enum Symbol {
+    /// Closes a rule.
+    End,
+    /// Closes one of a rule's alternatives, and another follows.
+    Or,
+    Rule(u32),
+    Character {
+        ranges: Vec<RangeInclusive<u32>>,
+        is_negated: bool,
+    },
+    Token {
+        token: Token,
+        is_negated: bool,
+    },
 }
+
+/// A regular expression in the dialect in which llama.cpp says how a tool call begins.
+pub struct Pattern(NonNull<shim::lw_pattern>);
 
 // SAFETY: the C++ object is tied to no thread.
-unsafe impl Send for Grammar {}
-// SAFETY: the methods that take `&self` only read it.
-unsafe impl Sync for Grammar {}
+unsafe impl Send for Pattern {}
+// SAFETY: searching only reads it.
+unsafe impl Sync for Pattern {}
 
-impl Grammar {
-    pub fn rules_for(schema: &Value) -> Result<String> {
-        let schema = CString::new(schema.to_string())?;
-        // SAFETY: the string outlives the call.
-        shim::ask(|reply, target| unsafe {
-            shim::lw_schema_to_grammar(schema.as_ptr(), reply, target)
-        })
-    }
+pub fn schema_to_gbnf(schema: &Value) -> Result<String> {
+    let schema = CString::new(schema.to_string())?;
+    // SAFETY: the string outlives the call.
+    shim::ask(|reply, target| unsafe { shim::lw_schema_to_grammar(schema.as_ptr(), reply, target) })
+}
 
-    /// With triggers, anything is allowed until one of them occurs.
-    pub fn new(
-        model: &Arc<Model>,
-        rules: &str,
-        words: &[String],
-        patterns: &[String],
-    ) -> Result<Self> {
-        let (vocab, rules) = (model.vocab(), CString::new(rules)?);
-        let (mut tokens, mut patterns) = (Vec::new(), patterns.to_vec());
-        for word in words {
-            // A pattern is searched for in the whole reply at every token, and a token is not.
-            match vocab.encode(word, false)[..] {
-                [token] if word.len() > 4 => tokens.push(token),
-                _ => patterns.push(
-                    word.chars()
-                        .flat_map(|c| [c.is_ascii_punctuation().then_some('\\'), Some(c)])
-                        .flatten()
-                        .collect(),
-                ),
-            }
+/// The symbols of all rules, in the order of their numbers; the root's is 0. Repetitions become
+/// rules of their own. Without a model, tokens can be named only by their ids.
+pub fn parse_gbnf(model: Option<&Model>, text: &str) -> Result<Vec<Symbol>> {
+    let (text, model) = (CString::new(text)?, model.map_or(null(), |model| model.as_ptr()));
+    let mut symbols: Vec<Symbol> = Vec::new();
+    // SAFETY: the model and the string outlive the call, and `add` gets the vector that it expects.
+    let (is_parsed, reason) = shim::with_reply(|reply, target| unsafe {
+        let symbols = (&raw mut symbols).cast();
+        shim::lw_grammar_parse(model, text.as_ptr(), Some(add), symbols, reply, target)
+    });
+    // The reason ends with all the rest of the grammar.
+    anyhow::ensure!(is_parsed, "{:.200}", reason.lines().next().unwrap_or_default());
+    Ok(symbols)
+}
+
+unsafe extern "C" fn add(target: *mut c_void, kind: Kind, value: u32) {
+    // SAFETY: `target` is its caller's vector.
+    let symbols = unsafe { &mut *target.cast::<Vec<Symbol>>() };
+    let class = |is_negated| Symbol::Character { ranges: vec![value..=value], is_negated };
+    let symbol = match (kind, symbols.last_mut()) {
+        (Kind::LW_CLASS_MEMBER, Some(Symbol::Character { ranges, .. })) => {
+            return ranges.push(value..=value);
         }
-        let patterns = patterns.into_iter().map(CString::new).collect::<Result<Vec<_>, _>>()?;
-        let patterns: Vec<_> = patterns.iter().map(|pattern| pattern.as_ptr()).collect();
-        // SAFETY: the strings and arrays outlive the call, and the result keeps the model alive.
-        let make = || unsafe {
-            let vocab = sys::llama_model_get_vocab(model.as_ptr());
-            shim::lw_grammar_new(
-                vocab,
-                rules.as_ptr(),
-                patterns.as_ptr(),
-                patterns.len(),
-                tokens.as_ptr(),
-                tokens.len(),
-            )
-        };
-        Ok(Self { handle: explained(|| NonNull::new(make()))?, model: Arc::clone(model) })
+        (Kind::LW_RANGE_END, Some(Symbol::Character { ranges, .. })) => {
+            let widened = ranges.pop().map(|first| *first.start()..=value);
+            return ranges.extend(widened);
+        }
+        (Kind::LW_RULE_END, _) => Symbol::End,
+        (Kind::LW_ALTERNATIVE, _) => Symbol::Or,
+        (Kind::LW_RULE, _) => Symbol::Rule(value),
+        (Kind::LW_CLASS | Kind::LW_CLASS_MEMBER | Kind::LW_RANGE_END, _) => class(false),
+        (Kind::LW_NEGATED_CLASS, _) => class(true),
+        (Kind::LW_ANY_CHARACTER, _) => Symbol::Character { ranges: Vec::new(), is_negated: true },
+        (Kind::LW_TOKEN, _) => Symbol::Token { token: value as Token, is_negated: false },
+        (Kind::LW_NEGATED_TOKEN, _) => Symbol::Token { token: value as Token, is_negated: true },
+    };
+    symbols.push(symbol);
+}
+
+impl Pattern {
+    pub fn new(source: &str) -> Result<Self> {
+        let text = CString::new(source)?;
+        // SAFETY: the string outlives the call.
+        let handle = NonNull::new(unsafe { shim::lw_pattern_new(text.as_ptr()) });
+        handle.map(Self).with_context(|| format!("{source} is not a regular expression"))
     }
 
-    pub fn allows(&self, token: Token) -> bool {
-        self.filter([(token, 0.0)].into_iter())[0].is_finite()
-    }
-
-    /// The logits, with minus infinity for each token that may not come next.
-    pub fn mask(&self, logits: &[f32]) -> Vec<f32> {
-        self.filter((0..).zip(logits.iter().copied()))
-    }
-
-    /// Returns whether the token was allowed. If it was not, the grammar is of no further use.
-    pub fn accept(&mut self, token: Token) -> bool {
-        // SAFETY: the handle is alive. llama.cpp aborts on an early end token, which `allows` finds.
-        self.allows(token) && unsafe { shim::lw_grammar_accept(self.handle.as_ptr(), token) }
-    }
-
-    fn filter(&self, logits: impl Iterator<Item = (Token, f32)>) -> Vec<f32> {
-        let known = 0..self.model.vocab().size() as Token;
-        let mut data: Vec<_> =
-            logits.map(|(id, logit)| sys::llama_token_data { id, logit, p: 0.0 }).collect();
-        assert!(data.iter().all(|token| known.contains(&token.id)), "a token was not validated");
-        let mut view = sys::llama_token_data_array {
-            data: data.as_mut_ptr(),
-            size: data.len(),
-            selected: -1,
-            sorted: false,
-        };
-        // SAFETY: the handle is alive, and the view outlives the call.
-        unsafe { sys::llama_sampler_apply(self.handle.as_ptr(), &mut view) };
-        data.into_iter().map(|token| token.logit).collect()
+    /// Where its first group begins, or else all of it.
+    pub fn find(&self, text: &[u8]) -> Option<usize> {
+        // SAFETY: the handle is alive, and the shim reads no more than the given size.
+        let at =
+            unsafe { shim::lw_pattern_find(self.0.as_ptr(), text.as_ptr().cast(), text.len()) };
+        at.try_into().ok()
     }
 }
 
-impl Clone for Grammar {
-    fn clone(&self) -> Self {
-        // SAFETY: the handle is alive, and the copy keeps the model alive too.
-        let handle = NonNull::new(unsafe { sys::llama_sampler_clone(self.handle.as_ptr()) });
-        Self { handle: handle.expect("a grammar can be copied"), model: Arc::clone(&self.model) }
-    }
-}
-
-impl Drop for Grammar {
+impl Drop for Pattern {
     fn drop(&mut self) {
         // SAFETY: the handle is freed once.
-        unsafe { sys::llama_sampler_free(self.handle.as_ptr()) }
+        unsafe { shim::lw_pattern_free(self.0.as_ptr()) }
     }
 }

@@ -1,7 +1,6 @@
 //! A multi-token prediction (MTP) head: a small context beside the target's, which drafts from the
 //! target's hidden states.
 
-use std::ffi::c_void;
 use std::ptr::NonNull;
 
 use anyhow::{Context as _, Result};
@@ -12,7 +11,7 @@ use super::{Batch, Model, shim};
 use crate::protocol::Token;
 
 pub struct Head {
-    driver: NonNull<c_void>,
+    driver: NonNull<shim::lw_head>,
     pub(super) context: Handle,
     /// For each sequence, the length up to which the head has seen the target compute it.
     followed: Vec<usize>,

@@ -116,7 +116,16 @@ impl Model {
             !sys::llama_model_has_encoder(self.as_ptr())
                 && !sys::llama_model_is_diffusion(self.as_ptr())
         };
-        is_decoder && self.pooling().is_none() && self.setting("attention.causal").unwrap_or(true)
+        is_decoder && self.pooling().is_none() && self.is_causal()
+    }
+
+    /// Whether each token sees only those before it.
+    pub fn is_causal(&self) -> bool {
+        // SAFETY: the model is alive.
+        let (is_masked, is_encoder) = unsafe {
+            (shim::lw_is_causal(self.as_ptr()), sys::llama_model_has_encoder(self.as_ptr()))
+        };
+        is_masked && !is_encoder
     }
 
     pub fn embedding_width(&self) -> usize {

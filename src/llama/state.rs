@@ -1,8 +1,5 @@
 //! Copying a sequence's state into and out of a context.
-//!
-//! State has two parts. *Rows* are full-attention KV: one for each token, so any range can be
-//! saved, shared or dropped. A *checkpoint* is all the rest (a sliding window, recurrent state),
-//! and is valid only at the exact length where it was taken.
+//! `kv::KvContext` explains its two parts, rows and checkpoints.
 
 use std::ops::Range;
 use std::ptr::null_mut;
@@ -11,7 +8,11 @@ use anyhow::{Result, ensure};
 use llama_cpp_sys_2 as sys;
 
 use super::backend::explained;
-use super::{Context, shim};
+use super::{Batch, Context, shim};
+
+/// Raise this when a new pin of llama.cpp changes what saved state means, so that state from before
+/// is not loaded. It is part of the prompt cache's fingerprint.
+pub const KV_EPOCH: u32 = 0;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Layout {
@@ -26,8 +27,13 @@ pub enum Layout {
 }
 
 impl Layout {
-    pub(super) fn from_shim(code: i32) -> Self {
-        [Self::Plain, Self::Split, Self::Recurrent, Self::Opaque][code as usize]
+    pub(super) fn from_shim(layout: shim::lw_layout) -> Self {
+        match layout {
+            shim::lw_layout::LW_PLAIN => Self::Plain,
+            shim::lw_layout::LW_SPLIT => Self::Split,
+            shim::lw_layout::LW_RECURRENT => Self::Recurrent,
+            shim::lw_layout::LW_OPAQUE => Self::Opaque,
+        }
     }
 
     pub fn has_rows(self) -> bool {
@@ -161,6 +167,24 @@ impl Context {
         unsafe { sys::llama_state_seq_get_size(self.handle.as_ptr(), self.id(sequence)) as u64 }
     }
 
+    /// Saves and restores two tokens on the empty context, and leaves it empty. The shim reads
+    /// llama.cpp's private structures, so this shows at once if the two no longer agree.
+    pub fn check_round_trip(&mut self) -> Result<()> {
+        let (mut batch, all) = (Batch::default(), 0..2.min(self.pass_limit()));
+        batch.add(0, 0, &[0, 1][all.clone()], 0);
+        self.decode(&mut batch)?;
+        let save =
+            |context: &mut Self| (context.save_rows(0, all.clone()), context.save_checkpoint(0));
+        let (rows, checkpoint) = save(self);
+        self.clear(0);
+        self.load_rows(0, all.clone(), &rows)?;
+        self.load_checkpoint(0, &checkpoint)?;
+        let again = save(self);
+        self.clear(0);
+        ensure!(again.0 == rows && again.1.len() == checkpoint.len(), "it came back changed");
+        Ok(())
+    }
+
     fn rows(&self) -> Option<*mut sys::llama_context> {
         self.layout.has_rows().then_some(self.handle.as_ptr())
     }
@@ -179,4 +203,13 @@ impl Context {
         assert!(sequence < self.shape().sequences, "sequence {sequence} is not allocated");
         sequence as i32
     }
+}
+
+/// Whether the environment has turned off llama.cpp's rotation of quantised KV. It reads the
+/// variable with `atoi`.
+pub fn is_kv_rotation_off() -> bool {
+    let value = std::env::var("LLAMA_ATTN_ROT_DISABLE").unwrap_or_default();
+    let number = value.trim_start();
+    let digits = number.strip_prefix(['+', '-']).unwrap_or(number);
+    digits.trim_start_matches('0').starts_with(|digit: char| digit.is_ascii_digit())
 }

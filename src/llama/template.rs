@@ -1,6 +1,6 @@
 //! A Jinja chat template rendered by llama.cpp, and the parser that it derives for the reply.
 
-use std::ffi::{CString, c_void};
+use std::ffi::CString;
 use std::ptr::{NonNull, null};
 
 use anyhow::{Result, anyhow};
@@ -9,15 +9,17 @@ use serde::{Deserialize, Serialize};
 use super::{Model, shim};
 
 pub struct Template {
-    handle: NonNull<c_void>,
+    handle: NonNull<shim::lw_template>,
     pub abilities: Abilities,
 }
 
-pub struct Parser(NonNull<c_void>);
+pub struct Parser(NonNull<shim::lw_parser>);
 
 // SAFETY: the C++ object is plain parsed data, tied to no thread.
 unsafe impl Send for Template {}
-// SAFETY: as above.
+// SAFETY: rendering only reads it.
+unsafe impl Sync for Template {}
+// SAFETY: it too is plain parsed data.
 unsafe impl Send for Parser {}
 // SAFETY: parsing only reads it.
 unsafe impl Sync for Parser {}
@@ -78,7 +80,7 @@ impl Template {
     /// The prompt. `chat` has the fields that `read_inputs` in chat.cpp reads.
     pub fn render(&self, chat: &impl Serialize) -> Result<String> {
         let request = CString::new(serde_json::to_string(chat)?)?;
-        // SAFETY: the handle is alive and on this thread alone, and the string outlives the call.
+        // SAFETY: the handle is alive, and the string outlives the call.
         shim::ask(|reply, target| unsafe {
             shim::lw_template_render(self.handle.as_ptr(), request.as_ptr(), reply, target)
         })
@@ -119,7 +121,7 @@ impl Parser {
         let answer = shim::ask(|answer, target| unsafe {
             shim::lw_parser_parse(
                 self.0.as_ptr(),
-                reply.as_ptr(),
+                reply.as_ptr().cast(),
                 reply.len(),
                 is_partial,
                 answer,

@@ -30,7 +30,7 @@ impl Model {
     pub fn weights_read(&self) -> Vec<DeviceUsage> {
         let mut devices = Vec::new();
         // SAFETY: the model is alive, and `add` gets the vector that it expects.
-        unsafe { shim::lw_weights_read(self.as_ptr(), add, (&raw mut devices).cast()) };
+        unsafe { shim::lw_weights_read(self.as_ptr(), Some(add), (&raw mut devices).cast()) };
         devices
     }
 }
@@ -41,7 +41,7 @@ impl Handle {
         // llama.cpp leaves its buffer for logits out of the account.
         DeviceUsage::named(&mut devices, HOST).compute_bytes = self.logits_bytes;
         // SAFETY: the handle is alive, and `add` gets the vector that it expects.
-        unsafe { shim::lw_memory_usage(self.as_ptr(), add, (&raw mut devices).cast()) };
+        unsafe { shim::lw_memory_usage(self.as_ptr(), Some(add), (&raw mut devices).cast()) };
         devices
     }
 }

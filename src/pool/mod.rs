@@ -3,19 +3,22 @@
 //! A request holds its model's gate for reading, and loading or unloading holds it for writing. The
 //! gate is fair, so an unload waits for the requests under way, and later ones wait for it.
 
+mod link;
 mod process;
+mod watchdog;
 mod worker;
 
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard};
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
-use tokio::sync::{OnceCell, OwnedRwLockReadGuard, RwLock};
+use tokio::sync::{OwnedRwLockReadGuard, RwLock};
 use tracing::info;
 
-pub use self::worker::{Events, Status, Worker};
+pub use self::link::Status;
+pub use self::worker::{Replies, Worker};
 use crate::llama::Header;
-use crate::protocol::{Error, ErrorKind, ModelInfo, Settings};
+use crate::protocol::{Error, ErrorKind, ModelInfo, Neighbours, Settings};
 
 const IDLE_CHECK: Duration = Duration::from_millis(500);
 
@@ -32,7 +35,6 @@ pub struct Served {
     pub settings: Settings,
     /// Requests that are running or waiting.
     pub in_flight: AtomicUsize,
-    header: OnceCell<Header>,
     gate: Arc<RwLock<()>>,
     state: Mutex<State>,
 }
@@ -41,6 +43,8 @@ struct State {
     worker: Option<Arc<Worker>>,
     /// From the latest load.
     info: Option<Arc<ModelInfo>>,
+    /// With the time at which its file was written.
+    header: Option<(Option<SystemTime>, Arc<Header>)>,
     last_used: Instant,
     /// How long the latest request asked for it to stay loaded.
     keep_alive: Option<Duration>,
@@ -59,6 +63,7 @@ impl Pool {
             let state = Mutex::new(State {
                 worker: None,
                 info: None,
+                header: None,
                 last_used: Instant::now(),
                 keep_alive: None,
             });
@@ -66,7 +71,6 @@ impl Pool {
                 name,
                 settings,
                 in_flight: AtomicUsize::new(0),
-                header: OnceCell::new(),
                 gate: Arc::default(),
                 state,
             })
@@ -126,17 +130,16 @@ impl Pool {
         let gate = Arc::clone(&model.gate).write_owned().await;
         loop {
             if self.is_closed.load(Ordering::Relaxed) {
-                return Err(worker::shutting_down());
+                return Err(Error::shutting_down());
             }
             let others: Vec<_> =
                 self.models.iter().filter(|other| other.worker().is_some()).collect();
-            let taken = others
-                .iter()
-                .filter_map(|other| other.info())
-                .map(|info| info.host_bytes)
-                .reduce(|a, b| a + b);
-            let worker =
-                Worker::start(Settings { neighbours_bytes: taken, ..model.settings.clone() });
+            let infos: Vec<_> = others.iter().filter_map(|other| other.info()).collect();
+            let neighbours = (!infos.is_empty()).then(|| Neighbours {
+                host_bytes: infos.iter().map(|info| info.host_bytes).sum(),
+                gpu_bytes: infos.iter().map(|info| info.gpu_bytes).sum(),
+            });
+            let worker = Worker::start(Settings { neighbours, ..model.settings.clone() });
             model.state().worker = Some(Arc::clone(&worker));
             let error = match worker.ready().await {
                 Ok(info) => {
@@ -184,14 +187,25 @@ impl Served {
     }
 
     pub fn info(&self) -> Option<Arc<ModelInfo>> {
-        self.state().info.clone()
+        let mut state = self.state();
+        // A worker that has loaded again may have found another file, or other free memory.
+        if let Some(Status::Ready(info, _)) = state.worker.as_ref().map(|worker| worker.status()) {
+            state.info = Some(info);
+        }
+        state.info.clone()
     }
 
     /// Empty if the file cannot be read; loading it would say why.
-    pub async fn header(&self) -> &Header {
-        let weights = self.settings.weights.clone();
-        let read = async || tokio::task::spawn_blocking(move || Header::read(&weights).ok()).await;
-        self.header.get_or_init(async || read().await.ok().flatten().unwrap_or_default()).await
+    pub async fn header(&self) -> Arc<Header> {
+        let (weights, known) = (self.settings.weights.clone(), self.state().header.clone());
+        let read = move || {
+            let written = std::fs::metadata(&weights[0]).and_then(|file| file.modified()).ok();
+            let current = known.filter(|(then, _)| *then == written);
+            current
+                .unwrap_or_else(|| (written, Arc::new(Header::read(&weights).unwrap_or_default())))
+        };
+        let latest = tokio::task::spawn_blocking(read).await.unwrap_or_default();
+        Arc::clone(&self.state().header.insert(latest).1)
     }
 
     /// `None` leaves it to the server, and `Duration::MAX` is for ever.

@@ -1,55 +1,60 @@
-//! Runs a model in a worker process, and starts another if it dies.
+//! Runs a model in a worker process, and starts another if it dies or hangs.
 //!
 //! llama.cpp aborts on a failed assertion or a GPU error. In a process of its own, that costs only
 //! the requests in flight.
 
-use std::collections::HashMap;
+use std::marker::PhantomData;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::time::Duration;
 
-use tokio::sync::{Notify, mpsc, watch};
+use serde::de::DeserializeOwned;
+use tokio::sync::mpsc;
 
+use super::link::{self, Connection, Delivery, Link, Status};
 use super::process;
 use crate::protocol::{
-    Command, Error, ErrorKind, Event, Ledger, ModelInfo, PromptInput, RequestId, Settings, Token,
+    Accepted, Call, Detokenize, Embed, Embedding, Error, ErrorKind, Event, Ledger, ModelInfo,
+    PromptInput, ReadLedger, Request, RequestId, Settings, Token, Tokenize,
 };
 
-/// A request is stopped when its client has left this many tokens unread, beyond the socket's buffer.
-const BACKLOG: usize = 4096;
-
-#[derive(Clone)]
-pub enum Status {
-    Loading,
-    Ready(Arc<ModelInfo>, mpsc::UnboundedSender<(RequestId, Command)>),
-    /// It will be tried again.
-    Failed(String),
-    Stopped,
-}
+/// A worker that takes longer over its ledger is shown as it was at its last heartbeat.
+const LEDGER_PATIENCE: Duration = Duration::from_millis(500);
 
 pub struct Worker {
-    pub(super) status: watch::Sender<Status>,
-    routes: Mutex<HashMap<RequestId, mpsc::Sender<Event>>>,
+    link: Arc<Link>,
     next_id: AtomicU64,
-    pub(super) stop: Notify,
-    pub restarts: AtomicU64,
+}
+
+/// The replies to one command. Dropping it stops work that is still under way.
+pub struct Replies<T> {
+    id: RequestId,
+    receiver: mpsc::Receiver<Delivery>,
+    /// How many choices, or texts, have yet to end.
+    unfinished: usize,
+    connection: Connection,
+    link: Arc<Link>,
+    kind: PhantomData<fn() -> T>,
 }
 
 impl Worker {
     /// Returns at once; the model loads in the background.
     pub fn start(settings: Settings) -> Arc<Self> {
-        let worker = Arc::new(Self {
-            status: watch::Sender::new(Status::Loading),
-            routes: Mutex::default(),
-            next_id: AtomicU64::new(1),
-            stop: Notify::new(),
-            restarts: AtomicU64::new(0),
-        });
-        tokio::spawn(process::supervise(Arc::clone(&worker), settings));
-        worker
+        let link = Arc::new(Link::new());
+        tokio::spawn(process::supervise(Arc::clone(&link), settings));
+        Arc::new(Self { link, next_id: AtomicU64::new(1) })
     }
 
     pub fn status(&self) -> Status {
-        self.status.borrow().clone()
+        self.link.status.borrow().clone()
+    }
+
+    pub fn restarts(&self) -> u64 {
+        self.link.restarts.load(Ordering::Relaxed)
+    }
+
+    pub fn is_unresponsive(&self) -> bool {
+        self.link.is_unresponsive.load(Ordering::Relaxed)
     }
 
     /// Waits while the model loads.
@@ -57,122 +62,132 @@ impl Worker {
         self.connection().await.map(|(info, _)| info)
     }
 
-    pub async fn send(self: &Arc<Self>, command: Command) -> Result<Events, Error> {
-        let (_, commands) = self.connection().await?;
-        let id = self.next_id.fetch_add(1, Ordering::Relaxed);
-        let (sender, receiver) = mpsc::channel(BACKLOG);
-        let unfinished = match &command {
-            Command::Generate(request) => request.choices(),
-            Command::Embed { texts, .. } => texts.len(),
-            _ => 0,
-        };
-        self.routes().insert(id, sender);
-        if commands.send((id, command)).is_err() {
-            self.routes().remove(&id);
+    /// Returns once the worker has found the request valid.
+    pub async fn generate(&self, request: Request) -> Result<(Accepted, Replies<Event>), Error> {
+        let choices = request.choices();
+        self.call(request, choices).await
+    }
+
+    pub async fn embed(&self, embed: Embed) -> Result<Vec<Embedding>, Error> {
+        let others = embed.texts.len() - 1;
+        let (first, mut replies) = self.call::<_, Embedding>(embed, others).await?;
+        let mut embeddings = vec![first];
+        while !replies.is_complete() {
+            embeddings.push(replies.receive().await?.ok_or_else(weights_changed)?);
+            replies.unfinished -= 1;
         }
-        Ok(Events { id, receiver, unfinished, commands, worker: Arc::clone(self) })
+        Ok(embeddings)
     }
 
-    /// Sends a command that has a single answer.
-    async fn ask(self: &Arc<Self>, command: Command) -> Result<Event, Error> {
-        self.send(command).await?.next().await
+    pub async fn tokenize(&self, input: PromptInput) -> Result<Vec<Token>, Error> {
+        self.ask(Tokenize(input)).await
     }
 
-    pub async fn tokenize(self: &Arc<Self>, prompt: PromptInput) -> Result<Vec<Token>, Error> {
-        let Event::Tokens(tokens) = self.ask(Command::Tokenize(prompt)).await? else {
-            unreachable!("tokenising gives tokens")
-        };
-        Ok(tokens)
+    pub async fn detokenize(&self, tokens: Vec<Token>) -> Result<String, Error> {
+        self.ask(Detokenize(tokens)).await
     }
 
-    pub async fn ledger(self: &Arc<Self>) -> Result<Ledger, Error> {
-        let Event::Ledger(ledger) = self.ask(Command::Ledger).await? else {
-            unreachable!("that is its answer")
-        };
-        Ok(*ledger)
-    }
-
-    pub async fn detokenize(self: &Arc<Self>, tokens: Vec<Token>) -> Result<String, Error> {
-        let Event::Text(text) = self.ask(Command::Detokenize(tokens)).await? else {
-            unreachable!("detokenising gives text")
-        };
-        Ok(text)
+    /// `None` unless the model is loaded.
+    pub async fn ledger(&self) -> Option<Ledger> {
+        matches!(self.status(), Status::Ready(..)).then_some(())?;
+        match tokio::time::timeout(LEDGER_PATIENCE, self.ask(ReadLedger)).await {
+            Ok(answer) => answer.ok(),
+            Err(_) => self.link.ledger.borrow().clone(),
+        }
     }
 
     /// Fails what is running, and waits until the worker has saved its sequences and left.
     pub async fn stop(&self) {
-        self.stop.notify_one();
-        _ = self.status.subscribe().wait_for(|status| matches!(status, Status::Stopped)).await;
+        self.link.stop.notify_one();
+        _ = self.link.status.subscribe().wait_for(|status| matches!(status, Status::Stopped)).await;
     }
 
-    /// Hands an event to its request. Returns false if that has fallen too far behind to go on.
-    pub(super) fn deliver(&self, id: RequestId, event: Event) -> bool {
-        let mut routes = self.routes();
-        let Some(route) = routes.get(&id) else { return true };
-        if route.capacity() > 1 {
-            _ = route.try_send(event);
-            return true;
-        }
-        let message =
-            format!("the client left {BACKLOG} tokens unread, so its request was stopped");
-        _ = route.try_send(Event::Failed(Error::new(ErrorKind::TooSlow, message)));
-        routes.remove(&id);
-        false
+    async fn ask<C: Call>(&self, call: C) -> Result<C::Reply, Error> {
+        self.call::<C, ()>(call, 0).await.map(|(reply, _)| reply)
     }
 
-    async fn connection(
+    /// Returns the first reply, and those that end `unfinished` more things.
+    async fn call<C: Call, T>(
         &self,
-    ) -> Result<(Arc<ModelInfo>, mpsc::UnboundedSender<(RequestId, Command)>), Error> {
-        _ = self.status.subscribe().wait_for(|status| !matches!(status, Status::Loading)).await;
-        match self.status() {
-            Status::Ready(info, commands) => Ok((info, commands)),
-            Status::Failed(reason) => Err(Error::new(ErrorKind::Unavailable, reason)),
-            Status::Loading | Status::Stopped => Err(shutting_down()),
+        call: C,
+        unfinished: usize,
+    ) -> Result<(C::Reply, Replies<T>), Error> {
+        let command = link::encode(&call.into_command());
+        loop {
+            let (_, connection) = self.connection().await?;
+            let (id, link) = (self.next_id.fetch_add(1, Ordering::Relaxed), Arc::clone(&self.link));
+            let receiver = link.open_route(id);
+            connection.send(id, Arc::clone(&command));
+            let mut replies = Replies {
+                id,
+                receiver,
+                unfinished: unfinished + 1,
+                connection,
+                link,
+                kind: PhantomData,
+            };
+            if let Some(first) = replies.receive().await? {
+                replies.unfinished -= 1;
+                return Ok((first, replies));
+            }
         }
     }
 
-    pub(super) fn routes(&self) -> MutexGuard<'_, HashMap<RequestId, mpsc::Sender<Event>>> {
-        self.routes.lock().expect("nothing panics while holding the routes")
+    async fn connection(&self) -> Result<(Arc<ModelInfo>, Connection), Error> {
+        _ = self
+            .link
+            .status
+            .subscribe()
+            .wait_for(|status| !matches!(status, Status::Loading))
+            .await;
+        match self.status() {
+            Status::Ready(info, connection) => Ok((info, connection)),
+            Status::Failed(reason) => Err(Error::new(ErrorKind::Unavailable, reason)),
+            Status::Loading | Status::Stopped => Err(Error::shutting_down()),
+        }
     }
 }
 
-pub(super) fn shutting_down() -> Error {
-    Error::new(ErrorKind::Unavailable, "the server is shutting down")
-}
-
-/// The answers to one command. Dropping it stops a generation that is still under way.
-pub struct Events {
-    id: RequestId,
-    receiver: mpsc::Receiver<Event>,
-    unfinished: usize,
-    commands: mpsc::UnboundedSender<(RequestId, Command)>,
-    worker: Arc<Worker>,
-}
-
-impl Events {
-    /// Whether every choice has finished, so that no more events will come.
+impl<T> Replies<T> {
+    /// Whether nothing more will come.
     pub fn is_complete(&self) -> bool {
         self.unfinished == 0
     }
 
-    pub async fn next(&mut self) -> Result<Event, Error> {
-        match self.receiver.recv().await {
-            None => Err(shutting_down()),
-            Some(Event::Failed(error)) => Err(error),
-            Some(event) => {
-                self.unfinished -=
-                    usize::from(matches!(event, Event::Finished { .. } | Event::Embedding { .. }));
-                Ok(event)
+    /// `None` if the worker has left to reload.
+    async fn receive<R: DeserializeOwned>(&mut self) -> Result<Option<R>, Error> {
+        match self.receiver.recv().await.ok_or_else(Error::shutting_down)? {
+            Delivery::Failure(error) => Err(error),
+            Delivery::Reloading => Ok(None),
+            Delivery::Reply(reply) => {
+                serde_json::from_str(reply.get()).map(Some).map_err(|error| {
+                    Error::new(
+                        ErrorKind::Internal,
+                        format!("the worker's reply cannot be read: {error}"),
+                    )
+                })
             }
         }
     }
 }
 
-impl Drop for Events {
+impl Replies<Event> {
+    pub async fn next(&mut self) -> Result<Event, Error> {
+        let event = self.receive().await?.ok_or_else(weights_changed)?;
+        self.unfinished -= usize::from(matches!(event, Event::Finished { .. }));
+        Ok(event)
+    }
+}
+
+impl<T> Drop for Replies<T> {
     fn drop(&mut self) {
-        self.worker.routes().remove(&self.id);
+        self.link.close_route(self.id);
         if !self.is_complete() {
-            _ = self.commands.send((self.id, Command::Cancel));
+            self.connection.cancel(self.id);
         }
     }
+}
+
+fn weights_changed() -> Error {
+    Error::new(ErrorKind::Unavailable, "the model's file has changed, and is being loaded again")
 }

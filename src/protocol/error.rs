@@ -50,4 +50,8 @@ impl Error {
             field: Some(field.to_owned()),
         }
     }
+
+    pub fn shutting_down() -> Self {
+        Self::new(ErrorKind::Unavailable, "the server is shutting down")
+    }
 }

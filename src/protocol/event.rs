@@ -1,18 +1,8 @@
-//! What a worker tells the server.
+//! What a worker tells of its model, and of a generation.
 
 use serde::{Deserialize, Serialize};
 
-use super::{Error, Ledger, RequestId, Sampling, Token, Usage};
-
-#[derive(Debug, Serialize, Deserialize)]
-pub enum Report {
-    Ready(Box<ModelInfo>),
-    /// Why the worker is about to exit.
-    Fatal(String),
-    /// It is about to exit, and asks to be started again when other models have made room.
-    NeedsRoom,
-    Event(RequestId, Event),
-}
+use super::{Sampling, Token, Usage};
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct ModelInfo {
@@ -36,32 +26,20 @@ pub struct ModelInfo {
     pub boundary_tokens: [Option<String>; 3],
 }
 
-/// A generation is `Accepted`, then each choice has `Delta`s and one `Finished`.
-/// `Failed` may come at any point, and ends the whole request.
+/// Each choice of a generation has `Delta`s and then one `Finished`.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Event {
-    /// The request is valid, and these are its prompts.
-    Accepted(Vec<Vec<Token>>),
     /// The next of the prompt's tokens, if their logprobs were asked for.
     Scored {
         choice: usize,
         tokens: Vec<TokenLogprobs>,
     },
     Delta(Delta),
-    /// One for each text of `Command::Embed`, in order.
-    Embedding {
-        vector: Vec<f32>,
-        tokens: usize,
-    },
     Finished {
         choice: usize,
         reason: FinishReason,
         usage: Box<Usage>,
     },
-    Tokens(Vec<Token>),
-    Text(String),
-    Ledger(Box<Ledger>),
-    Failed(Error),
 }
 
 /// One generated token.

@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 /// The name of the device that stands for the CPU and its RAM.
 pub const HOST: &str = "CPU";
 
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct Ledger {
     pub kv_bytes_per_token: u64,
     /// The window or recurrent state that each sequence slot costs.
@@ -18,6 +18,8 @@ pub struct Ledger {
     pub allocated_slots: usize,
     /// Checkpoints and parked sequences, held in RAM outside the context.
     pub host_state_bytes: u64,
+    /// KV that waits in RAM to be written to the prompt cache.
+    pub write_queue_bytes: u64,
     pub waiting_sequences: usize,
     /// Since the model was loaded.
     pub prefilled_tokens: u64,

@@ -1,20 +1,27 @@
 //! The vocabulary that the layers share. It imports none of them.
 
 mod chat;
+mod command;
 mod error;
 mod event;
 mod ledger;
+mod prompt;
 mod request;
 mod settings;
 mod usage;
 
 pub use chat::{Chat, Message, Role, Thinking, ToolCall, ToolChoice};
+pub use command::{
+    Accepted, Call, Command, Detokenize, Embed, Embedding, Heartbeat, ReadLedger, Report, Tokenize,
+};
 pub use error::{Error, ErrorKind};
-pub use event::{Delta, Event, FinishReason, Logprob, ModelInfo, Piece, Report, TokenLogprobs};
+pub use event::{Delta, Event, FinishReason, Logprob, ModelInfo, Piece, TokenLogprobs};
 pub use ledger::{DeviceUsage, HOST, Ledger, SequenceState, SequenceUsage};
-pub use request::{Command, Constraint, Infill, PromptInput, Request, Rules, Sampling};
+pub use prompt::{Prompt, common_prefix};
+pub use request::{Constraint, Infill, PromptInput, Request, Rules, Sampling};
 pub use settings::{
-    CacheSettings, Compute, FlashAttention, KvType, RopeScaling, Settings, Speculate, Speculation,
+    CacheSettings, Compute, FlashAttention, KvType, Neighbours, RopeScaling, Settings, Speculate,
+    Speculation,
 };
 pub use usage::{Divergence, MissReason, Stats, Usage, millis, per_second};
 
@@ -22,10 +29,6 @@ pub type Token = i32;
 
 /// Pairs a command with the events that answer it.
 pub type RequestId = u64;
-
-pub fn common_prefix(a: &[Token], b: &[Token]) -> usize {
-    a.iter().zip(b).take_while(|(a, b)| a == b).count()
-}
 
 pub fn unix_time() -> u64 {
     std::time::UNIX_EPOCH.elapsed().map_or(0, |time| time.as_secs())

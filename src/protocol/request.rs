@@ -1,4 +1,4 @@
-//! What the server asks of a worker.
+//! A request for text, whatever dialect it came in.
 
 use std::time::Duration;
 
@@ -6,21 +6,6 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::{Chat, Error, Token};
-
-#[derive(Debug, Serialize, Deserialize)]
-pub enum Command {
-    Generate(Box<Request>),
-    /// Stops the request that has this command's id.
-    Cancel,
-    Embed {
-        texts: Vec<PromptInput>,
-        /// A text that is too long is cut, and not refused.
-        truncates: bool,
-    },
-    Tokenize(PromptInput),
-    Detokenize(Vec<Token>),
-    Ledger,
-}
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Request {

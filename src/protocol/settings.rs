@@ -26,11 +26,13 @@ pub struct Settings {
     pub kv_budget_bytes: Option<u64>,
     /// For all models together.
     pub ram_budget_bytes: Option<u64>,
-    /// What the other loaded models take of RAM, if there are any.
-    pub neighbours_bytes: Option<u64>,
+    /// `None` if no other model is loaded.
+    pub neighbours: Option<Neighbours>,
     /// Tokens of KV that are allocated at the start and kept.
     pub kv_reserve: usize,
     pub shrink_after: Duration,
+    /// How long a worker may be silent before it is killed.
+    pub hang_timeout: Duration,
     /// `None` keeps prompts in memory only.
     pub cache: Option<CacheSettings>,
     pub speculation: Speculation,
@@ -39,6 +41,13 @@ pub struct Settings {
     pub chat_template: Option<String>,
     /// The catalogue's defaults.
     pub sampling: Sampling,
+}
+
+/// What the other loaded models take, and would give back if they were unloaded.
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+pub struct Neighbours {
+    pub host_bytes: u64,
+    pub gpu_bytes: u64,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -69,6 +78,11 @@ pub enum Speculate {
 }
 
 impl Settings {
+    /// How long a worker may take to save and leave.
+    pub fn shutdown_deadline(&self) -> Duration {
+        self.hang_timeout.max(Duration::from_secs(30))
+    }
+
     pub fn with_speculation(mut self, mode: Speculate) -> Self {
         /// Each costs another copy of every sequence's recurrent state.
         const ROLLBACK: usize = 3;

@@ -4,114 +4,161 @@ use std::time::Instant;
 
 use anyhow::Result;
 
-use super::DraftRequest;
-use super::controller::{Odds, Offer};
-use super::draft_model::DraftModel;
-use crate::llama::{Batch, Head};
-use crate::protocol::{Token, millis};
+use super::controller::{Choice, Odds, Offer, choose};
+use super::costs::Curve;
+use super::drafter::{DraftRequest, Drafter, Policy, Round};
+use crate::llama::Head;
+use crate::protocol::{DeviceUsage, Token, millis};
 
 /// The share of the time that may go to finding out whether an idle drafter has become useful.
 const PROBING_SHARE: f64 = 0.01;
-/// A head that has not drafted for this many steps stops following the target.
+/// A predictor that has not drafted for this many steps stops following the target.
 const STEPS_BEFORE_SLEEP: usize = 8;
+/// A reply is assumed to go on for at most this many tokens, when a start-up is weighed.
+const HORIZON: usize = 256;
 
-pub struct Assistant {
-    /// `None` stands for the head, which lives in the target's context.
-    pub model: Option<DraftModel>,
+/// Weights that guess a sequence's next tokens.
+pub trait Predictor<C> {
+    /// Whether it has seen enough of the sequence to draft for it now.
+    fn is_ready(&self, request: &DraftRequest, target: &C) -> bool;
+    /// `length` tokens for each sequence, all of which it is ready for.
+    fn predict(
+        &mut self,
+        requests: &[&DraftRequest],
+        length: usize,
+        target: &mut C,
+    ) -> Result<Vec<Vec<Token>>>;
+
+    /// The milliseconds that drafting one token takes, and that reading one takes, if it can tell.
+    fn measure(&mut self) -> Result<(f64, f64)> {
+        Ok((0.0, 0.0))
+    }
+    /// How many tokens it must read to become ready.
+    fn backlog(&self, _request: &DraftRequest) -> usize {
+        0
+    }
+    /// Reads one slice of the backlog, and returns its length.
+    fn catch_up(&mut self, _request: &DraftRequest) -> Result<usize> {
+        Ok(0)
+    }
+    fn set_awake(&mut self, _is_awake: bool, _target: &mut C) {}
+    fn forget(&mut self, _slot: usize) {}
+    fn usage(&self) -> Vec<DeviceUsage> {
+        Vec::new()
+    }
+}
+
+pub struct Assistant<C> {
+    predictor: Box<dyn Predictor<C>>,
     /// For each place in a draft, given that those before it were accepted.
     odds: [Odds; Head::LONGEST_DRAFT],
     pass_ms: f64,
     reading_ms: f64,
     /// Time that probes have earned and not yet spent.
-    pub credit_ms: f64,
+    credit_ms: f64,
     idle_steps: usize,
 }
 
-impl Assistant {
-    pub fn new(mut model: Option<DraftModel>) -> Result<Self> {
-        let (pass_ms, reading_ms) = model.as_mut().map_or(Ok((0.0, 0.0)), DraftModel::measure)?;
-        let odds = [Odds::new(0.7); Head::LONGEST_DRAFT];
-        Ok(Self { model, odds, pass_ms, reading_ms, credit_ms: 0.0, idle_steps: 0 })
+impl<C> Assistant<C> {
+    pub fn new(mut predictor: impl Predictor<C> + 'static) -> Result<Self> {
+        let (pass_ms, reading_ms) = predictor.measure()?;
+        let (predictor, odds) = (Box::new(predictor), [Odds::new(0.7); Head::LONGEST_DRAFT]);
+        Ok(Self { predictor, odds, pass_ms, reading_ms, credit_ms: 0.0, idle_steps: 0 })
     }
 
-    /// What it offers the sequences that `counts`; with `hopeful`, as if it were never wrong.
-    pub fn offer(
-        &self,
-        asks: &[DraftRequest],
-        counts: impl Fn(&DraftRequest) -> bool,
-        hopeful: bool,
-    ) -> Offer {
+    /// What it offers the sequences that it is ready for; without a target, as if that were all of
+    /// them. With `hopeful`, as if it were never wrong.
+    fn offer(&self, requests: &[DraftRequest], target: Option<&C>, hopeful: bool) -> Offer {
         let so_far = |so_far: &mut f64, odds: &Odds| {
             *so_far *= if hopeful { 1.0 } else { odds.chance() };
             Some(*so_far)
         };
-        let chances = |ask| {
+        let chances = |request: &DraftRequest| {
+            let is_ready = target.is_none_or(|target| self.predictor.is_ready(request, target));
             self.odds
                 .iter()
                 .scan(1.0, so_far)
-                .take(if counts(ask) { ask.most } else { 0 })
+                .take(if is_ready { request.max_length } else { 0 })
                 .collect()
         };
-        Offer { chances: asks.iter().map(chances).collect(), pass_ms: self.pass_ms }
-    }
-
-    pub fn is_ready(&self, ask: &DraftRequest, head: Option<&Head>) -> bool {
-        match &self.model {
-            Some(model) => model.backlog(ask) == 0,
-            None => head.is_some_and(|head| head.has_followed(ask.slot, ask.tokens.len() - 1)),
-        }
-    }
-
-    /// What it would cost to become ready for all of them.
-    pub fn backlog_ms(&self, asks: &[DraftRequest]) -> f64 {
-        let tokens = |model: &DraftModel| asks.iter().map(|ask| model.backlog(ask)).sum();
-        self.model.as_ref().map_or(0, tokens) as f64 * self.reading_ms
-    }
-
-    pub fn probe_ms(&self, step_ms: f64) -> f64 {
-        self.pass_ms * STEPS_BEFORE_SLEEP as f64 + step_ms
+        Offer { chances: requests.iter().map(chances).collect(), pass_ms: self.pass_ms }
     }
 
     /// Does one step's worth of work towards being ready.
-    pub fn prepare(&mut self, asks: &[DraftRequest]) -> Result<()> {
+    fn prepare(&mut self, requests: &[DraftRequest]) -> Result<()> {
         self.idle_steps = 0;
-        if let Some(model) = &mut self.model
-            && let Some(ask) = asks.iter().find(|ask| model.backlog(ask) > 0)
-        {
+        if let Some(request) = requests.iter().find(|request| self.predictor.backlog(request) > 0) {
             let started = Instant::now();
-            if let read @ 16.. = model.catch_up(ask)? {
+            if let read @ 16.. = self.predictor.catch_up(request)? {
                 self.reading_ms = millis(started.elapsed()) / read as f64;
             }
         }
         Ok(())
     }
 
-    pub fn draft(
+    fn weigh(
         &mut self,
-        asks: &[DraftRequest],
-        lengths: &[usize],
-        head: Option<&mut Head>,
-    ) -> Result<Vec<Vec<Token>>> {
-        let drafting: Vec<_> = asks
-            .iter()
-            .zip(lengths)
-            .filter(|(_, length)| **length > 0)
-            .map(|(ask, _)| ask)
-            .collect();
-        let Some(&passes) = lengths.iter().max().filter(|&&passes| passes > 0) else {
-            return Ok(vec![Vec::new(); asks.len()]);
+        round: &Round,
+        curve: &Curve,
+        gain_to_beat: f64,
+        target: &C,
+    ) -> Result<Option<Choice>> {
+        let Round { requests, room, .. } = *round;
+        // Getting ready is worth it if the rest of the reply repays it, or else as a probe.
+        let potential = |hopeful| {
+            let choice = choose(&self.offer(requests, None, hopeful), curve, room);
+            choice.map_or(1.0, |choice| choice.gain) / gain_to_beat
         };
-        let started = Instant::now();
-        let drafts = match (&mut self.model, head) {
-            (Some(model), _) => model.draft(&drafting, passes)?,
-            (None, head) => {
-                let mut latest = Batch::default();
-                for DraftRequest { slot, tokens, .. } in &drafting {
-                    latest.add(*slot, tokens.len() - 1, &tokens[tokens.len() - 1..], 0);
-                }
-                head.map_or_else(Vec::new, |head| head.draft(&latest, passes))
+        let step_ms = curve.millis(requests.len());
+        let steps =
+            requests.iter().map(|request| request.remaining).max().unwrap_or(0).min(HORIZON);
+        let saving_ms = steps as f64 * step_ms * (1.0 - potential(false).recip());
+        let backlog: usize = requests.iter().map(|request| self.predictor.backlog(request)).sum();
+        let backlog_ms = backlog as f64 * self.reading_ms;
+        let probe_ms = self.pass_ms * STEPS_BEFORE_SLEEP as f64 + step_ms;
+        let pays = saving_ms > backlog_ms;
+        let probes = !pays && self.credit_ms > backlog_ms + probe_ms && potential(true) > 1.0;
+        if pays || probes {
+            self.prepare(requests)?;
+        }
+
+        let offer = self.offer(requests, Some(target), false);
+        let choice = choose(&offer, curve, room).filter(|choice| choice.gain > gain_to_beat);
+        let probe = offer.take(2.min(room / requests.len()));
+        if choice.is_none() && probes && probe.lengths.iter().any(|&length| length > 0) {
+            self.credit_ms = 0.0;
+            return Ok(Some(probe));
+        }
+        Ok(choice)
+    }
+}
+
+impl<C> Drafter<C> for Assistant<C> {
+    fn bid(&mut self, round: &Round, target: &C) -> Result<Option<Choice>> {
+        match round.policy {
+            Policy::Weighed { curve, gain_to_beat } => {
+                self.weigh(round, curve, gain_to_beat, target)
             }
+            Policy::Fixed(length) => {
+                self.prepare(round.requests)?;
+                Ok(Some(self.offer(round.requests, Some(target), false).take(length)))
+            }
+        }
+    }
+
+    fn draft(
+        &mut self,
+        requests: &[DraftRequest],
+        lengths: &[usize],
+        target: &mut C,
+    ) -> Result<Vec<Vec<Token>>> {
+        let Some(&passes) = lengths.iter().max().filter(|&&passes| passes > 0) else {
+            return Ok(Vec::new());
         };
+        let drafting = requests.iter().zip(lengths).filter(|(_, length)| **length > 0);
+        let drafting: Vec<_> = drafting.map(|(request, _)| request).collect();
+        let started = Instant::now();
+        let mut drafts = self.predictor.predict(&drafting, passes, target)?.into_iter();
         // An interruption must not condemn the drafter, so a slow pass counts for little.
         let pass_ms = millis(started.elapsed()) / passes as f64;
         self.pass_ms = if self.pass_ms == 0.0 {
@@ -121,7 +168,6 @@ impl Assistant {
         };
         self.idle_steps = 0;
 
-        let mut drafts = drafts.into_iter();
         let mut next =
             |length| drafts.next().unwrap_or_default().into_iter().take(length).collect();
         Ok(lengths
@@ -130,17 +176,23 @@ impl Assistant {
             .collect())
     }
 
-    pub fn learn(&mut self, drafted: usize, accepted: usize) {
+    fn release(&mut self, slot: usize, _: Option<&[Token]>) {
+        self.predictor.forget(slot);
+    }
+
+    fn learn(&mut self, drafted: usize, accepted: usize) {
         for (place, odds) in self.odds.iter_mut().enumerate().take(drafted.min(accepted + 1)) {
             odds.learn(place < accepted);
         }
     }
 
-    pub fn count_step(&mut self, step_ms: f64, head: Option<&mut Head>) {
+    fn count_step(&mut self, step_ms: f64, target: &mut C) {
         self.credit_ms += PROBING_SHARE * step_ms;
         self.idle_steps += 1;
-        if let Some(head) = head {
-            head.is_awake = self.idle_steps <= STEPS_BEFORE_SLEEP;
-        }
+        self.predictor.set_awake(self.idle_steps <= STEPS_BEFORE_SLEEP, target);
+    }
+
+    fn usage(&self) -> Vec<DeviceUsage> {
+        self.predictor.usage()
     }
 }

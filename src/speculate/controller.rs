@@ -28,6 +28,14 @@ pub struct Choice {
     pub gain: f64,
 }
 
+impl Offer {
+    /// Up to `length` tokens for each sequence, with no claim that it pays.
+    pub fn take(&self, length: usize) -> Choice {
+        let lengths = self.chances.iter().map(|chances| chances.len().min(length)).collect();
+        Choice { lengths, gain: 1.0 }
+    }
+}
+
 impl Odds {
     pub fn new(prior: f64) -> Self {
         const PRIOR_TRIALS: f64 = 4.0;

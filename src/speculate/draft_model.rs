@@ -7,10 +7,11 @@ use std::time::Instant;
 
 use anyhow::Result;
 
-use super::DraftRequest;
-use crate::engine::likeliest;
+use super::assistant::Predictor;
+use super::drafter::DraftRequest;
 use crate::llama::{Batch, Context};
-use crate::protocol::{Token, common_prefix, millis};
+use crate::protocol::{DeviceUsage, Token, common_prefix, millis};
+use crate::sampling::likeliest;
 
 /// Attention leans on the first tokens, whatever they say.
 const OPENING: usize = 4;
@@ -19,7 +20,7 @@ const RECENT: usize = 256;
 const SLICE: usize = 64;
 
 pub struct DraftModel {
-    pub context: Context,
+    context: Context,
     mirrors: Vec<Mirror>,
     /// Tokens that the target lacks are never drafted.
     target_vocabulary: usize,
@@ -49,86 +50,11 @@ impl DraftModel {
         }
     }
 
-    /// The milliseconds that drafting one token takes, and that reading one takes.
-    pub fn measure(&mut self) -> Result<(f64, f64)> {
-        let slice = 16.min(self.context.batch_limit());
-        let mut time = |count: usize| {
-            let started = Instant::now();
-            self.feed(&[(0, &vec![0; count])]).map(|_| millis(started.elapsed()) / count as f64)
-        };
-        let passes = [time(1)?, time(1)?, time(1)?];
-        let reading = time(slice)?;
-        self.forget(0);
-        Ok((passes.into_iter().fold(f64::INFINITY, f64::min), reading))
-    }
-
-    pub fn forget(&mut self, slot: usize) {
-        self.context.clear(slot);
-        self.mirrors[slot] = Mirror::default();
-    }
-
-    /// How many tokens it must read before it can draft for this sequence. The last few are free,
-    /// since they ride along with the first pass.
-    pub fn backlog(&self, ask: &DraftRequest) -> usize {
-        const RIDE_ALONG: usize = 16;
-        let mirror = &self.mirrors[ask.slot];
-        let unread = (ask.tokens.len() - mirror.skipped).saturating_sub(mirror.tokens.len());
-        if unread <= RIDE_ALONG.min(self.context.batch_limit() / self.mirrors.len()) {
-            0
-        } else {
-            unread.min(OPENING + RECENT)
-        }
-    }
-
-    /// Reads one slice of the backlog, and returns its length.
-    pub fn catch_up(&mut self, ask: &DraftRequest) -> Result<usize> {
-        if self.backlog(ask) == OPENING + RECENT {
-            self.forget(ask.slot);
-            self.mirrors[ask.slot].skipped = ask.tokens.len() - OPENING - RECENT;
-        }
-        let unread = self.unread(ask);
-        let slice = &unread[..(unread.len() - 1).min(SLICE).min(self.context.batch_limit())];
-        if slice.is_empty() || !self.make_room(slice.len()) {
-            return Ok(0);
-        }
-        self.feed(&[(ask.slot, slice)]).map(|_| slice.len())
-    }
-
-    /// Drafts `length` tokens for each sequence, none of which may have a backlog.
-    pub fn draft(&mut self, asks: &[&DraftRequest], length: usize) -> Result<Vec<Vec<Token>>> {
-        let mut drafts = vec![Vec::new(); asks.len()];
-        let mut inputs: Vec<_> = asks.iter().map(|ask| self.unread(ask)).collect();
-        let unread: usize = inputs.iter().map(Vec::len).sum();
-        // Rejected drafts may have hidden part of a backlog, which now shows.
-        if unread > self.context.batch_limit() || !self.make_room(unread + asks.len() * length) {
-            return Ok(drafts);
-        }
-        // Windows and recurrent state cannot be taken back, so they are put back instead.
-        let mut marks = Vec::new();
-        for pass in 0..length {
-            if pass == 1 && self.context.layout().needs_checkpoints() {
-                let mut mark = |slot: usize| {
-                    (slot, self.mirrors[slot].tokens.len(), self.context.save_checkpoint(slot))
-                };
-                marks = asks.iter().map(|ask| mark(ask.slot)).collect();
-            }
-            let parts: Vec<_> =
-                asks.iter().zip(&inputs).map(|(ask, input)| (ask.slot, &input[..])).collect();
-            inputs = self.feed(&parts)?.into_iter().map(|token| vec![token]).collect();
-            drafts.iter_mut().zip(&inputs).for_each(|(draft, next)| draft.extend(next));
-        }
-        for (slot, length, state) in marks {
-            self.truncate(slot, length);
-            self.context.load_checkpoint(slot, &state)?;
-        }
-        Ok(drafts)
-    }
-
     /// Drops the drafts that were rejected, and returns what is still to read: at least one token.
-    fn unread(&mut self, ask: &DraftRequest) -> Vec<Token> {
-        let mut view = self.mirrors[ask.slot].view(ask.tokens);
-        let agreed = common_prefix(&self.mirrors[ask.slot].tokens, &view[..view.len() - 1]);
-        self.truncate(ask.slot, agreed);
+    fn unread(&mut self, request: &DraftRequest) -> Vec<Token> {
+        let mut view = self.mirrors[request.slot].view(request.tokens);
+        let agreed = common_prefix(&self.mirrors[request.slot].tokens, &view[..view.len() - 1]);
+        self.truncate(request.slot, agreed);
         view.split_off(agreed)
     }
 
@@ -160,5 +86,95 @@ impl DraftModel {
         }
         self.context.decode(&mut batch)?;
         Ok(rows.into_iter().map(|row| likeliest(&self.context.logits(row)[..known])).collect())
+    }
+}
+
+impl Predictor<Context> for DraftModel {
+    fn is_ready(&self, request: &DraftRequest, _: &Context) -> bool {
+        self.backlog(request) == 0
+    }
+
+    fn measure(&mut self) -> Result<(f64, f64)> {
+        let slice = 16.min(self.context.batch_limit());
+        let mut time = |count: usize| {
+            let started = Instant::now();
+            self.feed(&[(0, &vec![0; count])]).map(|_| millis(started.elapsed()) / count as f64)
+        };
+        let passes = [time(1)?, time(1)?, time(1)?];
+        let reading = time(slice)?;
+        self.forget(0);
+        Ok((passes.into_iter().fold(f64::INFINITY, f64::min), reading))
+    }
+
+    fn forget(&mut self, slot: usize) {
+        self.context.clear(slot);
+        self.mirrors[slot] = Mirror::default();
+    }
+
+    /// The last few are free, since they ride along with the first pass.
+    fn backlog(&self, request: &DraftRequest) -> usize {
+        const RIDE_ALONG: usize = 16;
+        let mirror = &self.mirrors[request.slot];
+        let unread = (request.tokens.len() - mirror.skipped).saturating_sub(mirror.tokens.len());
+        if unread <= RIDE_ALONG.min(self.context.batch_limit() / self.mirrors.len()) {
+            0
+        } else {
+            unread.min(OPENING + RECENT)
+        }
+    }
+
+    fn catch_up(&mut self, request: &DraftRequest) -> Result<usize> {
+        if self.backlog(request) == OPENING + RECENT {
+            self.forget(request.slot);
+            self.mirrors[request.slot].skipped = request.tokens.len() - OPENING - RECENT;
+        }
+        let unread = self.unread(request);
+        let slice = &unread[..(unread.len() - 1).min(SLICE).min(self.context.batch_limit())];
+        if slice.is_empty() || !self.make_room(slice.len()) {
+            return Ok(0);
+        }
+        self.feed(&[(request.slot, slice)]).map(|_| slice.len())
+    }
+
+    fn predict(
+        &mut self,
+        requests: &[&DraftRequest],
+        length: usize,
+        _: &mut Context,
+    ) -> Result<Vec<Vec<Token>>> {
+        let mut drafts = vec![Vec::new(); requests.len()];
+        let mut inputs: Vec<_> = requests.iter().map(|request| self.unread(request)).collect();
+        let unread: usize = inputs.iter().map(Vec::len).sum();
+        // Rejected drafts may have hidden part of a backlog, which now shows.
+        if unread > self.context.batch_limit() || !self.make_room(unread + requests.len() * length)
+        {
+            return Ok(drafts);
+        }
+        // Windows and recurrent state cannot be taken back, so they are put back instead.
+        let mut marks = Vec::new();
+        for pass in 0..length {
+            if pass == 1 && self.context.layout().needs_checkpoints() {
+                let mut mark = |slot: usize| {
+                    (slot, self.mirrors[slot].tokens.len(), self.context.save_checkpoint(slot))
+                };
+                marks = requests.iter().map(|request| mark(request.slot)).collect();
+            }
+            let parts: Vec<_> = requests
+                .iter()
+                .zip(&inputs)
+                .map(|(request, input)| (request.slot, &input[..]))
+                .collect();
+            inputs = self.feed(&parts)?.into_iter().map(|token| vec![token]).collect();
+            drafts.iter_mut().zip(&inputs).for_each(|(draft, next)| draft.extend(next));
+        }
+        for (slot, length, state) in marks {
+            self.truncate(slot, length);
+            self.context.load_checkpoint(slot, &state)?;
+        }
+        Ok(drafts)
+    }
+
+    fn usage(&self) -> Vec<DeviceUsage> {
+        self.context.usage()
     }
 }

@@ -84,13 +84,13 @@ impl Lookup {
         }
     }
 
-    /// Up to `most` tokens, each with the chance that it and all before it are right.
-    pub fn propose(&self, most: usize) -> (Vec<Token>, Vec<f64>) {
+    /// Up to `max_length` tokens, each with the chance that it and all before it are right.
+    pub fn propose(&self, max_length: usize) -> (Vec<Token>, Vec<f64>) {
         let Some(guess) = self.best().filter(|_| self.indexed == self.text.len()) else {
             return Default::default();
         };
         // A copy that catches up with itself is a loop.
-        let source = self.text[guess.next..].iter().cycle().take(most);
+        let source = self.text[guess.next..].iter().cycle().take(max_length);
         let mut chance = 1.0;
         let with_chance = |(ahead, &token)| {
             let next = guess.next + ahead % (self.text.len() - guess.next);

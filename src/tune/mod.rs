@@ -12,8 +12,8 @@ pub use self::stored::Tuning;
 use self::trial::Rig;
 use crate::bench::{Spread, alternating};
 use crate::cache::Store;
-use crate::kv::{Budget, Models, Plan};
 use crate::llama::Reading;
+use crate::plan::{Budget, Models, Plan};
 use crate::protocol::{Compute, FlashAttention, KvType, Settings};
 use crate::report::{Cell, Table};
 

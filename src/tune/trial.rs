@@ -7,7 +7,7 @@ use anyhow::Result;
 
 use crate::bench::text;
 use crate::kv::{Slots, Snapshot};
-use crate::llama::{Model, Shape};
+use crate::llama::{Context, Model, Shape};
 use crate::protocol::{Compute, FlashAttention, Token};
 
 pub const LONGEST_PREFILL: usize = 2048;
@@ -39,15 +39,15 @@ impl Rig {
             Self { model, tokens, depth, prefill: LONGEST_PREFILL, clients, states: [None, None] };
         let (mut slots, started) = (rig.slots(compute)?, Instant::now());
         let mut rate = 0.0;
-        while slots[0].tokens.len() < depth && (rate == 0.0 || started.elapsed() < time / 8) {
-            let count = 256.min(depth - slots[0].tokens.len());
+        while slots[0].len() < depth && (rate == 0.0 || started.elapsed() < time / 8) {
+            let count = 256.min(depth - slots[0].len());
             rate = rig.extend(&mut slots, count)?;
         }
-        rig.depth = slots[0].tokens.len();
+        rig.depth = slots[0].len();
         rig.prefill = ((rate * time.as_secs_f64() / 80.0) as usize)
             .next_power_of_two()
             .clamp(32, LONGEST_PREFILL);
-        rig.states[layout(compute)] = Some(slots.snapshot(0, 0));
+        rig.states[layout(compute)] = Some(slots.snapshot(0));
         Ok(rig)
     }
 
@@ -58,45 +58,38 @@ impl Rig {
             Some(state) => slots.restore(0, &self.tokens, state)?,
             None => {
                 self.extend(&mut slots, self.depth)?;
-                self.states[layout(compute)] = Some(slots.snapshot(0, 0));
+                self.states[layout(compute)] = Some(slots.snapshot(0));
             }
         }
         self.decode(&mut slots, 1, 1)?;
         let alone = self.decode(&mut slots, 1, STEPS)?;
         for client in 1..self.clients {
-            let slot = slots.vacant().unwrap_or(client);
-            slots.fork(0, slot, slots[0].tokens.len());
+            slots.fork(0, client, slots[0].len());
         }
         let together = self.decode(&mut slots, self.clients, STEPS / 2)?;
         Ok([alone, self.extend(&mut slots, self.prefill)?, together])
     }
 
-    fn slots(&self, compute: &Compute) -> Result<Slots> {
+    fn slots(&self, compute: &Compute) -> Result<Slots<Context>> {
         let windows = self.clients * self.model.window().min(self.depth + 2 * STEPS);
         let cells = (self.depth + self.prefill + 2 * STEPS * self.clients + windows)
             .next_multiple_of(Shape::CELL_STEP);
-        Slots::new(
-            Arc::clone(&self.model),
-            compute.clone(),
-            cells,
-            Shape { cells, sequences: self.clients },
-        )
+        let context = Context::new(&self.model, compute, Shape { cells, sequences: self.clients })?;
+        Ok(Slots::new(context, self.clients))
     }
 
-    fn extend(&self, slots: &mut Slots, count: usize) -> Result<f64> {
+    fn extend(&self, slots: &mut Slots<Context>, count: usize) -> Result<f64> {
         let started = Instant::now();
-        for part in
-            self.tokens[slots[0].tokens.len()..][..count].chunks(slots.context().batch_limit())
-        {
+        for part in self.tokens[slots[0].len()..][..count].chunks(slots.context().batch_limit()) {
             slots.decode(&[(0, part, 0)])?;
         }
         Ok(count as f64 / started.elapsed().as_secs_f64())
     }
 
-    fn decode(&self, slots: &mut Slots, clients: usize, steps: usize) -> Result<f64> {
+    fn decode(&self, slots: &mut Slots<Context>, clients: usize, steps: usize) -> Result<f64> {
         let started = Instant::now();
         for _ in 0..steps {
-            let next = &self.tokens[slots[0].tokens.len()..][..1];
+            let next = &self.tokens[slots[0].len()..][..1];
             slots.decode(&(0..clients).map(|slot| (slot, next, 1)).collect::<Vec<_>>())?;
         }
         Ok((clients * steps) as f64 / started.elapsed().as_secs_f64())

@@ -13,7 +13,7 @@ fn eight_requests_at_once_each_match_their_solo_run() {
         let _company = endless(&server, 99);
         let together = at_once(&requests, |request| server.post(CHAT, request));
         for (together, alone) in together.iter().zip(&alone) {
-            assert_same_reply(together, alone);
+            server.assert_equivalent(together, alone);
             assert!(number(&figures(together)["physical_execution_width"]) > 1);
         }
     }

@@ -131,7 +131,7 @@ fn concurrent_requests_compute_a_common_prefix_once(machine: Machine) {
         let replies = at_once(0..4, |seed| server.post(CHAT, &request(seed)));
         let computed: u64 = replies.iter().map(|reply| prompt_tokens(reply) - cached(reply)).sum();
         assert!(computed <= prompt_tokens(&replies[0]) + 3 * 40, "{family:?} computed {computed}");
-        assert_same_reply(&replies[3], &cold(&server, &request(3)));
+        server.assert_equivalent(&replies[3], &cold(&server, &request(3)));
     }
 }
 

@@ -130,7 +130,7 @@ fn a_refused_allocation_costs_no_request_its_reply() {
             let [refusals] = card.count([Refusals], || {
                 let reply = server.post(CHAT, &request);
                 for choice in items(&reply["choices"]) {
-                    assert_same_reply(&json!({"choices": [choice]}), &expected);
+                    server.assert_equivalent(&json!({"choices": [choice]}), &expected);
                 }
             });
             card.refuse(0, 0);
@@ -164,7 +164,7 @@ fn kv_moves_to_ram_while_a_neighbour_has_the_card_and_then_moves_back() {
 
         card.set(NeighbourBytes, number(&server.ledger()["devices"][1]["free_bytes"]));
         let reply = server.post(CHAT, &request);
-        assert_same_reply(&reply, &expected);
+        server.assert_equivalent(&reply, &expected);
         assert_eq!(figures(&reply)["prefill_tokens"], prompt_tokens(&reply));
         assert!(kv_bytes(&server, "SIM0") == 0 && kv_bytes(&server, "CPU") > 0, "{family:?}");
         server.wait_for_log("has moved to RAM");
@@ -174,7 +174,7 @@ fn kv_moves_to_ram_while_a_neighbour_has_the_card_and_then_moves_back() {
         let after = server.post(CHAT, &next);
         assert!(kv_bytes(&server, "SIM0") > 0 && kv_bytes(&server, "CPU") == 0, "{family:?}");
         assert_eq!(cached(&after), prompt_tokens(&reply) + 399);
-        assert_same_reply(&after, &cold(&server, &next));
+        server.assert_equivalent(&after, &cold(&server, &next));
     }
 }
 
@@ -186,7 +186,7 @@ fn a_card_that_returns_nan_gives_an_error_and_no_tokens() {
     home.card(0).set(ReturnsNan, 1);
     assert_has(server.refusal(CHAT, &request, 500)["message"].as_str().unwrap(), "not numbers");
     home.card(0).set(ReturnsNan, 0);
-    assert_same_reply(&cold(&server, &request), &expected);
+    server.assert_equivalent(&cold(&server, &request), &expected);
 }
 
 #[test]

@@ -61,3 +61,21 @@ fn an_embedding_model_neither_truncates_nor_chats() {
         "cannot generate",
     );
 }
+
+/// Its file does not say that it is not causal: llama.cpp knows that of the architecture.
+#[test]
+fn the_first_token_of_a_long_text_sees_the_last() {
+    let by_first_token = vec![("gemma-embedding.pooling_type", 2)];
+    let home = Home::with(&Tiny {
+        architecture: "gemma-embedding",
+        extra: by_first_token,
+        ..Tiny::of(Family::Window)
+    });
+    let server = home.serve_capped("tiny.gguf --ubatch-size 64 --ctx-size 2048");
+    let embed = |ending: &str| {
+        let text = letters(0, 600) + &ending.repeat(600);
+        vector(&server.post(EMBEDDINGS, &json!({"input": text}))["data"][0]["embedding"])
+    };
+    let (one, other) = (embed("a"), embed("b"));
+    assert!(dot(&one, &other) < 0.999 && dot(&one, &embed("a")) > 0.9999);
+}

@@ -44,8 +44,12 @@ fn damage(mut bytes: Vec<u8>, within: usize, random: &mut ChaCha8Rng) -> Vec<u8>
 fn assert_no_crash(home: &Home, arguments: &str) {
     let output = home.command(arguments).output().unwrap();
     let log = String::from_utf8_lossy(&output.stderr);
+    // A worker's crash also ends the command with status 1. llama.cpp's own abort on a damaged
+    // model is a refusal with a reason, which is what the worker process is for.
+    let crashes = ["panicked", "process died", "it ended with", "it was killed"];
     assert!(
-        matches!(output.status.code(), Some(0 | 1)) && !log.contains("panicked"),
+        matches!(output.status.code(), Some(0 | 1))
+            && !crashes.iter().any(|sign| log.contains(sign)),
         "{arguments}: {}: {log}",
         output.status
     );
@@ -107,6 +111,10 @@ fn requests_of_every_dialect() {
         answered += u32::from(status == 200);
     }
     assert!(answered > 0);
+    // A worker may die after it has answered, and be back before the next request.
+    for log in servers.map(Server::stop) {
+        assert!(!log.contains("died"), "{log}");
+    }
 }
 
 #[test]

@@ -61,7 +61,7 @@ fn a_reply_that_crosses_growths_matches_one_from_a_fixed_context(machine: Machin
         let fixed = cold(&home.serve("--kv-reserve 2048"), &request);
         let server = home.serve("--kv-reserve 256");
         let grown = server.post(CHAT, &request);
-        assert_same_reply(&grown, &fixed);
+        server.assert_equivalent(&grown, &fixed);
         assert_eq!(figures(&grown)["prefill_tokens"], prompt_tokens(&grown));
         let ledger = server.ledger();
         let (used, allocated) =
@@ -96,13 +96,15 @@ fn four_requests_finish_whole_under_a_budget_that_holds_fewer(machine: Machine) 
         assert_eq!(server.ledger()["kv_budget_tokens"], 2048);
         let request = |seed| chat(&[&letters(seed, 771), ""], 400);
         let replies = at_once(0..4, |seed| server.post(CHAT, &request(seed)));
+        let parkings = replies.iter().map(|reply| number(&figures(reply)["times_parked"]));
+        assert!(parkings.sum::<u64>() > 0, "{family:?}: nothing was parked");
         for (reply, seed) in replies.iter().zip(0..) {
             assert_eq!(
                 [prompt_tokens(reply), number(&reply["usage"]["completion_tokens"])],
                 [800, 400]
             );
             assert!(number(&figures(reply)["prefill_tokens"]) <= 800, "parking recomputed tokens");
-            assert_same_reply(reply, &cold(&server, &request(seed)));
+            server.assert_equivalent(reply, &cold(&server, &request(seed)));
         }
     }
 }
@@ -113,13 +115,17 @@ fn a_parked_sequence_resumes_without_recomputing(machine: Machine) {
     {
         let home = machine.of(family);
         let server = serve_with_budget(&home, 1024, &format!("--parallel 2 --cache-size {cache}"));
-        // One request, so that both replies start in the same step.
+        // One request, so that both replies start together.
         let request = with(chat(&["", "hello"], 800), json!({"n": 2}));
         let reply = server.post(CHAT, &request);
-        assert_has(&server.log(), "is parked");
-        let second = json!({"choices": [reply["choices"][1]]});
-        assert_same_reply(&second, &reply);
-        assert!(server.stop().matches("computed 34 at").count() >= 1);
+        // Whichever gave way, the prompt was computed once and nothing after it twice.
+        let metrics = server.text("/metrics");
+        let parkings = metrics
+            .lines()
+            .find_map(|line| line.strip_prefix(r#"longwick_parkings_total{model="tiny"} "#));
+        assert_eq!(parkings, Some("1"), "{family:?}");
+        assert_eq!(server.ledger()["prefilled_tokens"], prompt_tokens(&reply) + 1, "{family:?}");
+        server.assert_equivalent(&json!({"choices": [reply["choices"][1]]}), &reply);
     }
 }
 
@@ -165,7 +171,7 @@ fn a_long_rope_model_rotates_its_keys_one_way_whatever_has_been_allocated() {
     let server = home.serve("");
     let before = server.post(CHAT, &request);
     server.post(CHAT, &chat(&["", &letters(1, 1500)], 1));
-    assert_same_reply(&cold(&server, &request), &before);
+    server.assert_equivalent(&cold(&server, &request), &before);
     server.stop();
 
     let short = home.serve("--ctx-size 1024");
@@ -179,6 +185,6 @@ fn replies_that_share_a_prompt_each_get_room_for_a_wide_window(machine: Machine)
     let home = machine.with(&Tiny { window: 1024, ..Tiny::of(Family::Window) });
     let server = home.serve("--cache-size 0");
     let reply = server.post(CHAT, &with(chat(&["", &letters(0, 400)], 4), json!({"n": 3})));
-    assert_same_reply(&json!({"choices": [reply["choices"][2]]}), &reply);
+    server.assert_equivalent(&json!({"choices": [reply["choices"][2]]}), &reply);
     assert_eq!(server.ledger()["prefilled_tokens"], prompt_tokens(&reply) + 2);
 }

@@ -70,7 +70,7 @@ fn a_model_that_spills_off_its_cards_fills_them_as_planned_and_answers_as_on_the
             for is_restart in [false, true] {
                 let server = home.serve(flags);
                 let reply = server.post(CHAT, &request);
-                assert_same_reply(&reply, &expected);
+                server.assert_equivalent(&reply, &expected);
                 assert_eq!(cached(&reply) > 300, is_restart);
                 home.assert_cards_hold(&plan, &server.ledger(), 64);
                 server.stop();
@@ -136,7 +136,7 @@ fn a_model_split_over_two_nodes_serves_grows_and_restores() {
         let flags = format!("--rpc {},{} --kv-reserve 256 --ctx-size 4096", first.1, second.1);
 
         let server = home.serve(&flags);
-        assert_same_reply(&server.post(CHAT, &request), &expected);
+        server.assert_equivalent(&server.post(CHAT, &request), &expected);
         let ledger = server.ledger();
         let has_kv = |device: &&Value| device["name"] != "CPU" && number(&device["kv_bytes"]) > 0;
         assert_eq!(items(&ledger["devices"]).iter().filter(has_kv).count(), 2);
@@ -145,7 +145,7 @@ fn a_model_split_over_two_nodes_serves_grows_and_restores() {
 
         let server = home.serve(&flags);
         let restored = server.post(CHAT, &request);
-        assert_same_reply(&restored, &expected);
+        server.assert_equivalent(&restored, &expected);
         assert!(cached(&restored) > 220);
 
         let lost = second.1.clone();
@@ -173,6 +173,6 @@ fn rows_that_lie_interleaved_on_a_node_are_saved_and_restored_exactly() {
         let (server, next) = (home.serve(&flags), chat(&["", "hello", content(&first), "more"], 4));
         let restored = server.post(CHAT, &next);
         assert!(cached(&restored) > 300);
-        assert_same_reply(&restored, &cold(&server, &next));
+        server.assert_equivalent(&restored, &cold(&server, &next));
     }
 }

@@ -64,3 +64,18 @@ fn bare_serve_loads_an_installed_model_on_demand_and_unloads_it_when_idle() {
     wait_until("it is unloaded", || server.worker_pids().is_empty());
     assert_eq!(figures(&server.post(CHAT, &request("any")))["cache_disk_hit"], true);
 }
+
+#[test]
+fn a_model_that_can_never_fit_is_refused_before_any_other_is_unloaded() {
+    let home = three_models();
+    let server = home.serve_capped("a.gguf b.gguf --ctx-size 512 --ram-budget 500MB");
+    server.post("/api/generate", &json!({"model": "b", "keep_alive": 0}));
+    Tiny { is_hollow: true, width: 4096, feed_forward: 8192, heads: 32, ..Tiny::of(Family::Plain) }
+        .write(&home.path("b.gguf"));
+    let workers = server.worker_pids();
+    assert_has(
+        server.refusal(CHAT, &request("b"), 503)["message"].as_str().unwrap(),
+        "does not fit",
+    );
+    assert_eq!((loaded(&server), server.worker_pids()), ("a".into(), workers));
+}

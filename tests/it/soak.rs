@@ -1,6 +1,7 @@
 //! Mixed requests from several clients, with disconnects, bad input and worker kills.
 //! `LONGWICK_SOAK_REQUESTS=10000` makes it the long soak of docs/packaging.md.
 
+use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use crate::support::*;
@@ -22,11 +23,13 @@ fn nothing_is_wrong_or_stuck_and_memory_stays_level() {
     let server = home.serve("--cache-size 2MB --parallel 4");
     let expected: Vec<_> = (0..CHATS).map(|number| cold(&server, &request(number))).collect();
     let [next, answered, lost, resumed] = [0; 4].map(AtomicU64::new);
+    // They are checked when no more workers are killed, since that may take another request.
+    let (unchecked, kills_made) = (Mutex::new(Vec::new()), AtomicU64::new(0));
     let answer = |number: u64| match server.try_post(CHAT, &request(number)) {
         (200, reply) => {
-            assert_same_reply(&reply, &expected[number as usize]);
             answered.fetch_add(1, Relaxed);
             resumed.fetch_add(u64::from(figures(&reply)["cache_disk_hit"] == true), Relaxed);
+            unchecked.lock().unwrap().push((reply, number));
         }
         (_, failure) => {
             assert_eq!(failure["error"]["code"], "worker_died");
@@ -34,6 +37,13 @@ fn nothing_is_wrong_or_stuck_and_memory_stays_level() {
         }
     };
     let serve_up_to = |end: u64, kills: bool| {
+        let expect = |status: u16, path: &str, body: &Value| {
+            let (actual, answer) = server.try_post(path, body);
+            assert!(
+                actual == status || answer.to_string().contains("it was killed"),
+                "{path}: {answer}"
+            );
+        };
         at_once(0..CLIENTS, |_| {
             while let Ok(turn) =
                 next.fetch_update(Relaxed, Relaxed, |turn| (turn < end).then_some(turn + 1))
@@ -43,7 +53,7 @@ fn nothing_is_wrong_or_stuck_and_memory_stays_level() {
                     (dice / 16 % CHATS, json!({"stream": true, "max_tokens": 9999}));
                 match dice % 16 {
                     _ if kills && turn % (KILL_EVERY * (1 + total / 2000)) == KILL_EVERY - 1 => {
-                        server.kill_workers()
+                        kills_made.fetch_add(server.kill_workers() as u64, Relaxed);
                     }
                     0 => drop(server.send(CHAT, &with(request(number), endless).to_string())),
                     1 => assert_eq!(
@@ -52,21 +62,16 @@ fn nothing_is_wrong_or_stuck_and_memory_stays_level() {
                             .status(),
                         400
                     ),
-                    2 => {
-                        assert!([400, 500].contains(
-                            &server.try_post(COMPLETIONS, &json!({"prompt": [1 << 30]})).0
-                        ))
-                    }
-                    3 => assert!(
-                        [200, 500].contains(&server.try_post("/v1/messages", &request(number)).0)
-                    ),
-                    4 => assert!(
-                        [200, 500]
-                            .contains(&server.try_post("/api/embed", &json!({"input": "a"})).0)
-                    ),
+                    2 => expect(400, COMPLETIONS, &json!({"prompt": [1 << 30]})),
+                    3 => expect(200, "/v1/messages", &request(number)),
+                    4 => expect(200, "/api/embed", &json!({"input": "a"})),
                     _ => answer(number),
                 }
             }
+        });
+        let replies = std::mem::take(&mut *unchecked.lock().unwrap());
+        replies.iter().for_each(|(reply, number)| {
+            server.assert_equivalent(reply, &expected[*number as usize])
         });
         server.private_kib()
     };
@@ -82,12 +87,18 @@ fn nothing_is_wrong_or_stuck_and_memory_stays_level() {
     assert!(answered.into_inner() > total / 2 && resumed.into_inner() > 0);
     assert!(memory[2] <= memory[1] + (8 << 10), "{memory:?}");
 
-    // A lookup waits for the writer, so after the second request the first is on disk.
+    // No worker died but of a kill.
+    let log = server.log();
+    let deaths: Vec<_> = log.lines().filter(|line| line.contains("process died")).collect();
+    assert!(deaths.len() as u64 <= kills_made.into_inner(), "{deaths:?}");
+    assert!(
+        !deaths.is_empty() && deaths.iter().all(|line| line.contains("(it was killed")),
+        "{deaths:?}"
+    );
+
     let fresh = request(CHATS);
-    for _ in 0..2 {
-        server.post(CHAT, &fresh);
-        server.post(CHAT, &request(0));
-    }
+    server.post(CHAT, &fresh);
+    server.wait_until_saved();
     let restarts = server.log().matches("being restarted").count();
     server.kill_workers();
     wait_until("the death is noticed", || {

@@ -70,7 +70,9 @@ fn greedy_replies_and_their_logprobs_are_the_targets_own_across_growth_and_resto
             let mut replies = vec![server.post(CHAT, &request(0))];
             replies.extend(at_once(1..3, |seed| server.post(CHAT, &request(seed))));
             for (reply, expected) in replies.iter().zip(&expected) {
-                assert_same_reply(&after_penalty(reply), &after_penalty(expected));
+                if part_at_a_tie(&after_penalty(reply), &after_penalty(expected)) {
+                    server.assert_scores_the_same_afresh(reply);
+                }
                 assert!(drafts(reply)[0] > 100, "{family:?} {drafter}: {:?}", drafts(reply));
                 assert_eq!(cached(reply) > 150, is_restart);
             }

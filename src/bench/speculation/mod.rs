@@ -13,7 +13,7 @@ use tracing::info;
 
 pub use self::cases::Case;
 use super::{Spread, alternating, name, speedup_cells};
-use crate::kv::Assistant;
+use crate::plan::Assistant;
 use crate::pool::Worker;
 use crate::protocol::{Constraint, Request, Sampling, Settings, Speculate, Usage};
 use crate::report::{Cell, Table};

@@ -8,7 +8,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Instant;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context as _, Result, ensure};
 use indicatif::ProgressBar;
 use tracing::info;
 
@@ -17,9 +17,11 @@ pub use self::frontiers::Frontiers;
 pub use self::report::Sweep;
 use super::text;
 use crate::chat::Encoded;
-use crate::engine::{Engine, Job};
-use crate::kv::{Budget, Plan};
-use crate::protocol::{Event, Request, Sampling, Settings, Token, millis, per_second};
+use crate::engine::{Origin, Pace};
+use crate::kv::Patience;
+use crate::plan::{Budget, Plan};
+use crate::protocol::{Event, PromptInput, Request, Sampling, Settings, Token, millis, per_second};
+use crate::worker::{self, Intake, Ledgers, LlamaEngine};
 use crate::{files, progress};
 
 const WARM_UP_TOKENS: usize = 64;
@@ -55,18 +57,20 @@ pub fn run(mut settings: Settings, options: &Options) -> Result<Sweep> {
         logs_requests: false,
         ..settings
     };
-    let mut engine = Engine::load(&settings)?;
-    ensure!(engine.info.generates, "this model makes embeddings, so there is no decoding to sweep");
+    let loaded = worker::load(&settings, &Ledgers::default(), || true)?;
+    let decoder =
+        loaded.decoder.context("this model makes embeddings, so there is no decoding to sweep")?;
+    let (mut engine, intake) = (decoder.engine, loaded.intake);
 
-    let tokens =
-        engine.model().vocab().encode(&own_text.unwrap_or_else(|| text::prose(last, 0)), true);
+    let text = own_text.unwrap_or_else(|| text::prose(last, 0));
+    let tokens = intake.tokenize(&PromptInput::Text { text, add_special: true })?;
     ensure!(
         tokens.len() >= last,
         "the prompt file has {} tokens, but the last frontier needs {last}",
         tokens.len()
     );
     let warm_up = &tokens[..WARM_UP_TOKENS.min(last)];
-    visit(&mut engine, warm_up, options.gen_tokens.min(4), &ProgressBar::hidden())?;
+    visit(&mut engine, &intake, warm_up, options.gen_tokens.min(4), &ProgressBar::hidden())?;
 
     let bar =
         progress::count("sweep", options.repeat * (last + frontiers.len() * options.gen_tokens));
@@ -74,7 +78,8 @@ pub fn run(mut settings: Settings, options: &Options) -> Result<Sweep> {
     for _ in 0..options.repeat {
         engine.rewind(0);
         for (&frontier, samples) in frontiers.iter().zip(&mut samples) {
-            let sample = visit(&mut engine, &tokens[..frontier], options.gen_tokens, &bar)?;
+            let sample =
+                visit(&mut engine, &intake, &tokens[..frontier], options.gen_tokens, &bar)?;
             let (prefill, decode) = (sample.prefill_rate(), sample.decode_rate(0));
             bar.suspend(|| {
                 info!("{frontier} of {last} tokens: prefill {prefill:.0}/s, decode {decode:.1}/s")
@@ -100,7 +105,8 @@ fn choose_frontiers(settings: &Settings, options: &Options) -> Result<Vec<usize>
 
 /// Prefills what is new of `prompt`, decodes, and goes back to the end of the prompt.
 fn visit(
-    engine: &mut Engine,
+    engine: &mut LlamaEngine,
+    intake: &Intake,
     prompt: &[Token],
     gen_tokens: usize,
     bar: &ProgressBar,
@@ -114,26 +120,26 @@ fn visit(
     };
     let mut encoded = Encoded { tokens: prompt.to_vec(), ..Encoded::default() };
     encoded.landmarks.history_end = Some(prompt.len());
-    engine.submit(Job {
-        breakers: Arc::default(),
-        id: 0,
-        choice: 0,
-        prompt: Arc::new(encoded),
-        request: Arc::new(request),
-        received: Instant::now(),
-    });
+    let origin =
+        Origin { id: 0, request, cancellation: Default::default(), received: Instant::now() };
+    intake
+        .choices(&Arc::new(origin), vec![encoded])
+        .into_iter()
+        .for_each(|sequence| engine.submit(sequence));
 
     let (mut steps, mut is_decoding) = (Vec::new(), false);
     loop {
-        let (started, computed) =
-            (Instant::now(), engine.prefilled_tokens + engine.generated_tokens);
-        let events = engine.step();
-        let tokens = engine.prefilled_tokens + engine.generated_tokens - computed;
-        steps.extend(is_decoding.then(|| (tokens as usize, millis(started.elapsed()))));
+        let (started, computed) = (Instant::now(), engine.tokens_done());
+        if engine.step()? == Pace::Retry {
+            std::thread::sleep(Patience::PAUSE);
+        }
+        let tokens = engine.tokens_done() - computed;
+        steps.extend(
+            (is_decoding && tokens > 0).then(|| (tokens as usize, millis(started.elapsed()))),
+        );
         bar.inc(tokens);
-        for (_, event) in events {
-            match event {
-                Event::Failed(error) => return Err(error.into()),
+        for (_, event) in engine.take_events() {
+            match event? {
                 Event::Finished { usage, .. } => {
                     let (prefill_tokens, prefill_ms) =
                         (usage.stats.prefill_tokens, usage.stats.prefill_ms);

@@ -1,7 +1,8 @@
 //! One of the ways in which a reply may go on, and how far it has come in it.
 
+use crate::chat::gbnf::Grammar;
 use crate::chat::syntax::Syntax;
-use crate::llama::{Grammar, Vocab};
+use crate::llama::Vocab;
 use crate::protocol::{Error, Token};
 
 #[derive(Clone)]
@@ -18,8 +19,8 @@ pub enum Body {
     Thinking,
     FreeAnswer,
     Calls(Grammar),
-    Gbnf(Grammar),
-    /// With the request's field that gave it.
+    // These two come with the request's field that gave them.
+    Gbnf(Grammar, String),
     Syntax(Box<Syntax>, String),
 }
 
@@ -30,7 +31,7 @@ impl Branch {
 
     /// Whether its body is the reply's content as it stands, with no markup to be read in it.
     pub fn is_verbatim(&self) -> bool {
-        matches!(self.body, Body::Gbnf(_) | Body::Syntax(..))
+        matches!(self.body, Body::Gbnf(..) | Body::Syntax(..))
     }
 
     pub fn is_free(&self) -> bool {
@@ -46,7 +47,7 @@ impl Branch {
         match &mut self.body {
             Body::Thinking | Body::FreeAnswer => true,
             Body::Calls(_) if self.said == 0 && begins_nothing(token, vocab) => false,
-            Body::Calls(grammar) | Body::Gbnf(grammar) => grammar.allows(token),
+            Body::Calls(grammar) | Body::Gbnf(grammar, _) => grammar.allows(token),
             Body::Syntax(syntax, _) if vocab.is_end(token) => syntax.may_end(),
             Body::Syntax(syntax, _) => syntax.allows(token),
         }
@@ -69,9 +70,9 @@ impl Branch {
                 firsts.filter(|&token| self.allows(token, vocab)).for_each(unmask)
             }
             Body::Thinking | Body::FreeAnswer => tokens.for_each(unmask),
-            Body::Gbnf(grammar) => allowed_by(grammar, logits).for_each(unmask),
+            Body::Gbnf(grammar, field) => allowed_by(grammar, logits, field)?.for_each(unmask),
             Body::Calls(grammar) => {
-                for token in allowed_by(grammar, logits) {
+                for token in allowed_by(grammar, logits, "tools")? {
                     if !(must_begin && begins_nothing(token, vocab)) {
                         unmask(token);
                     }
@@ -93,7 +94,7 @@ impl Branch {
         self.said += spelling.len();
         match &mut self.body {
             Body::Thinking | Body::FreeAnswer => {}
-            Body::Calls(grammar) | Body::Gbnf(grammar) => _ = grammar.accept(token),
+            Body::Calls(grammar) | Body::Gbnf(grammar, _) => _ = grammar.accept(token),
             Body::Syntax(syntax, field) => {
                 syntax.accept(token, spelling).map_err(|reason| too_costly(field, &reason))?
             }
@@ -114,10 +115,15 @@ fn begins_nothing(token: Token, vocab: &Vocab) -> bool {
     vocab.is_end(token) || vocab.spelling(token).trim_ascii().is_empty()
 }
 
-fn allowed_by(grammar: &Grammar, logits: &[f32]) -> impl Iterator<Item = Token> {
-    (0..).zip(grammar.mask(logits)).filter_map(|(token, logit)| logit.is_finite().then_some(token))
+fn allowed_by(
+    grammar: &mut Grammar,
+    logits: &[f32],
+    field: &str,
+) -> Result<impl Iterator<Item = Token> + use<>, Error> {
+    let masked = grammar.mask(logits).map_err(|reason| too_costly(field, &reason))?;
+    Ok((0..).zip(masked).filter_map(|(token, logit)| logit.is_finite().then_some(token)))
 }
 
-fn too_costly(field: &str, reason: &anyhow::Error) -> Error {
+pub fn too_costly(field: &str, reason: &impl std::fmt::Display) -> Error {
     Error::invalid(field, format!("the reply could not be held to it: {reason}"))
 }

@@ -2,7 +2,8 @@
 
 use super::Said;
 use super::branch::{Body, Branch};
-use crate::llama::{Grammar, Vocab};
+use crate::chat::gbnf::Grammar;
+use crate::llama::Vocab;
 use crate::protocol::{Error, Token};
 
 /// Models put line breaks between the parts of a reply.
@@ -25,9 +26,9 @@ impl Fork {
         self.branches.first().filter(|only| self.branches.len() == 1 && only.lead.is_empty())
     }
 
-    pub fn call_grammar(&self) -> Option<&Grammar> {
-        match self.taken()? {
-            Branch { body: Body::Calls(grammar), said: 1.., .. } => Some(grammar),
+    pub fn call_grammar(&mut self) -> Option<&mut Grammar> {
+        match &mut self.branches[..] {
+            [Branch { body: Body::Calls(grammar), said: 1.., .. }] => Some(grammar),
             _ => None,
         }
     }

@@ -8,10 +8,12 @@ use std::collections::VecDeque;
 
 use memchr::memmem;
 
+use self::branch::too_costly;
 pub use self::branch::{Body, Branch};
 use self::fork::Fork;
 use super::format::{Format, ThinkingFormat};
-use crate::llama::{Grammar, Vocab};
+use super::gbnf::Grammar;
+use crate::llama::Vocab;
 use crate::protocol::{Error, Token};
 
 /// Stands before the reply in `tail`, so that a marker can be forbidden only there.
@@ -100,7 +102,10 @@ impl Guide {
         }
         let masked = match &mut self.fork {
             Some(fork) => fork.mask(logits, vocab)?,
-            None => self.call_grammar().map_or_else(Vec::new, |grammar| grammar.mask(logits)),
+            None => {
+                let masked = self.call_grammar().map(|grammar| grammar.mask(logits)).transpose();
+                masked.map_err(|reason| too_costly("tools", &reason))?.unwrap_or_default()
+            }
         };
         // With `ignore_eos`, nothing may be left after a grammar's end.
         Ok(draw(&masked).or(self.end))
@@ -175,8 +180,9 @@ impl Guide {
             .is_some_and(|may_end| std::mem::replace(&mut self.has_begun_call, !may_end) && may_end)
     }
 
-    fn may_end_calls(&self) -> Option<bool> {
-        Some(self.call_grammar()?.allows(self.end?))
+    fn may_end_calls(&mut self) -> Option<bool> {
+        let end = self.end?;
+        Some(self.call_grammar()?.allows(end))
     }
 
     fn close_spent_thinking(&mut self, may_interrupt: bool) -> Option<Token> {
@@ -211,10 +217,11 @@ impl Guide {
         }
     }
 
-    fn call_grammar(&self) -> Option<&Grammar> {
-        match &self.fork {
+    fn call_grammar(&mut self) -> Option<&mut Grammar> {
+        let is_thinking = self.is_thinking();
+        match &mut self.fork {
             Some(fork) => fork.call_grammar(),
-            None => self.lazy_calls.as_ref().filter(|_| !self.is_thinking()),
+            None => self.lazy_calls.as_mut().filter(|_| !is_thinking),
         }
     }
 

@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 
 use super::arguments::rule_name;
 use super::{listed, properties};
-use crate::llama::Grammar;
+use crate::llama::schema_to_gbnf;
 
 /// `nodes` are those of the parser, which says what ends such a string.
 pub fn hold(grammar: &mut String, tools: &[Value], nodes: &[Value]) {
@@ -43,7 +43,7 @@ fn rules_for(name: &str, schema: &Value) -> Option<String> {
     let pattern =
         schema.get("pattern").filter(|_| schema["type"] == "string" || schema["type"].is_null())?;
     // As a property, so that its rules are named after it.
-    let rules = Grammar::rules_for(&json!({"properties": {name: {"pattern": pattern}}})).ok()?;
+    let rules = schema_to_gbnf(&json!({"properties": {name: {"pattern": pattern}}})).ok()?;
     let quoted =
         rules.lines().find_map(|line| line.strip_prefix(&format!(r#"{name} ::= "\"" "#)))?;
     let parts = rules

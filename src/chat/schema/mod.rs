@@ -7,8 +7,8 @@ mod held;
 mod inline;
 mod shown;
 
-use std::cell::RefCell;
 use std::collections::HashMap;
+use std::sync::Mutex;
 
 use serde_json::{Map, Value};
 
@@ -29,25 +29,29 @@ pub struct FittedTool {
 }
 
 #[derive(Default)]
-pub struct Fitter(RefCell<HashMap<Key, FittedTool>>);
+pub struct Fitter(Mutex<HashMap<Key, FittedTool>>);
 
 impl Fitter {
     pub fn fit(&self, tool: &Value, template: &Template, support: &ToolSupport) -> FittedTool {
-        let mut known = self.0.borrow_mut();
+        let known = || self.0.lock().expect("nothing panics while holding the tools");
+        let key = Key::of(&[tool.to_string().as_bytes()]);
+        if let Some(fitted) = known().get(&key) {
+            return fitted.clone();
+        }
+        let inlined = inline::inlined(&tool["function"]["parameters"]);
+        let fitted = FittedTool {
+            shown: match support.lists_tools {
+                true => shown::shown(tool, &inlined, template),
+                false => tool.clone(),
+            },
+            held: held::held(tool, inlined, support.names_arguments),
+        };
+        let mut known = known();
         if known.len() >= MAX_REMEMBERED {
             known.clear();
         }
-        let fit = || {
-            let inlined = inline::inlined(&tool["function"]["parameters"]);
-            FittedTool {
-                shown: match support.lists_tools {
-                    true => shown::shown(tool, &inlined, template),
-                    false => tool.clone(),
-                },
-                held: held::held(tool, inlined, support.names_arguments),
-            }
-        };
-        known.entry(Key::of(&[tool.to_string().as_bytes()])).or_insert_with(fit).clone()
+        known.insert(key, fitted.clone());
+        fitted
     }
 }
 

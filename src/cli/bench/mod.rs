@@ -1,5 +1,6 @@
 //! `bench`.
 
+mod local;
 mod servers;
 
 use std::path::PathBuf;

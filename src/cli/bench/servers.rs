@@ -7,9 +7,9 @@ use anyhow::{Context as _, Result, ensure};
 use clap::ValueEnum;
 use serde_json::json;
 
+use super::local::Local;
 use super::measure;
 use crate::bench::client::Target;
-use crate::bench::local::Local;
 use crate::bench::{self, concurrency, requests};
 use crate::cli::flags::{EngineFlags, MAX_TOKENS, MODEL_HELP, Output};
 use crate::cli::values::{count, plot_path};

@@ -9,10 +9,11 @@ use axum::response::Response;
 use serde_json::{Value, json};
 
 use self::reply::Reply;
+use super::app::{Peer, Shared};
 use super::body::Body;
 use super::fields::Own;
 use super::generation::Generation;
-use super::{Peer, Shared, constraint, dialect, fields};
+use super::{constraint, dialect, fields};
 use crate::protocol::{Error, ErrorKind, PromptInput};
 
 pub async fn messages(app: Shared, peer: Peer, mut body: Body) -> Result<Response, Error> {

@@ -11,12 +11,13 @@ use axum::response::Response;
 use serde_json::{Value, json};
 
 use self::reply::{Reply, Shape};
+use super::app::{Peer, Shared};
 use super::body::Body;
 use super::fields::{MAX_ALTERNATIVES, Own};
 use super::generation::Generation;
 use super::tokens::Which;
 use super::transcript::{each, text};
-use super::{Peer, Shared, dialect, fields, openai};
+use super::{dialect, fields, openai};
 use crate::pool::Served;
 use crate::protocol::{Error, Infill, PromptInput};
 

@@ -13,10 +13,11 @@ use serde_json::{Value, json};
 
 use self::reply::Reply;
 use self::wire::{Embedding, Embeddings};
+use super::app::{App, Peer, Shared, keep_alive};
 use super::body::Body;
 use super::fields::Own;
 use super::generation::{self, Generation};
-use super::{App, Peer, Shared, constraint, dialect, fields, openai};
+use super::{constraint, dialect, fields, openai};
 use crate::pool::Served;
 use crate::protocol::{Chat, Error, Infill, PromptInput};
 
@@ -91,20 +92,6 @@ async fn answer(
     let mut generation = Generation::start(&app, model, request).await?;
     reply.tokens = std::mem::take(&mut generation.prompts[0]);
     dialect::respond(&app, generation, reply, streams).await
-}
-
-/// Seconds, or a duration such as `5m`. A negative one is for ever.
-pub fn keep_alive(body: &Body) -> Result<Option<Duration>, Error> {
-    let given = body.peek("keep_alive");
-    let text = given.as_str().map_or_else(|| given.to_string(), String::from);
-    let stay = match text.parse::<f64>() {
-        _ if given.is_null() || text.is_empty() => return Ok(None),
-        _ if text.starts_with('-') => Some(Duration::MAX),
-        Ok(seconds) => Some(Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX)),
-        Err(_) => humantime::parse_duration(&text).ok(),
-    };
-    stay.map(Some)
-        .ok_or_else(|| Error::invalid("keep_alive", "must be seconds, or a duration such as 5m"))
 }
 
 /// What Ollama does for a request with nothing to answer.

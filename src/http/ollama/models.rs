@@ -7,7 +7,7 @@ use futures_util::future::join_all;
 use serde_json::{Value, json};
 
 use super::wire::{Details, Model, Models, Running, Shown};
-use crate::http::Shared;
+use crate::http::app::Shared;
 use crate::http::body::Body;
 use crate::pool::Served;
 use crate::protocol::Error;

@@ -1,7 +1,6 @@
 //! Logprobs in the shapes of OpenAI's chat, of its text completions, and of vLLM's prompts.
 
-use serde::Serialize;
-use serde_json::{Map, Value, json};
+use serde::{Serialize, Serializer};
 
 use crate::protocol::{Logprob, Token, TokenLogprobs};
 
@@ -32,18 +31,40 @@ pub enum Logprobs {
         text_offset: Vec<usize>,
         tokens: Vec<String>,
         token_logprobs: Vec<Option<f32>>,
-        top_logprobs: Vec<Option<Map<String, Value>>>,
+        top_logprobs: Vec<Option<Object<String, f32>>>,
     },
 }
 
 /// By id, with the prompt's own token first. The first token of a prompt has none.
-pub type PromptToken = Option<Map<String, Value>>;
+pub type PromptToken = Option<Object<Token, Ranked>>;
+
+/// A JSON object that takes a tenth of the memory of a map, since a reply may hold thousands.
+pub struct Object<K, V>(Box<[(K, V)]>);
 
 #[derive(Serialize)]
-struct Ranked {
+pub struct Ranked {
     logprob: f32,
     rank: usize,
     decoded_token: String,
+}
+
+/// Of equal keys, the first counts.
+impl<K: PartialEq, V> FromIterator<(K, V)> for Object<K, V> {
+    fn from_iter<I: IntoIterator<Item = (K, V)>>(pairs: I) -> Self {
+        let mut distinct: Vec<(K, V)> = Vec::new();
+        for (key, value) in pairs {
+            if distinct.iter().all(|(known, _)| *known != key) {
+                distinct.push((key, value));
+            }
+        }
+        Self(distinct.into())
+    }
+}
+
+impl<K: Serialize, V: Serialize> Serialize for Object<K, V> {
+    fn serialize<S: Serializer>(&self, to: S) -> Result<S::Ok, S::Error> {
+        to.collect_map(self.0.iter().map(|(key, value)| (key, value)))
+    }
 }
 
 impl From<&TokenLogprobs> for ChatToken {
@@ -70,8 +91,7 @@ impl Logprobs {
     pub fn of_text(tokens: &[TokenLogprobs], count: usize, offset: &mut usize) -> Self {
         let alternatives = |token: &TokenLogprobs| {
             let all = token.top.iter().take(count).chain([&token.chosen]);
-            (token.rank > 0)
-                .then(|| all.map(|token| (spell(token), token.logprob.into())).collect())
+            (token.rank > 0).then(|| all.map(|token| (spell(token), token.logprob)).collect())
         };
         let offsets = tokens.iter().map(|token| {
             let is_character_start = |byte: &&u8| !(0x80..0xc0).contains(*byte);
@@ -92,10 +112,7 @@ impl Logprobs {
 
 pub fn of_prompt_token(token: &TokenLogprobs, count: usize) -> PromptToken {
     let describe = |(token, rank): (&Logprob, usize)| {
-        (
-            token.token.to_string(),
-            json!(Ranked { logprob: token.logprob, rank, decoded_token: spell(token) }),
-        )
+        (token.token, Ranked { logprob: token.logprob, rank, decoded_token: spell(token) })
     };
     let all = [(&token.chosen, token.rank)].into_iter().chain(token.top.iter().zip(1..=count));
     (token.rank > 0).then(|| all.map(describe).collect())

@@ -15,9 +15,10 @@ use base64::prelude::*;
 pub use self::messages::read_chat;
 use self::reply::{Flavour, Reply};
 use self::wire::{Embedding, EmbeddingUsage, Embeddings, List, Model, Vector};
+use super::app::{App, Peer, Shared};
 use super::body::Body;
 use super::generation::{self, Generation};
-use super::{App, Peer, Shared, dialect, fields, unsupported};
+use super::{dialect, fields, unsupported};
 use crate::pool::Served;
 use crate::protocol::Error;
 

@@ -9,8 +9,8 @@ use super::logprobs::{self, Logprobs, PromptToken};
 use super::usage;
 use super::wire::{self, Call, CallStart, Completion, Envelope, Function, Message, Said, Start};
 use crate::http::dialect::{Framing, Writer, new_id};
-use crate::http::{error, unix_time};
-use crate::protocol::{Error, Event, FinishReason, Piece, Token, TokenLogprobs, Usage};
+use crate::http::error;
+use crate::protocol::{Error, Event, FinishReason, Piece, Token, TokenLogprobs, Usage, unix_time};
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Flavour {
@@ -206,7 +206,6 @@ impl Writer for Reply {
                 self.usages[choice] = *usage;
                 (choice, true)
             }
-            other => unreachable!("{other:?} is not part of a generation"),
         };
         if !has_news || !self.shape.streams {
             return Vec::new();

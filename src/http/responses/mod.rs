@@ -10,12 +10,13 @@ use serde_json::{Value, json};
 
 use self::reply::Reply;
 use self::stored::Stored;
+use super::app::{Peer, Shared};
 use super::body::Body;
 use super::dialect::{self, new_id};
 use super::fields::{MAX_ALTERNATIVES, Own};
 use super::generation::Generation;
-use super::{Peer, Shared, constraint, fields, unix_time, unsupported};
-use crate::protocol::{Error, PromptInput};
+use super::{constraint, fields, unsupported};
+use crate::protocol::{Error, PromptInput, unix_time};
 
 pub async fn create(app: Shared, peer: Peer, mut body: Body) -> Result<Response, Error> {
     unsupported::refuse_field(&body, "prompt", &[])?;

@@ -18,26 +18,27 @@ struct common_chat_templates {
     std::unique_ptr<common_chat_template> template_tool_use;
 };
 
-namespace {
-
-struct Template {
+struct lw_template {
     common_chat_templates_ptr parsed;
     // Variables that stand for the time, with their strftime formats.
     std::map<std::string, std::string> times;
     // Without tools and with them: whether llama.cpp has code of its own for this family.
     bool is_specialised[2] = {};
-    // How many more times the template may run. Negative is no limit.
-    int runs_left = -1;
 };
+
+struct lw_parser : common_chat_parser_params {};
+
+namespace {
+
+// How many more times a template may run on this thread. Negative is no limit.
+thread_local int runs_left = -1;
 
 // llama.cpp runs a template three times for one prompt, the last two only to find the assistant's
 // opening. Wrapped in this, the template writes nothing once its runs are used up.
 struct Rationed : jinja::statement {
     jinja::program whole;
-    int &runs_left;
 
-    Rationed(jinja::program &&whole, int &runs_left)
-        : jinja::statement(), whole(std::move(whole.body)), runs_left(runs_left) {}
+    explicit Rationed(jinja::program &&whole) : jinja::statement(), whole(std::move(whole.body)) {}
 
     jinja::value execute_impl(jinja::context &context) const override {
         if (runs_left == 0) {
@@ -48,8 +49,8 @@ struct Rationed : jinja::statement {
     }
 };
 
-void ration(common_chat_template &jinja, int &runs_left) {
-    auto rationed = std::make_unique<Rationed>(std::move(jinja.prog), runs_left);
+void ration(common_chat_template &jinja) {
+    auto rationed = std::make_unique<Rationed>(std::move(jinja.prog));
     jinja.prog.body.clear();
     jinja.prog.body.push_back(std::move(rationed));
 }
@@ -88,7 +89,7 @@ std::string json_time(std::time_t time, const std::string &format) {
     return quoted.at("time").dump();
 }
 
-common_chat_templates_inputs read_inputs(const Template &self, const common_json &request) {
+common_chat_templates_inputs read_inputs(const lw_template &self, const common_json &request) {
     common_chat_templates_inputs inputs;
     inputs.messages = common_chat_msgs_parse_oaicompat(request.at("messages"));
     inputs.tools = common_chat_tools_parse_oaicompat(request.at("tools"));
@@ -142,11 +143,12 @@ common_json describe(const common_chat_params &rendered) {
 extern "C" {
 
 // An empty `source` means the model's own template. Replies with what the template can do.
-Template *lw_template_new(const llama_model *model, const char *source, Reply reply,
-                          void *target) noexcept {
+lw_template *lw_template_new(const llama_model *model, const char *source, lw_reply reply,
+                             void *target) noexcept {
     // Its warnings quote users' text, and what matters of them comes back as an error.
     common_log_set_verbosity_thold(-1);
-    auto made = std::make_unique<Template>();
+    runs_left = -1;
+    auto made = std::make_unique<lw_template>();
     const bool is_made = answer(reply, target, [&] {
         made->parsed = common_chat_templates_init(model, source);
         const std::string original = common_chat_templates_source(made->parsed.get());
@@ -163,9 +165,9 @@ Template *lw_template_new(const llama_model *model, const char *source, Reply re
         auto *for_tools = made->parsed->template_tool_use.get();
         made->is_specialised[false] = is_specialised(*plain);
         made->is_specialised[true] = is_specialised(for_tools ? *for_tools : *plain);
-        ration(*plain, made->runs_left);
+        ration(*plain);
         if (for_tools) {
-            ration(*for_tools, made->runs_left);
+            ration(*for_tools);
         }
         auto abilities = common_chat_templates_get_caps(made->parsed.get());
         common_json result = common_json::object();
@@ -177,32 +179,34 @@ Template *lw_template_new(const llama_model *model, const char *source, Reply re
     return is_made ? made.release() : nullptr;
 }
 
-void lw_template_free(Template *self) noexcept { delete self; }
+void lw_template_free(lw_template *self) noexcept { delete self; }
 
 // Replies with the prompt alone, for which the template runs once.
-bool lw_template_render(Template *self, const char *request, Reply reply, void *target) noexcept {
+bool lw_template_render(const lw_template *self, const char *request, lw_reply reply,
+                        void *target) noexcept {
     return answer(reply, target, [&] {
         auto inputs = read_inputs(*self, common_json::parse(request));
         inputs.tool_choice = COMMON_CHAT_TOOL_CHOICE_NONE;
         // This skips the analysis of a template, but would skip a family's own changes to messages.
         inputs.force_pure_content = !self->is_specialised[!inputs.tools.empty()];
-        self->runs_left = 1;
+        runs_left = 1;
         return common_chat_templates_apply(self->parsed.get(), inputs).prompt;
     });
 }
 
 // Replies with the form that the reply to a chat takes.
-bool lw_template_derive(Template *self, const char *request, Reply reply, void *target) noexcept {
+bool lw_template_derive(const lw_template *self, const char *request, lw_reply reply,
+                        void *target) noexcept {
     return answer(reply, target, [&] {
         const auto inputs = read_inputs(*self, common_json::parse(request));
-        self->runs_left = -1;
+        runs_left = -1;
         return describe(common_chat_templates_apply(self->parsed.get(), inputs)).dump();
     });
 }
 
-common_chat_parser_params *lw_parser_new(int32_t format, const char *rules, const char *opening,
-                                         Reply reply, void *target) noexcept {
-    auto made = std::make_unique<common_chat_parser_params>();
+lw_parser *lw_parser_new(int32_t format, const char *rules, const char *opening, lw_reply reply,
+                         void *target) noexcept {
+    auto made = std::make_unique<lw_parser>();
     const bool is_made = answer(reply, target, [&] {
         made->format = static_cast<common_chat_format>(format);
         made->reasoning_format = COMMON_REASONING_FORMAT_DEEPSEEK;
@@ -213,11 +217,11 @@ common_chat_parser_params *lw_parser_new(int32_t format, const char *rules, cons
     return is_made ? made.release() : nullptr;
 }
 
-void lw_parser_free(common_chat_parser_params *parser) noexcept { delete parser; }
+void lw_parser_free(lw_parser *parser) noexcept { delete parser; }
 
 // Replies with a list: the reasoning, the content, then the name, arguments and id of each call.
-bool lw_parser_parse(const common_chat_parser_params *parser, const char *text, size_t size,
-                     bool is_partial, Reply reply, void *target) noexcept {
+bool lw_parser_parse(const lw_parser *parser, const char *text, size_t size, bool is_partial,
+                     lw_reply reply, void *target) noexcept {
     return answer(reply, target, [&] {
         const common_chat_msg message = common_chat_parse({text, size}, is_partial, *parser);
         std::vector<std::string> parts = {message.reasoning_content, message.content};

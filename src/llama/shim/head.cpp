@@ -8,9 +8,9 @@
 // sooner takes its own class, which only this source file declares.
 #include "speculative.cpp"
 
-namespace {
+#include "shim.h"
 
-struct Head {
+struct lw_head {
     common_speculative_impl_draft_mtp driver;
     // Null if the head reads the target's KV, and so has none to keep in step.
     llama_memory_t memory;
@@ -23,15 +23,13 @@ struct Head {
     }
 };
 
-} // namespace
-
 extern "C" {
 
 bool lw_vocabularies_match(const llama_model *target, const llama_model *draft) noexcept {
     return common_speculative_are_compatible(target, draft);
 }
 
-Head *lw_head_new(llama_context *target, llama_context *head, int32_t longest) noexcept {
+lw_head *lw_head_new(llama_context *target, llama_context *head, int32_t longest) noexcept {
     common_log_set_verbosity_thold(-1);
     common_params_speculative params;
     params.types = {COMMON_SPECULATIVE_TYPE_DRAFT_MTP};
@@ -40,19 +38,21 @@ Head *lw_head_new(llama_context *target, llama_context *head, int32_t longest) n
     params.draft.n_max = longest;
     params.draft.backend_sampling = false;
     try {
-        return new Head{{params, llama_n_seq_max(target)},
-                        llama_get_ctx_other(head) == target ? nullptr : llama_get_memory(head)};
+        return new lw_head{{params, llama_n_seq_max(target)},
+                           llama_get_ctx_other(head) == target ? nullptr : llama_get_memory(head)};
     } catch (const std::exception &) {
         return nullptr;
     }
 }
 
-void lw_head_free(Head *head) noexcept { delete head; }
+void lw_head_free(lw_head *head) noexcept { delete head; }
 
-void lw_head_clear(Head *head, llama_seq_id sequence) noexcept { head->continue_at(sequence, 0); }
+void lw_head_clear(lw_head *head, llama_seq_id sequence) noexcept {
+    head->continue_at(sequence, 0);
+}
 
 // Shows the head the batch that the target has just computed.
-bool lw_head_follow(Head *head, const llama_token *tokens, const llama_pos *positions,
+bool lw_head_follow(lw_head *head, const llama_token *tokens, const llama_pos *positions,
                     const llama_seq_id *sequences, size_t count) noexcept {
     try {
         common_batch batch;
@@ -69,12 +69,12 @@ bool lw_head_follow(Head *head, const llama_token *tokens, const llama_pos *posi
 }
 
 // Of the sequence's tokens in that batch, only `kept` stay.
-void lw_head_keep(Head *head, llama_seq_id sequence, int32_t kept) noexcept {
+void lw_head_keep(lw_head *head, llama_seq_id sequence, int32_t kept) noexcept {
     head->driver.accept(sequence, kept - 1, false);
 }
 
 // Each token is its sequence's latest. Writes up to `length` drafts for each into its row of `out`.
-void lw_head_draft(Head *head, const llama_token *tokens, const llama_pos *positions,
+void lw_head_draft(lw_head *head, const llama_token *tokens, const llama_pos *positions,
                    const llama_seq_id *sequences, size_t count, int32_t length,
                    llama_token *out) noexcept {
     const llama_tokens unused_prompt;

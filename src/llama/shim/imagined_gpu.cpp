@@ -2,6 +2,7 @@
 // places a model on it and sizes its buffers as on a real one, so a plan needs no formula.
 
 #include "ggml-backend-impl.h"
+#include "shim.h"
 
 #include <string>
 

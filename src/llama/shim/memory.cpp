@@ -13,6 +13,7 @@
 #include "llama-memory-hybrid.h"
 #include "llama-memory-recurrent.h"
 #include "llama-model.h"
+#include "shim.h"
 #include "transfers.h"
 
 #include <cstring>
@@ -129,9 +130,6 @@ private:
     size_t taken = 0;
 };
 
-using UsageReport = void (*)(void *target, const char *device, size_t weights, size_t kv,
-                             size_t rows, size_t compute);
-
 // Null for the host's RAM.
 const char *device_name(ggml_backend_buffer_type_t type) {
     ggml_backend_dev_t device = ggml_backend_buft_get_device(type);
@@ -145,16 +143,16 @@ const char *device_name(ggml_backend_buffer_type_t type) {
 
 extern "C" {
 
-// Mirrored by `Layout` in state.rs.
-int32_t lw_memory_layout(const llama_context *context) noexcept {
-    enum { PLAIN, SPLIT, RECURRENT, OPAQUE };
+lw_layout lw_memory_layout(const llama_context *context) noexcept {
     llama_memory_i *memory = llama_get_memory(context);
-
     if (const llama_kv_cache *cache = full_attention(context)) {
-        return cache == memory ? PLAIN : SPLIT;
+        return cache == memory ? LW_PLAIN : LW_SPLIT;
     }
-    return exactly<llama_memory_recurrent>(memory) ? RECURRENT : OPAQUE;
+    return exactly<llama_memory_recurrent>(memory) ? LW_RECURRENT : LW_OPAQUE;
 }
+
+// Some architectures set this themselves, whatever the file says.
+bool lw_is_causal(const llama_model *model) noexcept { return model->hparams.causal_attn; }
 
 uint32_t lw_short_rope_cells(const llama_model *model) noexcept {
     const bool has_two =
@@ -163,7 +161,7 @@ uint32_t lw_short_rope_cells(const llama_model *model) noexcept {
 }
 
 // Reports each kind of buffer with its device.
-void lw_memory_usage(const llama_context *context, UsageReport report, void *target) noexcept {
+void lw_memory_usage(const llama_context *context, lw_usage_report report, void *target) noexcept {
     const llama_kv_cache *cache = full_attention(context);
     auto rows = cache ? cache->memory_breakdown() : std::map<ggml_backend_buffer_type_t, size_t>{};
     for (const auto &[type, bytes] : llama_get_memory_breakdown(context)) {
@@ -173,7 +171,7 @@ void lw_memory_usage(const llama_context *context, UsageReport report, void *tar
 
 // Reports the weights that one token reads: of an embedding next to nothing, and of a mixture only
 // the experts that are used.
-void lw_weights_read(const llama_model *model, UsageReport report, void *target) noexcept {
+void lw_weights_read(const llama_model *model, lw_usage_report report, void *target) noexcept {
     const llama_hparams &sizes = model->hparams;
     for (const auto &[name, tensor] : model->tensors_by_name) {
         size_t bytes = ggml_nbytes(tensor);

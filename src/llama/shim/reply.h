@@ -1,13 +1,12 @@
 #pragma once
 
+#include "shim.h"
+
 #include <exception>
 #include <string>
 
-// Hands a string to Rust, which copies it.
-using Reply = void (*)(void *target, const char *text, size_t size);
-
 // Replies with what `work` returns or, returning false, with the reason why it threw.
-template <typename Work> bool answer(Reply reply, void *target, Work work) noexcept {
+template <typename Work> bool answer(lw_reply reply, void *target, Work work) noexcept {
     try {
         const std::string text = work();
         reply(target, text.data(), text.size());

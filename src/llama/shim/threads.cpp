@@ -2,6 +2,8 @@
 
 #include "ggml-backend.h"
 #include "ggml-cpu.h"
+#include "ggml-rpc.h"
+#include "shim.h"
 
 #include <map>
 

@@ -7,7 +7,7 @@ use std::process::{Command, Output, Stdio};
 use tempfile::TempDir;
 
 use super::card::{Card, MODULE};
-use super::{Family, Server, Tiny, Value};
+use super::{Family, PATIENCE, Server, Tiny, Value};
 
 pub struct Home {
     folder: TempDir,
@@ -100,6 +100,20 @@ impl Home {
     /// Serves `tiny.gguf`.
     pub fn serve(&self, flags: &str) -> Server {
         Server::start(self, &format!("tiny.gguf {flags}"))
+    }
+
+    /// `arguments` follow `serve`. Each process may take 2 GiB, so that a runaway fails the test
+    /// and not the machine.
+    pub fn serve_capped(&self, arguments: &str) -> Server {
+        let plain = self.command(&format!("serve {arguments} --port 0 --threads 1"));
+        let mut capped = Command::new("sh");
+        capped
+            .args(["-c", r#"ulimit -d 2097152; exec "$@""#, "sh"])
+            .arg(plain.get_program())
+            .args(plain.get_args());
+        capped.envs(plain.get_envs().filter_map(|(name, value)| Some((name, value?))));
+        capped.env_remove("LONGWICK_API_KEY").current_dir(self.folder.path()).stdin(Stdio::null());
+        Server::start_within(PATIENCE, capped)
     }
 
     /// The cache's entries, without its index.

@@ -44,6 +44,8 @@ impl Family {
 #[derive(Clone)]
 pub struct Tiny {
     pub family: Family,
+    /// For one that has the same tensors as the family's usual one.
+    pub architecture: &'static str,
     pub seed: u64,
     pub layers: usize,
     pub width: usize,
@@ -75,6 +77,7 @@ impl Tiny {
     pub fn of(family: Family) -> Self {
         Self {
             family,
+            architecture: family.architecture(),
             seed: 7,
             layers: 6,
             width: 128,
@@ -226,7 +229,7 @@ impl Tiny {
         fields.extend(
             self.has_long_rope.then(|| ("rope.scaling.type", Value::Text("longrope".into()))),
         );
-        let architecture = self.family.architecture();
+        let architecture = self.architecture;
         let fields =
             fields.into_iter().map(|(key, value)| (format!("{architecture}.{key}"), value));
         let general = ("general.architecture".into(), Value::Text(architecture.into()));

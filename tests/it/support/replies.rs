@@ -93,8 +93,7 @@ pub fn assert_scores_as(server: &Server, reference: &str, tolerance: f64) {
     assert!(widest < tolerance, "{actual:?} is not {expected:?}");
 }
 
-/// Two greedy replies agree in every logprob. They may part only where two tokens nearly tie,
-/// which the equal logprobs of the two choices show.
+/// Two greedy replies have the same tokens, and agree in every logprob.
 #[track_caller]
 pub fn assert_same_reply(actual: &Value, expected: &Value) {
     assert_reply_within(TOLERANCE, actual, expected);
@@ -102,19 +101,66 @@ pub fn assert_same_reply(actual: &Value, expected: &Value) {
 
 #[track_caller]
 pub fn assert_reply_within(tolerance: f64, actual: &Value, expected: &Value) {
-    let tokens = |reply: &Value| items(&reply["choices"][0]["logprobs"]["content"]).to_vec();
+    assert_eq!(parting(tolerance, actual, expected), None, "the replies part at this token");
+}
+
+impl Server {
+    /// For replies that are long, or were computed in other batches. They may part where two tokens
+    /// nearly tie; the rest of `actual` must then be what the model gives when it reads it afresh.
+    #[track_caller]
+    pub fn assert_equivalent(&self, actual: &Value, expected: &Value) {
+        if part_at_a_tie(actual, expected) {
+            self.assert_scores_the_same_afresh(actual);
+        }
+    }
+
+    #[track_caller]
+    pub fn assert_scores_the_same_afresh(&self, actual: &Value) {
+        let (choice, generated) = (&actual["choices"][0], generated(actual));
+        let text = [items(&choice["prompt_token_ids"]), items(&choice["token_ids"])].concat();
+        let scored = self.post(
+            COMPLETIONS,
+            &json!({"prompt": text, "max_tokens": 0, "echo": true, "logprobs": 0}),
+        );
+        let afresh = &items(&scored["choices"][0]["logprobs"]["token_logprobs"])
+            [text.len() - generated.len()..];
+        for (at, (token, afresh)) in generated.iter().zip(afresh).enumerate() {
+            let gap = token["logprob"].as_f64().unwrap() - afresh.as_f64().unwrap();
+            assert!(
+                gap.abs() <= TOLERANCE,
+                "token {at} has the logprob {}, not {afresh}",
+                token["logprob"]
+            );
+        }
+    }
+}
+
+#[track_caller]
+pub fn part_at_a_tie(actual: &Value, expected: &Value) -> bool {
+    parting(TOLERANCE, actual, expected).is_some()
+}
+
+fn generated(reply: &Value) -> &[Value] {
+    items(&reply["choices"][0]["logprobs"]["content"])
+}
+
+/// The first token in which two replies differ. Their logprobs must agree up to it and at it, which
+/// shows that the two choices there nearly tie.
+#[track_caller]
+fn parting(tolerance: f64, actual: &Value, expected: &Value) -> Option<usize> {
     let logprobs = |token: &Value| -> Vec<f64> {
         let all = items(&token["top_logprobs"]).iter().chain([token]);
         all.map(|token| token["logprob"].as_f64().unwrap()).collect()
     };
-    let (actual, expected) = (tokens(actual), tokens(expected));
+    let (actual, expected) = (generated(actual), generated(expected));
     assert!(!actual.is_empty() && actual.len() == expected.len());
-    for (at, (actual, expected)) in actual.iter().zip(&expected).enumerate() {
+    for (at, (actual, expected)) in actual.iter().zip(expected).enumerate() {
         for (a, b) in logprobs(actual).into_iter().zip(logprobs(expected)) {
             assert!((a - b).abs() <= tolerance, "token {at} has the logprob {a}, not {b}");
         }
         if actual["id"] != expected["id"] {
-            return;
+            return Some(at);
         }
     }
+    None
 }

@@ -124,13 +124,23 @@ impl Server {
         pids.filter_map(|pid| status_kib(pid, "RssAnon:")).sum()
     }
 
-    pub fn kill_workers(&self) {
-        self.worker_pids().into_iter().for_each(|pid| signal("KILL", pid));
+    /// Returns how many there were.
+    pub fn kill_workers(&self) -> usize {
+        self.signal_workers("KILL")
+    }
+
+    pub fn signal_workers(&self, name: &str) -> usize {
+        self.worker_pids().into_iter().map(|pid| signal(name, pid)).count()
+    }
+
+    pub fn wait_until_saved(&self) {
+        wait_until("all is saved", || self.ledger()["write_queue_bytes"] == 0);
     }
 
     /// Stops it in good order, and returns its log.
     pub fn stop(mut self) -> String {
         signal("TERM", self.pid());
+        wait_until("the server ends", || self.child.try_wait().unwrap().is_some());
         assert!(self.child.wait().unwrap().success());
         wait_until("the log ends", || Arc::strong_count(&self.log) == 1);
         self.log()

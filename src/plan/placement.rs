@@ -2,10 +2,9 @@
 
 use anyhow::{Result, ensure};
 
-use super::growth::first_shape;
-use super::ledger::kv_bytes;
 use super::models::{Assistant, Models};
 use crate::device;
+use crate::kv::{first_shape, kv_bytes};
 use crate::llama::{self, Gpu, Placement, Reading, Shape};
 use crate::protocol::{Compute, DeviceUsage, HOST, Settings};
 
@@ -38,8 +37,23 @@ impl Budget {
         let ram_bytes =
             (device::ram().free_bytes / 10 * 9).min(settings.ram_budget_bytes.unwrap_or(u64::MAX));
         // Mapped weights count as free memory, so the other models' share is taken off here.
-        let ram_bytes = ram_bytes.saturating_sub(settings.neighbours_bytes.unwrap_or(0));
+        let ram_bytes =
+            ram_bytes.saturating_sub(settings.neighbours.map_or(0, |others| others.host_bytes));
         Self { gpus, utilization: settings.gpu_memory_utilization, ram_bytes }
+    }
+
+    /// The most that it could be with the other models unloaded. Their shares of several cards are
+    /// not known, so each card is taken to get them all back.
+    pub fn without_neighbours(&self, settings: &Settings) -> Self {
+        let Some(others) = settings.neighbours else { return self.clone() };
+        let mut budget =
+            Self::with(self.gpus.clone(), &Settings { neighbours: None, ..settings.clone() });
+        let ram_budget = settings.ram_budget_bytes.unwrap_or(u64::MAX);
+        budget.ram_bytes = (budget.ram_bytes + others.host_bytes).min(ram_budget);
+        for gpu in &mut budget.gpus {
+            gpu.free_bytes = (gpu.free_bytes + others.gpu_bytes).min(gpu.total_bytes);
+        }
+        budget
     }
 
     /// The rest of a card is for what llama.cpp does not count: the driver, and scratch pools.
@@ -64,7 +78,7 @@ impl Budget {
     }
 }
 
-/// A model placed in imagination only.
+/// A model that is placed without being read, to ask llama.cpp what it would allocate.
 pub struct DryRun {
     pub models: Models,
     pub placement: Placement,

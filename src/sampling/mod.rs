@@ -4,13 +4,16 @@
 //! temperature. Each cut is first turned into a threshold on the logits, so the vocabulary is
 //! scanned but not sorted.
 
+mod dry;
+pub mod logprobs;
+
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
-use super::dry::Dry;
+use self::dry::Dry;
 use crate::protocol::{Sampling, Token};
 
 /// Wide enough for the compiler to compare logits in vector registers.

@@ -1,14 +1,17 @@
 //! Decides everything about memory before any weight is read: placement, context and slots.
 
+mod models;
+mod placement;
+
 use anyhow::{Context as _, Result, bail};
 use bytesize::ByteSize;
 use tracing::{info, warn};
 
-use super::growth::first_shape;
-use super::ledger::{Rates, kv_bytes};
-use super::models::Assistant;
-use super::placement::{Budget, DryRun, MIN_USEFUL_CONTEXT, place};
+pub use self::models::{Assistant, Models};
+pub use self::placement::Budget;
+use self::placement::{DryRun, MIN_USEFUL_CONTEXT, place};
 use crate::device;
+use crate::kv::{Rates, first_shape, kv_bytes};
 use crate::llama::{Placement, Shape};
 use crate::protocol::{Compute, DeviceUsage, HOST, KvType, Settings};
 

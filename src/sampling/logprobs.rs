@@ -1,6 +1,6 @@
 //! The model's own logprobs, before any sampler.
 
-use super::sampler;
+use super::{log_sum_exp, top};
 use crate::llama::Vocab;
 use crate::protocol::{Logprob, Token, TokenLogprobs};
 
@@ -8,14 +8,13 @@ use crate::protocol::{Logprob, Token, TokenLogprobs};
 const IMPOSSIBLE: f32 = -9999.0;
 
 pub fn of(logits: &[f32], chosen: Token, alternatives: usize, vocab: &Vocab) -> TokenLogprobs {
-    let total = sampler::log_sum_exp(logits);
+    let total = log_sum_exp(logits);
     let describe = |token: Token| Logprob {
         token,
         bytes: vocab.spelling(token),
         logprob: (logits[token as usize] - total).max(IMPOSSIBLE),
     };
-    let top =
-        sampler::top(logits, alternatives).into_iter().map(|candidate| describe(candidate.token));
+    let top = top(logits, alternatives).into_iter().map(|candidate| describe(candidate.token));
     let rank = 1 + logits.iter().filter(|&&logit| logit > logits[chosen as usize]).count();
     TokenLogprobs { chosen: describe(chosen), rank, top: top.collect() }
 }

@@ -21,7 +21,7 @@ pub struct Local {
 
 impl Local {
     pub async fn start(mut models: Vec<(String, Settings)>, beside: &Path) -> Result<Self> {
-        let cache = super::scratch_folder(beside)?;
+        let cache = crate::bench::scratch_folder(beside)?;
         for (_, settings) in &mut models {
             settings.logs_requests = false;
             settings.cache.iter_mut().for_each(|settings| settings.folder = cache.path().into());

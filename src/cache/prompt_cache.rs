@@ -1,0 +1,117 @@
+//! One model's view of the store. No fault of the disk is an error here: it is logged, and a miss.
+
+use std::fmt::Display;
+use std::ops::Range;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use anyhow::Result;
+use tracing::warn;
+
+use super::file::{Header, Kind, Record};
+use super::fingerprint::{KvFormat, fingerprint};
+use super::key::{Chain, Key};
+use super::lookup::StoredPrefix;
+use super::queue::WriteQueue;
+use super::storage::{Change, Payload, Storage};
+use super::store::Store;
+use crate::protocol::{CacheSettings, Prompt};
+
+const QUEUE_BYTES: usize = 256 << 20;
+
+/// Once it is open, none of its methods waits: a `Writer` and `Fetch`es do that for it.
+pub struct PromptCache {
+    pub(super) storage: Arc<dyn Storage>,
+    pub(super) fingerprint: Key,
+    pub queue: WriteQueue,
+    pub cap: u64,
+    label: String,
+}
+
+impl PromptCache {
+    pub fn open(settings: &CacheSettings, weights: &[PathBuf], format: &KvFormat) -> Result<Self> {
+        let (store, queue) =
+            (Store::new(&settings.folder, settings.bytes), WriteQueue::new(QUEUE_BYTES));
+        match store.repair_unless_locked() {
+            Ok(true) => {}
+            Ok(false) => queue.push(Change::Repair),
+            Err(error) => {
+                warn!("cannot write the prompt cache in {}: {error}", settings.folder.display())
+            }
+        }
+        let fingerprint = fingerprint(&store, weights, format)?;
+        let name = weights[0].file_stem().unwrap_or_default().to_string_lossy();
+        let label = format!(
+            "{name} (KV {}, {:.8})",
+            format.compute.kv_type.name(),
+            fingerprint.to_string()
+        );
+        Ok(Self { storage: Arc::new(store), fingerprint, queue, cap: settings.bytes, label })
+    }
+
+    #[cfg(test)]
+    pub fn over(storage: Arc<dyn Storage>, cap: u64, queue_bytes: usize) -> Self {
+        let queue = WriteQueue::new(queue_bytes);
+        Self { storage, fingerprint: Key([1; 16]), queue, cap, label: "model".into() }
+    }
+
+    pub fn chain(&self, prompt: &Prompt) -> Chain {
+        Chain::new(self.fingerprint, prompt)
+    }
+
+    pub fn discard(&self, key: Key, fault: &dyn Display) {
+        warn!("dropping the corrupt cache entry {key} in {}: {fault:#}", self.storage.place());
+        self.queue.push(Change::Discard(key));
+    }
+
+    /// Protects the entries that gave a request its first `reused` tokens from eviction.
+    pub fn count_reuse(&self, prefix: &StoredPrefix, reused: usize) {
+        // Every chat shares a few opening tokens with any other; that is no reason to keep a block.
+        let mostly_used =
+            |block: &&Record| block.end <= reused + 1 && block.end - block.start >= 16;
+        let checkpoint = prefix.checkpoints.iter().filter(|checkpoint| checkpoint.end == reused);
+        let used = prefix.blocks.iter().filter(mostly_used).chain(checkpoint);
+        let keys: Vec<_> = used.map(|record| record.key).collect();
+        if !keys.is_empty() {
+            self.queue.push(Change::CountReuse(keys));
+        }
+    }
+
+    /// Extends `prefix` to `end`, which must not lie past the next multiple of `GRID`.
+    pub fn add_block(&self, prefix: &mut StoredPrefix, chain: &Chain, end: usize, rows: Vec<u8>) {
+        let header = self.header(Kind::Block, prefix, chain, prefix.end()..end);
+        prefix.beyond.clear();
+        prefix.blocks.push(self.put(header, Arc::new(rows)));
+    }
+
+    /// `prefix` must already reach `length`.
+    pub fn add_checkpoint(
+        &self,
+        prefix: &mut StoredPrefix,
+        chain: &Chain,
+        length: usize,
+        shared: bool,
+        state: Payload,
+    ) {
+        let header = self.header(Kind::Checkpoint, prefix, chain, length..length);
+        prefix.checkpoints.push(self.put(Header { shared, ..header }, state));
+        prefix.checkpoints.sort_by_key(|checkpoint| checkpoint.end);
+    }
+
+    fn header(
+        &self,
+        kind: Kind,
+        prefix: &StoredPrefix,
+        chain: &Chain,
+        range: Range<usize>,
+    ) -> Header {
+        let parent = prefix.blocks.iter().rfind(|block| block.start < range.start);
+        Header::new(kind, &self.label, chain, range, parent.map(|block| block.key))
+    }
+
+    fn put(&self, header: Header, payload: Payload) -> Record {
+        let record = header.record(payload.len() as u64);
+        self.queue.push(Change::Put(header, payload));
+        record
+    }
+}

@@ -1,0 +1,34 @@
+//! What the prompt cache needs of the place where it keeps entries. `Store` is the one on disk, and
+//! the simulation has one that fails when it is told to.
+
+use std::sync::Arc;
+
+use anyhow::Result;
+
+use super::file::{Header, ReadError, Record};
+use super::key::{Chain, Key};
+use super::lookup::Tree;
+
+pub type Payload = Arc<Vec<u8>>;
+
+pub enum Change {
+    Put(Header, Payload),
+    CountReuse(Vec<Key>),
+    Note(Key, Vec<u8>),
+    /// Removes an entry, and all that continue it.
+    Discard(Key),
+    Repair,
+}
+
+/// Any of these may wait for long, so the engine's thread calls none of them.
+pub trait Storage: Send + Sync {
+    /// A view that stays the same for as long as it is held.
+    fn tree(&self) -> Result<Box<dyn Tree + '_>>;
+    /// The entry's verified bytes, if it really is the given part of `chain`.
+    fn read(&self, part: &Record, chain: &Chain) -> Result<Payload, ReadError>;
+    /// Returns false for an entry that lacks its parent, or room beside its ancestors.
+    fn apply(&self, change: &Change) -> Result<bool>;
+    fn notes(&self, keys: &[Key]) -> Result<Vec<Option<Vec<u8>>>>;
+    /// For messages.
+    fn place(&self) -> String;
+}

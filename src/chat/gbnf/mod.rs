@@ -1,0 +1,240 @@
+//! Holds a reply to a GBNF grammar: a user's, or the one that llama.cpp writes for tool calls.
+//!
+//! llama.cpp parses it. Its own matcher is not used, since that has no limit on its work.
+
+mod automaton;
+mod size;
+mod trigger;
+
+use std::sync::Arc;
+
+use anyhow::Result;
+
+pub use self::automaton::TooCostly;
+use self::automaton::{Automaton, DEAD, State};
+use self::trigger::Trigger;
+use crate::llama::{Model, Vocab, parse_gbnf};
+use crate::protocol::Token;
+
+/// Every token's bytes, ready for the many times that a mask goes through them all.
+pub struct Spellings {
+    bytes: Vec<Box<[u8]>>,
+    ends: Vec<Token>,
+}
+
+/// A grammar, with the place that a reply has reached in it.
+#[derive(Clone)]
+pub struct Grammar {
+    automaton: Automaton,
+    place: Place,
+    spellings: Arc<Spellings>,
+    /// Until this is set off, anything is allowed.
+    trigger: Option<Trigger>,
+}
+
+#[derive(Clone, Copy)]
+struct Place {
+    state: State,
+    /// A token may end inside a character: its bits so far, and how many bytes it lacks.
+    partial: u32,
+    missing_bytes: u32,
+}
+
+impl Spellings {
+    pub fn of(vocab: &Vocab) -> Self {
+        let bytes = (0..vocab.size() as Token).map(|token| vocab.spelling(token).into()).collect();
+        Self { bytes, ends: vocab.end_tokens() }
+    }
+}
+
+impl Grammar {
+    pub fn new(model: Option<&Model>, spellings: &Arc<Spellings>, rules: &str) -> Result<Self> {
+        size::check(rules)?;
+        let (automaton, start) = Automaton::new(parse_gbnf(model, rules)?)?;
+        let spellings = Arc::clone(spellings);
+        Ok(Self { automaton, place: Place::at(start), spellings, trigger: None })
+    }
+
+    /// Makes it apply only from where one of these occurs, if there are any.
+    pub fn after(self, words: &[String], patterns: &[String], vocab: &Vocab) -> Result<Self> {
+        let is_lazy = !(words.is_empty() && patterns.is_empty());
+        let trigger = is_lazy.then(|| Trigger::new(words, patterns, vocab)).transpose()?;
+        Ok(Self { trigger, ..self })
+    }
+
+    /// A token that is too costly to follow is not allowed; `mask` then says so.
+    pub fn allows(&mut self, token: Token) -> bool {
+        self.automaton.refuel();
+        let by_name = self.automaton.expects_a_token(self.place.state);
+        self.trigger.is_some() || self.admits(token, by_name).unwrap_or(false)
+    }
+
+    /// The logits, with minus infinity for each token that may not come next.
+    pub fn mask(&mut self, logits: &[f32]) -> Result<Vec<f32>, TooCostly> {
+        self.automaton.refuel();
+        let by_name = self.automaton.expects_a_token(self.place.state);
+        let masked = |(token, &logit)| {
+            let is_allowed = self.trigger.is_some() || self.admits(token, by_name)?;
+            Ok(if is_allowed { logit } else { f32::NEG_INFINITY })
+        };
+        (0..).zip(logits).map(masked).collect()
+    }
+
+    /// Returns whether the token was allowed. If it was not, the grammar is of no further use.
+    pub fn accept(&mut self, token: Token) -> bool {
+        self.automaton.refuel();
+        let spellings = Arc::clone(&self.spellings);
+        let spelling = &spellings.bytes[token as usize];
+        let Some(trigger) = &mut self.trigger else { return self.consume(token, spelling) };
+        let Some(call) = trigger.push(token, spelling) else { return true };
+        self.trigger = None;
+        call.iter().all(|(token, bytes)| self.consume(*token, bytes))
+    }
+
+    fn admits(&mut self, token: Token, by_name: bool) -> Result<bool, TooCostly> {
+        let Self { automaton, place, spellings, .. } = self;
+        let spelling = &spellings.bytes[token as usize];
+        match spelling.first() {
+            _ if spellings.ends.contains(&token) => {
+                Ok(place.missing_bytes == 0 && automaton.may_end(place.state))
+            }
+            None | Some(0) => Ok(false),
+            Some(_) => Ok(place.after(token, spelling, by_name, automaton)?.state != DEAD),
+        }
+    }
+
+    fn consume(&mut self, token: Token, bytes: &[u8]) -> bool {
+        let next = self.place.after(token, bytes, true, &mut self.automaton);
+        self.place = next.unwrap_or(Place::at(DEAD));
+        self.place.state != DEAD
+    }
+}
+
+impl Place {
+    fn at(state: State) -> Self {
+        Self { state, partial: 0, missing_bytes: 0 }
+    }
+
+    /// `by_name` says that the grammar may name a token here.
+    fn after(
+        self,
+        token: Token,
+        bytes: &[u8],
+        by_name: bool,
+        automaton: &mut Automaton,
+    ) -> Result<Self, TooCostly> {
+        let spelled = self.after_bytes(bytes, automaton)?;
+        if !by_name || self.missing_bytes > 0 {
+            return Ok(spelled);
+        }
+        match automaton.after_token(self.state, token)? {
+            DEAD => Ok(spelled),
+            named if spelled.missing_bytes > 0 => Ok(Self::at(named)),
+            named => automaton.either(named, spelled.state).map(Self::at),
+        }
+    }
+
+    fn after_bytes(mut self, bytes: &[u8], automaton: &mut Automaton) -> Result<Self, TooCostly> {
+        for &byte in bytes {
+            let bits = u32::from(byte & (0x7f >> byte.leading_ones().min(7)));
+            (self.partial, self.missing_bytes) = match (self.missing_bytes, byte) {
+                (0, ..0x80) => (bits, 0),
+                (0, 0xc2..=0xf4) => (bits, byte.leading_ones() - 1),
+                (missing @ 1.., 0x80..0xc0) => (self.partial << 6 | bits, missing - 1),
+                _ => return Ok(Self::at(DEAD)),
+            };
+            if self.missing_bytes == 0 {
+                self.state = automaton.after_character(self.state, self.partial)?;
+            }
+            if self.state == DEAD {
+                return Ok(Self::at(DEAD));
+            }
+        }
+        let unknown_bits = 6 * self.missing_bytes;
+        let low = self.partial << unknown_bits;
+        // A character has only its shortest encoding, so one of several bytes is not a small one.
+        let smallest = [0, 0x80, 0x800, 0x1_0000][self.missing_bytes as usize];
+        let possible = low.max(smallest)..=low | ((1 << unknown_bits) - 1);
+        let may_complete = self.missing_bytes == 0
+            || (!possible.is_empty() && automaton.admits_any(self.state, possible)?);
+        Ok(if may_complete { self } else { Self::at(DEAD) })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    const END: Token = 256;
+
+    /// Each byte is a token.
+    fn grammar(rules: &str) -> Result<Grammar> {
+        let bytes = (0..=255).map(|byte| [byte].into()).chain([(*b"</s>").into()]).collect();
+        Grammar::new(None, &Arc::new(Spellings { bytes, ends: vec![END] }), rules)
+    }
+
+    fn matches(rules: &str, text: &str) -> bool {
+        let mut grammar = grammar(rules).unwrap();
+        let mut follows = |token| {
+            let is_unmasked = grammar.mask(&[0.0; 257]).unwrap()[token as usize] == 0.0;
+            assert_eq!(is_unmasked, grammar.allows(token));
+            is_unmasked && (token == END || grammar.accept(token))
+        };
+        text.bytes().map(Token::from).chain([END]).all(&mut follows)
+    }
+
+    #[test]
+    fn each_form_of_gbnf() {
+        for (rules, good, bad) in [
+            ("# note\n\nroot ::= word (\" \" word)*\nword ::= [a-c]+", "ab c", "ab  c"),
+            (r#"root ::= [^a-cé]{2,3} ."#, "xèé", "xéé"),
+            (r#"root ::= [α-ω😀] "é"?"#, "😀é", "😁"),
+            (r#"root ::= <[97]> !<[98]> "c""#, "acc", "abc"),
+            (r#"root ::= ("a"?)* "b""#, "aab", "aa"),
+        ] {
+            assert_eq!([good, bad].map(|text| matches(rules, text)), [true, false], "{rules}");
+        }
+    }
+
+    #[test]
+    fn an_ambiguous_grammar_is_followed_to_any_depth() {
+        let rules = r#"root ::= "a" root "b" | "a" root "c" | "!""#;
+        let text = |closers| format!("{}!{}", "a".repeat(300), "bc".repeat(closers));
+        assert_eq!([149, 150, 151].map(|count| matches(rules, &text(count))), [false, true, false]);
+    }
+
+    #[test]
+    fn a_grammar_that_would_take_all_memory_is_refused() {
+        let doubling = (0..40).map(|at| format!("r{at} ::= r{0} \"a\" | r{0} \"b\"\n", at + 1));
+        let doubling = format!("root ::= r0\n{}r40 ::= \"c\"", doubling.collect::<String>());
+        for (rules, cause) in [
+            (doubling, "too many ways"),
+            (r#"root ::= root "a" | "b""#.into(), "left recursion"),
+            (format!("root ::= \"{}\" {{1999}}", "a".repeat(9000)), "repetitions"),
+            (format!("root ::= \"a\"{}", "+".repeat(5000)), "repetitions"),
+            (r#"root ::= "a"{5,2}"#.into(), "wrong order"),
+            (r#"other ::= "a""#.into(), "no rule named root"),
+        ] {
+            let error = grammar(&rules).err().unwrap().to_string();
+            assert!(error.contains(cause), "{error}");
+        }
+    }
+
+    proptest! {
+        #![proptest_config(crate::testing::seeded(256))]
+
+        #[test]
+        fn brackets_match_exactly_when_they_balance(text in prop::collection::vec(any::<bool>(), 0..12)) {
+            let depths = text.iter().scan(0, |depth, &opens| {
+                *depth += if opens { 1 } else { -1 };
+                Some(*depth)
+            });
+            let balances = depths.clone().all(|depth| depth >= 0) && depths.last().unwrap_or(0) == 0;
+            let text: String = text.iter().map(|&opens| if opens { '(' } else { ')' }).collect();
+            let ambiguous = r#"root ::= ("(" root ")" root)* | "()" root"#;
+            prop_assert_eq!(matches(ambiguous, &text), balances);
+        }
+    }
+}

@@ -1,0 +1,420 @@
+//! The step, which joins the scheduler, the KV manager and the drafters.
+
+use std::ops::Range;
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use tracing::{error, info, warn};
+
+use super::batch::{Limits, Part};
+use super::reuse;
+use super::scheduler::{Candidate, Scheduler};
+use super::sequence::{Generator, Origin, Sequence, StepCost};
+use crate::kv::{
+    Admitted, Allocator, KvContext, KvManager, NoContext, NoRoom, Patience, Progress, SlotId,
+};
+use crate::protocol::{
+    DeviceUsage, Error, ErrorKind, Event, FinishReason, Ledger, RequestId, SequenceState,
+    SequenceUsage, millis,
+};
+use crate::speculate::{self, DraftRequest, Speculator};
+
+/// What one restore may load in a step while replies are waiting for their next token.
+const RESTORED_BESIDE_DECODE: u64 = 32 << 20;
+const RESTORED_AT_ONCE: u64 = 256 << 20;
+/// The ledger is published at every change of who runs, and this often in between.
+const LEDGER_INTERVAL: Duration = Duration::from_millis(250);
+
+/// An error ends its whole request.
+pub type Events = Vec<(RequestId, Result<Event, Error>)>;
+
+/// When the next step is due.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Pace {
+    /// At once.
+    Busy,
+    /// After `Patience::PAUSE`: a device has refused memory.
+    Retry,
+    /// When something arrives: a request, a cancellation, or news from the store.
+    Idle,
+}
+
+pub struct Engine<A: Allocator, G> {
+    scheduler: Scheduler<G>,
+    kv: KvManager<A>,
+    speculator: Speculator<A::Context>,
+    limits: Limits,
+    /// With steps that are refused memory, since the last reply ended.
+    patience: Patience,
+    events: Events,
+    publish: Box<dyn FnMut(Ledger)>,
+    /// `None` if the ledger has changed in a way that should show at once.
+    published_at: Option<Instant>,
+    prefilled_tokens: u64,
+    generated_tokens: u64,
+}
+
+impl<A: Allocator, G: Generator> Engine<A, G> {
+    /// `publish` gets the ledger before any event that it reflects is taken.
+    pub fn new(
+        kv: KvManager<A>,
+        speculator: Speculator<A::Context>,
+        limits: Limits,
+        publish: impl FnMut(Ledger) + 'static,
+    ) -> Self {
+        let mut engine = Self {
+            scheduler: Scheduler::new(limits, kv.layout().needs_checkpoints()),
+            patience: Patience::default(),
+            events: Vec::new(),
+            publish: Box::new(publish),
+            published_at: None,
+            prefilled_tokens: 0,
+            generated_tokens: 0,
+            kv,
+            speculator,
+            limits,
+        };
+        engine.publish_if_due();
+        engine
+    }
+
+    pub fn submit(&mut self, sequence: Sequence<G>) {
+        self.scheduler.add(sequence);
+        self.published_at = None;
+    }
+
+    /// An error means that the context is lost for good.
+    pub fn step(&mut self) -> Result<Pace> {
+        let pace = self.try_step();
+        self.publish_if_due();
+        match pace {
+            Ok(pace) => Ok(pace),
+            Err(NoContext::Retry) => Ok(Pace::Retry),
+            Err(NoContext::Lost(error)) => Err(error.context("the KV cache's memory is gone")),
+        }
+    }
+
+    fn try_step(&mut self) -> Result<Pace, NoContext> {
+        self.kv.recover()?;
+        self.drop_cancelled();
+        self.make_room()?;
+        let is_loading = self.continue_restores();
+        self.admit()?;
+        self.kv.save_idle();
+        self.publish_if_due();
+
+        let started = Instant::now();
+        let mut batch = self.scheduler.next_batch(self.kv.context().batch_limit());
+        if batch.is_empty() {
+            return Ok(if is_loading || !self.events.is_empty() { Pace::Busy } else { Pace::Idle });
+        }
+        self.add_drafts(&mut batch);
+        match self.decode(&batch, started) {
+            Ok(rows) => batch.iter().zip(rows).for_each(|(part, rows)| self.apply(part, rows)),
+            Err(error) => return self.fail_step(&batch, &error),
+        }
+        Ok(Pace::Busy)
+    }
+
+    pub fn take_events(&mut self) -> Events {
+        std::mem::take(&mut self.events)
+    }
+
+    /// Gives back the memory that idle sequences do not need. A step must follow.
+    pub fn shrink(&mut self) {
+        if self.scheduler.all().next().is_none() && self.kv.recover().is_ok() {
+            _ = self.kv.shrink();
+            self.published_at = None;
+        }
+    }
+
+    /// Fails every request. The steps that follow only save what those had computed.
+    pub fn fail_all(&mut self, error: &Error) {
+        for sequence in self.scheduler.all() {
+            fail(&sequence.origin, error.clone(), &mut self.events);
+        }
+    }
+
+    pub fn needs_checkpoints(&self) -> bool {
+        self.kv.layout().needs_checkpoints()
+    }
+
+    /// Of prompts and replies, since the start.
+    pub fn tokens_done(&self) -> u64 {
+        self.prefilled_tokens + self.generated_tokens
+    }
+
+    /// For benchmarks: takes every idle sequence back to `length`, and returns their state's size.
+    pub fn rewind(&mut self, length: usize) -> u64 {
+        self.speculator.forget_replies();
+        self.kv.rewind_idle(length)
+    }
+
+    /// `None` while there is no context.
+    pub fn ledger(&self) -> Option<Ledger> {
+        let mut ledger = Ledger {
+            prefilled_tokens: self.prefilled_tokens,
+            generated_tokens: self.generated_tokens,
+            waiting_sequences: self.scheduler.queued().count(),
+            ..self.kv.ledger()?
+        };
+        DeviceUsage::add_drafter(&mut ledger.devices, self.speculator.usage());
+        for (sequence, snapshot) in self.scheduler.parked() {
+            let (tokens, kv_bytes) =
+                (sequence.text.len(), snapshot.map_or(0, |state| state.bytes()));
+            ledger.host_state_bytes += kv_bytes;
+            ledger.sequences.push(SequenceUsage { state: SequenceState::Parked, tokens, kv_bytes });
+        }
+        Some(ledger)
+    }
+
+    /// What a cancelled request has computed stays cached, so a retry gets further.
+    fn drop_cancelled(&mut self) {
+        if self.scheduler.remove_cancelled_from_queue() {
+            self.published_at = None;
+        }
+        let cancelled = self.scheduler.running().filter(|(_, sequence)| sequence.is_cancelled());
+        for (slot, id) in
+            cancelled.map(|(slot, sequence)| (slot, sequence.origin.id)).collect::<Vec<_>>()
+        {
+            info!("request {id} stopped after {} tokens", self.kv.computed(slot));
+            self.leave(slot, false);
+        }
+    }
+
+    /// Finds a cell for each running sequence's next token. A full budget parks sequences, and
+    /// fails only one that does not fit even alone.
+    fn make_room(&mut self) -> Result<(), NoContext> {
+        loop {
+            let lengths =
+                self.scheduler.running().map(|(slot, sequence)| (slot, sequence.text.len()));
+            let reason = match self.kv.reserve(lengths) {
+                Ok(()) => return Ok(()),
+                Err(NoRoom::NoContext(reason)) => return Err(reason),
+                Err(NoRoom::Full(reason)) => reason,
+            };
+            let Some(slot) = self.scheduler.next_to_park() else { return Ok(()) };
+            if self.scheduler.running().count() == 1 {
+                refuse(&self.leave(slot, false), &reason, &mut self.events);
+                continue;
+            }
+            let sequence = self.scheduler.sequence_mut(slot);
+            info!(
+                "request {} is parked at {} tokens: {reason}",
+                sequence.origin.id,
+                sequence.text.len()
+            );
+            let snapshot = self.kv.park(slot, &mut sequence.usage.stats);
+            self.speculator.release(slot, None);
+            self.scheduler.park(slot, snapshot);
+            self.scheduler.mark_full();
+            self.published_at = None;
+        }
+    }
+
+    /// Returns whether more has arrived than this step could load.
+    fn continue_restores(&mut self) -> bool {
+        let is_any_decoding = self.scheduler.is_any_decoding();
+        let max_bytes = if is_any_decoding { RESTORED_BESIDE_DECODE } else { RESTORED_AT_ONCE };
+        let mut is_loading = false;
+        for slot in self.scheduler.restoring() {
+            let progress = self.kv.restore(slot, &self.scheduler.sequence(slot).text, max_bytes);
+            is_loading |= matches!(progress, Progress::Loading);
+            // No step may follow for as long as the disk takes.
+            if !is_any_decoding && matches!(progress, Progress::Waiting { is_reading: true }) {
+                self.published_at = None;
+            }
+            self.follow_restore(slot, progress);
+        }
+        is_loading
+    }
+
+    fn admit(&mut self) -> Result<(), NoContext> {
+        loop {
+            let running = self.scheduler.running().count();
+            let Some(Candidate { place, sequence, snapshot, length }) =
+                self.scheduler.next_in_line()
+            else {
+                return Ok(());
+            };
+            let queue_ms = millis(sequence.origin.received.elapsed());
+            self.published_at = None;
+            match self.kv.admit(&sequence.text, length, sequence.uses_cache(), snapshot) {
+                Ok(Admitted { slot, progress }) => {
+                    if self.scheduler.admit(place, slot) {
+                        let stats = &mut self.scheduler.sequence_mut(slot).usage.stats;
+                        (stats.queue_ms, stats.resident_requests_at_admission) =
+                            (queue_ms, running + 1);
+                    }
+                    self.follow_restore(slot, progress);
+                }
+                Err(NoRoom::Full(reason)) if running == 0 => {
+                    refuse(sequence, &reason, &mut self.events)
+                }
+                Err(NoRoom::Full(_)) => self.scheduler.mark_full(),
+                Err(NoRoom::NoContext(reason)) => return Err(reason),
+            }
+        }
+    }
+
+    fn follow_restore(&mut self, slot: SlotId, progress: Progress) {
+        let reuse = match progress {
+            Progress::Waiting { is_reading: false } => return,
+            Progress::Waiting { .. } | Progress::Loading => {
+                return self.scheduler.note_reading(slot);
+            }
+            Progress::Ready(reuse) => reuse,
+        };
+        self.published_at = None;
+        if self.scheduler.start(slot, reuse.tokens) {
+            let sequence = self.scheduler.sequence_mut(slot);
+            reuse::account(sequence, reuse);
+            if sequence.uses_cache() && self.kv.layout().needs_checkpoints() {
+                sequence.marks = reuse::marks(sequence, reuse, self.kv.has_disk());
+            }
+        }
+    }
+
+    fn add_drafts(&mut self, batch: &mut [Part]) {
+        if self.speculator.is_off() || !batch.iter().all(|part| part.is_decoding) {
+            return;
+        }
+        let mut forced =
+            |part: &Part| self.scheduler.sequence_mut(part.slot).generator.expected().to_vec();
+        let expected: Vec<_> = batch.iter().map(&mut forced).collect();
+        let longest = self.kv.context().rollback_limit().min(speculate::LONGEST_DRAFT);
+        let requests = batch.iter().zip(expected).map(|(&Part { slot, .. }, expected)| {
+            let sequence = self.scheduler.sequence(slot);
+            let remaining = sequence.limit - sequence.text.len();
+            DraftRequest {
+                slot,
+                tokens: &sequence.text.tokens,
+                reply: sequence.reply().len(),
+                max_length: longest.min(remaining - 1),
+                remaining,
+                expected,
+                may_use_recent: sequence.uses_cache(),
+            }
+        });
+        let requests: Vec<_> = requests.collect();
+        // Within one pass of the device, so that no window moves past cells that a rollback needs.
+        let room = self.kv.context().pass_limit().saturating_sub(batch.len());
+        let room = room.min(self.limits.spare_logit_rows).min(self.kv.spare_cells());
+        let drafts = self.speculator.propose(&requests, room, self.kv.context_mut());
+        for (part, draft) in batch.iter_mut().zip(drafts) {
+            (part.drafted, part.outputs) = (draft.len(), 1 + draft.len());
+            part.tokens.extend(draft);
+        }
+    }
+
+    /// Returns where each part's logits are.
+    fn decode(&mut self, batch: &[Part], started: Instant) -> Result<Vec<Range<usize>>> {
+        let parts: Vec<_> =
+            batch.iter().map(|part| (part.slot, &part.tokens[..], part.outputs)).collect();
+        let decoding = Instant::now();
+        let rows = self.kv.decode(&parts)?;
+        let on_device = decoding.elapsed();
+        if !self.speculator.is_off() && batch.iter().all(|part| part.is_decoding) {
+            let width = batch.iter().map(|part| part.tokens.len()).sum();
+            self.speculator.count_step(self.kv.context_mut(), width, millis(on_device));
+        }
+        let any_decoded = batch.iter().any(|part| part.is_decoding);
+        let cost = StepCost { took: started.elapsed(), on_device, width: batch.len(), any_decoded };
+        for part in batch {
+            self.scheduler.sequence_mut(part.slot).count_step(
+                cost,
+                part.tokens.len(),
+                part.is_decoding,
+            );
+        }
+        Ok(rows)
+    }
+
+    /// Turns a part's logits into events, and keeps of its draft what they bear out.
+    fn apply(&mut self, part: &Part, rows: Range<usize>) {
+        let (slot, context) = (part.slot, self.kv.context());
+        let sequence = self.scheduler.sequence_mut(slot);
+        let (id, logits) =
+            (sequence.origin.id, rows.map(|row| context.logits(row)).collect::<Vec<_>>());
+        let emit = |event| self.events.push((id, Ok(event)));
+        let (accepted, ending) = sequence.read(&logits, self.kv.computed(slot), part.draft(), emit);
+        match part.is_decoding {
+            true => self.generated_tokens += 1 + accepted as u64,
+            false => self.prefilled_tokens += part.tokens.len() as u64,
+        }
+        self.speculator.count_draft(part.drafted, accepted);
+        self.kv.reject(slot, part.drafted, accepted);
+        self.kv.save_progress(slot, &sequence.marks, &mut sequence.usage.stats);
+        match ending {
+            Ok(None) => self.scheduler.advance(slot, self.kv.computed(slot)),
+            Ok(Some(reason)) => self.finish(slot, reason),
+            Err(error) => fail(&self.leave(slot, false).origin, error, &mut self.events),
+        }
+    }
+
+    fn finish(&mut self, slot: SlotId, reason: FinishReason) {
+        let kv_bytes = self.kv.context().state_bytes(slot);
+        let sequence = self.leave(slot, true);
+        let (id, choice) = (sequence.origin.id, sequence.choice);
+        let usage = Box::new(sequence.into_usage(kv_bytes));
+        self.events.push((id, Ok(Event::Finished { choice, reason, usage })));
+    }
+
+    fn leave(&mut self, slot: SlotId, is_finished: bool) -> Sequence<G> {
+        let mut sequence = self.scheduler.remove(slot);
+        self.speculator
+            .release(slot, (is_finished && sequence.uses_cache()).then(|| sequence.reply()));
+        self.kv.release(slot, &mut sequence.usage.stats);
+        (self.patience, self.published_at) = (Patience::default(), None);
+        sequence
+    }
+
+    /// The sequences of a failed step have lost their state. If it only lacked memory, they queue
+    /// again, and resume from what the store has of them.
+    fn fail_step(&mut self, batch: &[Part], error: &anyhow::Error) -> Result<Pace, NoContext> {
+        let (slots, retries): (Vec<_>, _) =
+            (batch.iter().map(|part| part.slot).collect(), self.patience.allows_retry(error));
+        if !retries {
+            error!("a decode step failed: {error}");
+            self.patience = Patience::default();
+        }
+        for &slot in slots.iter().rev() {
+            if !retries {
+                let message = format!("the model could not compute a step: {error}");
+                fail(
+                    &self.scheduler.sequence(slot).origin,
+                    Error::new(ErrorKind::Internal, message),
+                    &mut self.events,
+                );
+            }
+            self.speculator.release(slot, None);
+            self.scheduler.park(slot, None);
+        }
+        self.published_at = None;
+        self.kv.abandon(&slots, error).map(|()| Pace::Retry)
+    }
+
+    fn publish_if_due(&mut self) {
+        let is_due = self.published_at.is_none_or(|at| at.elapsed() >= LEDGER_INTERVAL);
+        if let Some(ledger) = is_due.then(|| self.ledger()).flatten() {
+            (self.publish)(ledger);
+            self.published_at = Some(Instant::now());
+        }
+    }
+}
+
+/// The request's sequences leave at the next step.
+fn fail(origin: &Origin, error: Error, events: &mut Events) {
+    if !origin.cancellation.is_set() {
+        origin.cancellation.set();
+        events.push((origin.id, Err(error)));
+    }
+}
+
+/// For a sequence that does not fit even alone, since another program took the memory.
+fn refuse<G>(sequence: &Sequence<G>, reason: &anyhow::Error, events: &mut Events) {
+    let message =
+        format!("no memory for a context of {} tokens just now: {reason}", sequence.text.len());
+    warn!("request {}: {message}", sequence.origin.id);
+    fail(&sequence.origin, Error::new(ErrorKind::Unavailable, message), events);
+}

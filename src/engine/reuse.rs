@@ -1,0 +1,62 @@
+//! What a sequence learns when it starts: how much it has reused and why no more, and where to take
+//! checkpoints so that later prompts can reuse more of it.
+
+use super::sequence::{Generator, Sequence};
+use crate::cache::GRID;
+use crate::chat::Landmarks;
+use crate::kv::{Mark, Reuse};
+use crate::protocol::{Divergence, MissReason, millis};
+
+pub fn account(sequence: &mut Sequence<impl Generator>, reuse: Reuse) {
+    let Reuse { tokens: reused, common, known, .. } = reuse;
+    let (landmarks, length) = (&sequence.landmarks, sequence.text.len());
+    let diverged = common < known && common < length;
+    let reason = match () {
+        () if !sequence.uses_cache() => Some(MissReason::Disabled),
+        () if reuse.met_corruption => Some(MissReason::Corrupt),
+        () if known == 0 => Some(MissReason::NoCheckpoint),
+        () if reused + Reuse::TRIVIAL.min(reused) < common.min(history_end(landmarks, length)) => {
+            Some(MissReason::NoCompatibleBoundary)
+        }
+        () => diverged.then_some(MissReason::PrefixChanged),
+    };
+    let mut messages = landmarks.message_ends.iter().enumerate().filter(|_| diverged);
+    let message = messages.find(|(_, (_, end))| *end >= common);
+
+    sequence.usage.cached_tokens = reused;
+    let stats = &mut sequence.usage.stats;
+    stats.cache_hit = reused > 0;
+    stats.cache_disk_hit = reuse.is_from_disk;
+    stats.cache_miss_reason = reason;
+    stats.cache_common_prefix_tokens = common;
+    stats.cache_checkpoint_tokens = known;
+    stats.cache_diverged_at = message.map(|(index, &(role, _))| Divergence { index, role });
+    stats.cache_restore_bytes = reuse.read_bytes;
+    stats.cache_shared_bytes = reuse.stored_bytes;
+    if reused > 0 {
+        stats.cache_restore_ms = millis(sequence.origin.received.elapsed()) - stats.queue_ms;
+    }
+}
+
+/// For a layout with checkpoints. Those of the grid are of use only on disk.
+pub fn marks(sequence: &Sequence<impl Generator>, reuse: Reuse, has_disk: bool) -> Vec<Mark> {
+    let (landmarks, end) =
+        (&sequence.landmarks, history_end(&sequence.landmarks, sequence.text.len()));
+    // Where this prompt left a known one, the next may well leave it too.
+    let branches = [Some(reuse.common), landmarks.lasting_end].into_iter().flatten();
+    let branches = branches.filter(|length| (reuse.tokens + Reuse::TRIVIAL..end).contains(length));
+    let lengths = grid_points(end).filter(|_| has_disk).chain(branches).chain([end]);
+    let private = lengths.map(|length| Mark { length, shared: false });
+    let shared = landmarks.system_end.map(|length| Mark { length, shared: true });
+    shared.into_iter().chain(private).filter(|mark| mark.length > reuse.tokens).collect()
+}
+
+fn history_end(landmarks: &Landmarks, prompt_length: usize) -> usize {
+    landmarks.history_end.unwrap_or(prompt_length - 1)
+}
+
+/// A coarse grid below `end` that widens with depth, since every point may cost hundreds of MiB.
+fn grid_points(end: usize) -> impl Iterator<Item = usize> {
+    let next = |&point: &usize| Some(point + ((point + 1).next_power_of_two() / 8).max(1024));
+    std::iter::successors(Some(1024), next).take_while(move |&point| point + GRID <= end)
+}

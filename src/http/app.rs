@@ -1,0 +1,73 @@
+//! What every route has to work with.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::time::Duration;
+
+use axum::extract::FromRef;
+
+use super::access::Access;
+use super::body::{Body, Timeout};
+use super::metrics::Metrics;
+use crate::cache::Store;
+use crate::pool::{Pool, Served};
+use crate::protocol::{Error, ModelInfo};
+
+pub struct Options {
+    /// The models named at the start have been loaded.
+    pub has_started: Arc<AtomicBool>,
+    pub access: Access,
+    /// Requests that may wait beyond those being decoded.
+    pub max_queue: usize,
+    /// The longest silence on a stream.
+    pub keep_alive: Duration,
+    pub client_timeout: Duration,
+    pub store: Option<Store>,
+}
+
+pub struct App {
+    pub options: Options,
+    pub pool: Arc<Pool>,
+    pub metrics: Metrics,
+    pub started_at: u64,
+}
+
+pub type Shared = axum::extract::State<Arc<App>>;
+pub type Peer = axum::extract::ConnectInfo<SocketAddr>;
+
+impl App {
+    /// The one that the request names, which stays loaded for as long as that says.
+    pub fn model(&self, body: &mut Body) -> Result<Arc<Served>, Error> {
+        let model = self.pool.find(body.take::<String>("model")?.as_deref())?;
+        model.keep_alive_for(keep_alive(body)?);
+        Ok(Arc::clone(model))
+    }
+
+    pub async fn info(&self, model: &Arc<Served>) -> Result<Arc<ModelInfo>, Error> {
+        match model.info() {
+            Some(info) => Ok(info),
+            None => self.pool.lease(model).await?.worker.ready().await,
+        }
+    }
+}
+
+impl FromRef<Arc<App>> for Timeout {
+    fn from_ref(app: &Arc<App>) -> Self {
+        Self(app.options.client_timeout)
+    }
+}
+
+/// Ollama's field, which every route takes: seconds, or a duration such as `5m`. A negative one is for ever.
+pub fn keep_alive(body: &Body) -> Result<Option<Duration>, Error> {
+    let given = body.peek("keep_alive");
+    let text = given.as_str().map_or_else(|| given.to_string(), String::from);
+    let stay = match text.parse::<f64>() {
+        _ if given.is_null() || text.is_empty() => return Ok(None),
+        _ if text.starts_with('-') => Some(Duration::MAX),
+        Ok(seconds) => Some(Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX)),
+        Err(_) => humantime::parse_duration(&text).ok(),
+    };
+    stay.map(Some)
+        .ok_or_else(|| Error::invalid("keep_alive", "must be seconds, or a duration such as 5m"))
+}

@@ -1,0 +1,138 @@
+//! Loads what a fetch brings into a slot, as it arrives and a little at each step.
+
+use std::sync::Arc;
+use std::sync::mpsc::{Receiver, TryRecvError};
+
+use super::context::{KvContext, SlotId};
+use super::saver::Disk;
+use super::slots::Slots;
+use crate::cache::{Fetch, Fetched, Hit, PromptCache, Record, StoredPrefix};
+use crate::protocol::Prompt;
+
+/// What a sequence starts from, and how it came by it.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Reuse {
+    pub tokens: usize,
+    /// Its longest agreement with anything known, and where that known sequence ends.
+    pub common: usize,
+    pub known: usize,
+    pub is_from_disk: bool,
+    pub met_corruption: bool,
+    pub read_bytes: u64,
+    /// The size of the rows that the store has of it.
+    pub stored_bytes: u64,
+}
+
+impl Reuse {
+    /// So few tokens, such as a rewritten opening, are quicker to compute again than to keep.
+    pub const TRIVIAL: usize = 32;
+}
+
+pub struct Restore {
+    cache: Arc<PromptCache>,
+    arrivals: Receiver<Fetched>,
+    reuse: Reuse,
+    /// `None` until the lookup has answered.
+    stored: Option<StoredPrefix>,
+    is_reading: bool,
+}
+
+#[derive(PartialEq)]
+pub enum Status {
+    /// The fetch wakes the engine when it has more.
+    Waiting,
+    /// It has used up its share of this step.
+    Unfinished,
+    Finished,
+}
+
+impl Restore {
+    /// `live` is what the slot holds already.
+    pub fn start(disk: &mut Disk, prompt: &Prompt, live: Reuse, needs_checkpoint: bool) -> Self {
+        let cache = Arc::clone(&disk.cache);
+        let fetch = Fetch::new(Arc::clone(&cache), prompt.clone(), live.tokens, needs_checkpoint);
+        Self {
+            cache,
+            arrivals: (disk.fetcher)(fetch),
+            reuse: live,
+            stored: None,
+            is_reading: false,
+        }
+    }
+
+    /// Whether it is past the lookup, and has entries to read.
+    pub fn is_reading(&self) -> bool {
+        self.is_reading
+    }
+
+    /// Loads what has arrived, until that comes to `max_bytes`.
+    pub fn advance(
+        &mut self,
+        slots: &mut Slots<impl KvContext>,
+        slot: SlotId,
+        prompt: &Prompt,
+        max_bytes: u64,
+    ) -> Status {
+        let before = self.reuse.read_bytes;
+        while self.reuse.read_bytes - before < max_bytes {
+            let (entry, bytes, loaded) = match self.arrivals.try_recv() {
+                Err(TryRecvError::Empty) => return Status::Waiting,
+                Err(TryRecvError::Disconnected) => return Status::Finished,
+                Ok(Fetched::Found { hit, has_news }) => {
+                    self.note_hit(hit, has_news);
+                    continue;
+                }
+                Ok(Fetched::Corrupt(entry)) => {
+                    self.forget(&entry);
+                    continue;
+                }
+                // A block is loaded whole and then cut, which a context filled to the brim may not allow.
+                Ok(Fetched::Block(block, _))
+                    if slots.layout().has_rows() && slots.free_cells() < block.stored_tokens =>
+                {
+                    return Status::Finished;
+                }
+                Ok(Fetched::Block(block, rows)) => {
+                    (block, rows.len(), slots.load_rows(slot, &prompt.tokens[..block.end], &rows))
+                }
+                Ok(Fetched::Checkpoint(at, state)) => {
+                    (at, state.len(), slots.load_checkpoint(slot, &prompt.tokens[..at.end], &state))
+                }
+            };
+            if let Err(fault) = loaded {
+                self.cache.discard(entry.key, &fault);
+                self.forget(&entry);
+                return Status::Finished;
+            }
+            self.reuse.read_bytes += bytes as u64;
+        }
+        Status::Unfinished
+    }
+
+    /// Ends it wherever it has got to. Also returns what the store has of the prompt, if that is known.
+    pub fn finish(
+        self,
+        slots: &mut Slots<impl KvContext>,
+        slot: SlotId,
+    ) -> (Reuse, Option<StoredPrefix>) {
+        slots.drop_staged_rows(slot);
+        let tokens = slots[slot].len();
+        let mut reuse = Reuse { tokens, is_from_disk: tokens > self.reuse.tokens, ..self.reuse };
+        if let Some(stored) = &self.stored {
+            self.cache.count_reuse(stored, tokens);
+            reuse.stored_bytes = if slots.layout().has_rows() { stored.bytes() } else { 0 };
+        }
+        (reuse, self.stored)
+    }
+
+    fn note_hit(&mut self, hit: Hit, has_news: bool) {
+        let Reuse { common, known, .. } = &mut self.reuse;
+        (*common, *known) = (*common, *known).max((hit.prefix.end(), hit.entry_end));
+        (self.stored, self.is_reading) = (Some(hit.prefix), has_news);
+    }
+
+    fn forget(&mut self, entry: &Record) {
+        self.reuse.met_corruption = true;
+        self.stored.iter_mut().for_each(|stored| stored.remove(entry));
+    }
+}

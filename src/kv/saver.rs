@@ -1,0 +1,149 @@
+//! Hands sequences' new state to the store's queue. Each token's row is written once.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use super::context::{KvContext, SlotId};
+use super::slots::Slots;
+use crate::cache::{Fetcher, GRID, PromptCache, StoredPrefix, Urgency};
+use crate::protocol::{Stats, millis};
+
+/// The prompt cache, and the means to read it without waiting.
+pub struct Disk {
+    pub cache: Arc<PromptCache>,
+    pub fetcher: Fetcher,
+}
+
+/// A length at which a prefill stops for a checkpoint.
+#[derive(Debug, Clone, Copy)]
+pub struct Mark {
+    pub length: usize,
+    /// Conversations have the prefix up to there in common.
+    pub shared: bool,
+}
+
+pub struct Saver {
+    cache: Option<Arc<PromptCache>>,
+    /// For each slot, what of its tokens the store has, or has been handed.
+    saved: Vec<StoredPrefix>,
+}
+
+impl Saver {
+    pub fn new(cache: Option<Arc<PromptCache>>, slots: usize) -> Self {
+        Self { cache, saved: vec![StoredPrefix::default(); slots] }
+    }
+
+    pub fn saved(&self, slot: SlotId) -> &StoredPrefix {
+        &self.saved[slot]
+    }
+
+    pub fn set_saved(&mut self, slot: SlotId, prefix: StoredPrefix) {
+        self.saved[slot] = prefix;
+    }
+
+    /// Whether the store can be trusted to give back all that the slot holds.
+    pub fn is_stored(&self, slots: &Slots<impl KvContext>, slot: SlotId) -> bool {
+        let (saved, length) = (&self.saved[slot], slots[slot].len());
+        let has_state = !slots.layout().needs_checkpoints() || saved.has_checkpoint(length);
+        let is_reliable = self.cache.as_ref().is_some_and(|cache| !cache.queue.is_losing_entries());
+        is_reliable && saved.end() >= length && has_state
+    }
+
+    /// After each step: takes a checkpoint if one is due, and saves the blocks that are complete.
+    pub fn save_progress(
+        &mut self,
+        slots: &mut Slots<impl KvContext>,
+        slot: SlotId,
+        marks: &[Mark],
+        stats: &mut Stats,
+    ) {
+        let length = slots[slot].len();
+        if let Some(mark) = marks.iter().find(|mark| mark.length == length) {
+            checkpoint(slots, slot, mark.shared, stats);
+            self.save_up_to(slots, slot, length, Urgency::Routine, stats);
+        }
+        if self.saved[slot].end() < length / GRID * GRID {
+            self.save_up_to(slots, slot, length / GRID * GRID, Urgency::Routine, stats);
+        }
+    }
+
+    /// When a request ends or is cut short.
+    pub fn save_end(
+        &mut self,
+        slots: &mut Slots<impl KvContext>,
+        slot: SlotId,
+        urgency: Urgency,
+        stats: &mut Stats,
+    ) {
+        let length = slots[slot].len();
+        let needs_one = self.cache.is_some() && slots.layout().needs_checkpoints() && length > 0;
+        if needs_one && !self.saved[slot].has_checkpoint(length) {
+            checkpoint(slots, slot, false, stats);
+        }
+        self.save_up_to(slots, slot, length, urgency, stats);
+    }
+
+    /// Catches up on what a full queue left unsaved of an idle sequence.
+    pub fn save_rest(&mut self, slots: &mut Slots<impl KvContext>, slot: SlotId, urgency: Urgency) {
+        self.save_up_to(slots, slot, slots[slot].len(), urgency, &mut Stats::default());
+    }
+
+    /// Stops when the queue has no more room.
+    fn save_up_to(
+        &mut self,
+        slots: &mut Slots<impl KvContext>,
+        slot: SlotId,
+        end: usize,
+        urgency: Urgency,
+        stats: &mut Stats,
+    ) {
+        let (Some(cache), saved) = (&self.cache, &mut self.saved[slot]) else { return };
+        saved.follow(&slots[slot].computed.tokens);
+        let held = slots[slot].checkpoints.iter();
+        let unsaved = held.filter(|held| held.length <= end && !saved.has_checkpoint(held.length));
+        let checkpoints: Vec<_> = unsaved.cloned().collect();
+        // Past the cap, the store could take a block only by evicting its ancestors.
+        let has_room =
+            |saved: &StoredPrefix| saved.bytes() <= cache.cap && cache.queue.has_room(urgency);
+        if (saved.end() >= end && checkpoints.is_empty()) || !has_room(saved) {
+            return;
+        }
+        let (started, mut copying_ms) = (Instant::now(), 0.0);
+        let chain = cache.chain(&slots[slot].computed);
+        while saved.end() < end && has_room(saved) {
+            let (start, copying) = (saved.end(), Instant::now());
+            let block_end = end.min((start + 1).next_multiple_of(GRID));
+            let rows = slots.context_mut().save_rows(slot, start..block_end);
+            copying_ms += millis(copying.elapsed());
+            stats.cache_snapshot_bytes += rows.len() as u64;
+            stats.cache_disk_queued_bytes += rows.len() as u64;
+            cache.add_block(saved, &chain, block_end, rows);
+        }
+        for checkpoint in checkpoints {
+            if checkpoint.length <= saved.end() && cache.queue.has_room(urgency) {
+                stats.cache_disk_queued_bytes += checkpoint.state.len() as u64;
+                cache.add_checkpoint(
+                    saved,
+                    &chain,
+                    checkpoint.length,
+                    checkpoint.shared,
+                    checkpoint.state,
+                );
+            }
+        }
+        stats.cache_snapshot_ms += copying_ms;
+        stats.cache_disk_enqueue_ms += millis(started.elapsed()) - copying_ms;
+    }
+}
+
+fn checkpoint(slots: &mut Slots<impl KvContext>, slot: SlotId, shared: bool, stats: &mut Stats) {
+    let started = Instant::now();
+    let bytes = slots.take_checkpoint(slot, shared);
+    stats.cache_snapshot_bytes += bytes;
+    stats.cache_snapshot_ms += millis(started.elapsed());
+    if shared {
+        stats.cache_shared_prefix_snapshots += 1;
+        stats.cache_shared_prefix_bytes += bytes;
+        stats.cache_shared_prefix_ms += millis(started.elapsed());
+    }
+}

@@ -1,0 +1,113 @@
+// Every function of the shim. The C++ files include this, and build.rs makes Rust's declarations
+// from it, so the two sides cannot disagree. No exception leaves any of them.
+#pragma once
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+#define LW_NOEXCEPT noexcept
+extern "C" {
+#else
+#define LW_NOEXCEPT
+#endif
+
+struct ggml_backend_device;
+struct ggml_backend_reg;
+struct ggml_threadpool;
+struct llama_context;
+struct llama_model;
+
+struct lw_head;
+struct lw_parser;
+struct lw_pattern;
+struct lw_template;
+
+// Hands a string to Rust, which copies it. A function that also returns a bool replies with its
+// result or, if that is false, with the reason for its failure.
+typedef void (*lw_reply)(void *target, const char *text, size_t size);
+
+// chat.cpp
+struct lw_template *lw_template_new(const struct llama_model *model, const char *source,
+                                    lw_reply reply, void *target) LW_NOEXCEPT;
+void lw_template_free(struct lw_template *self) LW_NOEXCEPT;
+bool lw_template_render(const struct lw_template *self, const char *request, lw_reply reply,
+                        void *target) LW_NOEXCEPT;
+bool lw_template_derive(const struct lw_template *self, const char *request, lw_reply reply,
+                        void *target) LW_NOEXCEPT;
+struct lw_parser *lw_parser_new(int32_t format, const char *rules, const char *opening,
+                                lw_reply reply, void *target) LW_NOEXCEPT;
+void lw_parser_free(struct lw_parser *parser) LW_NOEXCEPT;
+bool lw_parser_parse(const struct lw_parser *parser, const char *text, size_t size, bool is_partial,
+                     lw_reply reply, void *target) LW_NOEXCEPT;
+
+// grammar.cpp
+enum lw_symbol_kind {
+    LW_RULE_END,
+    LW_ALTERNATIVE,
+    LW_RULE,
+    LW_CLASS,
+    LW_NEGATED_CLASS,
+    LW_RANGE_END,
+    LW_CLASS_MEMBER,
+    LW_ANY_CHARACTER,
+    LW_TOKEN,
+    LW_NEGATED_TOKEN,
+};
+typedef void (*lw_symbol_report)(void *target, enum lw_symbol_kind kind, uint32_t value);
+bool lw_schema_to_grammar(const char *schema, lw_reply reply, void *target) LW_NOEXCEPT;
+bool lw_grammar_parse(const struct llama_model *model, const char *text, lw_symbol_report report,
+                      void *symbols, lw_reply reply, void *target) LW_NOEXCEPT;
+struct lw_pattern *lw_pattern_new(const char *source) LW_NOEXCEPT;
+void lw_pattern_free(struct lw_pattern *pattern) LW_NOEXCEPT;
+ptrdiff_t lw_pattern_find(const struct lw_pattern *pattern, const char *text,
+                          size_t size) LW_NOEXCEPT;
+
+// memory.cpp
+enum lw_layout { LW_PLAIN, LW_SPLIT, LW_RECURRENT, LW_OPAQUE };
+typedef void (*lw_usage_report)(void *target, const char *device, size_t weights, size_t kv,
+                                size_t rows, size_t compute);
+enum lw_layout lw_memory_layout(const struct llama_context *context) LW_NOEXCEPT;
+bool lw_is_causal(const struct llama_model *model) LW_NOEXCEPT;
+uint32_t lw_short_rope_cells(const struct llama_model *model) LW_NOEXCEPT;
+void lw_memory_usage(const struct llama_context *context, lw_usage_report report,
+                     void *target) LW_NOEXCEPT;
+void lw_weights_read(const struct llama_model *model, lw_usage_report report,
+                     void *target) LW_NOEXCEPT;
+uint32_t lw_rows_used(const struct llama_context *context) LW_NOEXCEPT;
+void lw_rows_share(struct llama_context *context, int32_t from, int32_t to,
+                   int32_t end) LW_NOEXCEPT;
+void lw_rows_truncate(struct llama_context *context, int32_t sequence, int32_t end) LW_NOEXCEPT;
+size_t lw_rows_save(struct llama_context *context, int32_t sequence, int32_t start, int32_t end,
+                    uint8_t *out, size_t capacity) LW_NOEXCEPT;
+bool lw_rows_load(struct llama_context *context, int32_t sequence, int32_t start, int32_t end,
+                  const uint8_t *data, size_t size) LW_NOEXCEPT;
+
+// head.cpp
+bool lw_vocabularies_match(const struct llama_model *target,
+                           const struct llama_model *draft) LW_NOEXCEPT;
+struct lw_head *lw_head_new(struct llama_context *target, struct llama_context *head,
+                            int32_t longest) LW_NOEXCEPT;
+void lw_head_free(struct lw_head *head) LW_NOEXCEPT;
+void lw_head_clear(struct lw_head *head, int32_t sequence) LW_NOEXCEPT;
+void lw_head_keep(struct lw_head *head, int32_t sequence, int32_t kept) LW_NOEXCEPT;
+bool lw_head_follow(struct lw_head *head, const int32_t *tokens, const int32_t *positions,
+                    const int32_t *sequences, size_t count) LW_NOEXCEPT;
+void lw_head_draft(struct lw_head *head, const int32_t *tokens, const int32_t *positions,
+                   const int32_t *sequences, size_t count, int32_t length,
+                   int32_t *out) LW_NOEXCEPT;
+
+// bandwidth.cpp, imagined_gpu.cpp and threads.cpp
+double lw_bandwidth(struct ggml_backend_device *device, size_t bytes, int32_t threads) LW_NOEXCEPT;
+void lw_imagine_gpu(const char *name, size_t bytes) LW_NOEXCEPT;
+struct ggml_threadpool *lw_threads(int32_t count) LW_NOEXCEPT;
+
+// ggml's own, which the sys crate leaves out. threads.cpp holds them to ggml-rpc.h.
+struct ggml_backend_reg *ggml_backend_rpc_add_server(const char *endpoint);
+void ggml_backend_rpc_start_server(const char *endpoint, const char *cache_dir, size_t threads,
+                                   size_t device_count, struct ggml_backend_device **devices);
+
+#ifdef __cplusplus
+}
+#endif

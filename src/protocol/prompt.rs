@@ -1,0 +1,89 @@
+//! What a model is given to read, in the form by which its KV is found again.
+
+use std::ops::Range;
+
+use super::Token;
+
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct Prompt {
+    /// A hash of what changes the KV of every token, such as an adapter. `None` is the model alone.
+    /// Prompts in different namespaces have nothing in common.
+    pub namespace: Option<[u8; 16]>,
+    /// One for each cell of KV. The cells of a medium hold parts of its hash, as negative numbers,
+    /// so that it is keyed and compared as text is.
+    pub tokens: Vec<Token>,
+    /// The cells of each image or sound, in order. One is reused whole or not at all.
+    media: Vec<Range<usize>>,
+}
+
+impl Prompt {
+    pub fn new(namespace: Option<[u8; 16]>, tokens: Vec<Token>) -> Self {
+        Self { namespace, tokens, media: Vec::new() }
+    }
+
+    pub fn of_text(tokens: Vec<Token>) -> Self {
+        Self::new(None, tokens)
+    }
+
+    /// No route takes media yet, so only the simulation makes them.
+    #[cfg(test)]
+    pub fn push_medium(&mut self, hash: [u8; 16], cells: usize) {
+        let parts = hash.as_chunks().0.iter().map(|&part| Token::from_le_bytes(part) | Token::MIN);
+        self.media.push(self.len()..self.len() + cells);
+        self.tokens.extend(parts.cycle().take(cells));
+    }
+
+    pub fn len(&self) -> usize {
+        self.tokens.len()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.tokens.is_empty()
+    }
+
+    /// How much of this prompt can be taken from the KV of `other`.
+    pub fn common_prefix(&self, other: &Self) -> usize {
+        match self.namespace == other.namespace {
+            true => self.whole_up_to(common_prefix(&self.tokens, &other.tokens)),
+            false => 0,
+        }
+    }
+
+    /// The longest length up to `length` that cuts no medium.
+    pub fn whole_up_to(&self, length: usize) -> usize {
+        self.media.iter().find(|cells| cells.contains(&length)).map_or(length, |cells| cells.start)
+    }
+
+    /// The most that can be reused. The last token is always computed, since its logits are needed.
+    pub fn reusable_length(&self) -> usize {
+        self.whole_up_to(self.len() - 1)
+    }
+}
+
+pub fn common_prefix(a: &[Token], b: &[Token]) -> usize {
+    // Slices are compared many tokens at a time, which counts at 100,000 tokens.
+    const RUN: usize = 256;
+    let runs = a.chunks_exact(RUN).zip(b.chunks_exact(RUN)).take_while(|(a, b)| a == b).count();
+    let rest = a[runs * RUN..].iter().zip(&b[runs * RUN..]);
+    runs * RUN + rest.take_while(|(a, b)| a == b).count()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_medium_is_shared_whole_or_not_at_all_and_only_within_a_namespace() {
+        let prompt = |namespace, hash, cells| {
+            let mut prompt = Prompt::new(namespace, vec![7; 300]);
+            prompt.push_medium([hash; 16], cells);
+            prompt
+        };
+        let others = [(None, 1, 50), (None, 2, 50), (None, 1, 49), (Some([1; 16]), 1, 50)];
+        let shared = |(namespace, hash, cells)| {
+            prompt(None, 1, 50).common_prefix(&prompt(namespace, hash, cells))
+        };
+        assert_eq!(others.map(shared), [350, 300, 300, 0]);
+        assert_eq!(prompt(None, 1, 50).reusable_length(), 300);
+    }
+}

@@ -1,0 +1,90 @@
+//! The drafter that costs nothing: it offers what a schema forces, or what `Lookup` foresees.
+
+use std::collections::{HashMap, VecDeque};
+
+use anyhow::Result;
+
+use super::controller::{Choice, Offer, choose};
+use super::drafter::{DraftRequest, Drafter, Policy, Round};
+use super::lookup::{BOUNDARY, Lookup};
+use crate::protocol::Token;
+
+/// How many tokens of recent replies lookup draws on.
+const RECENT_TOKENS: usize = 8192;
+/// The model may still cut forced text into other tokens.
+const EXPECTED_CHANCE: f64 = 0.97;
+
+#[derive(Default)]
+pub struct Copier {
+    looks_up: bool,
+    /// By slot.
+    lookups: HashMap<usize, Lookup>,
+    recent: VecDeque<Token>,
+    /// What its latest bid was for.
+    drafts: Vec<Vec<Token>>,
+}
+
+impl Copier {
+    /// Unless it `looks_up`, it offers forced tokens only.
+    pub fn new(looks_up: bool) -> Self {
+        Self { looks_up, ..Self::default() }
+    }
+
+    /// The tokens that a schema forces, unless lookup foresees those and more.
+    fn foresee(&mut self, request: &DraftRequest) -> (Vec<Token>, Vec<f64>) {
+        let expected = &request.expected[..request.expected.len().min(request.max_length)];
+        let (mut copy, mut chances) =
+            if self.looks_up { self.look_up(request) } else { Default::default() };
+        if !copy.starts_with(expected) {
+            (copy, chances) = (expected.to_vec(), vec![0.0; expected.len()]);
+        }
+        for (chance, place) in chances.iter_mut().zip(1..=expected.len() as i32) {
+            *chance = chance.max(EXPECTED_CHANCE.powi(place));
+        }
+        (copy, chances)
+    }
+
+    fn look_up(&mut self, request: &DraftRequest) -> (Vec<Token>, Vec<f64>) {
+        let recent = self.recent.iter().copied().filter(|_| request.may_use_recent);
+        let lookup =
+            self.lookups.entry(request.slot).or_insert_with(|| Lookup::new(recent.collect()));
+        lookup.update(request.tokens, request.reply);
+        lookup.propose(request.max_length)
+    }
+}
+
+impl<C> Drafter<C> for Copier {
+    fn bid(&mut self, round: &Round, _: &C) -> Result<Option<Choice>> {
+        let (drafts, chances) = round.requests.iter().map(|request| self.foresee(request)).unzip();
+        self.drafts = drafts;
+        let offer = Offer { chances, pass_ms: 0.0 };
+        Ok(match round.policy {
+            Policy::Fixed(length) => Some(offer.take(length)),
+            Policy::Weighed { curve, gain_to_beat } => {
+                choose(&offer, curve, round.room).filter(|choice| choice.gain > gain_to_beat)
+            }
+        })
+    }
+
+    fn draft(
+        &mut self,
+        _: &[DraftRequest],
+        lengths: &[usize],
+        _: &mut C,
+    ) -> Result<Vec<Vec<Token>>> {
+        self.drafts.iter_mut().zip(lengths).for_each(|(draft, &length)| draft.truncate(length));
+        Ok(std::mem::take(&mut self.drafts))
+    }
+
+    fn release(&mut self, slot: usize, reply: Option<&[Token]>) {
+        self.lookups.remove(&slot);
+        if let Some(reply) = reply {
+            self.recent.extend(reply.iter().chain([&BOUNDARY]));
+            self.recent.drain(..self.recent.len().saturating_sub(RECENT_TOKENS));
+        }
+    }
+
+    fn forget_replies(&mut self) {
+        self.recent.clear();
+    }
+}

@@ -1,0 +1,64 @@
+//! What every way of proposing tokens has in common.
+
+use anyhow::Result;
+
+use super::controller::Choice;
+use super::costs::Curve;
+use crate::protocol::{DeviceUsage, Token};
+
+/// A sequence that is about to decode.
+pub struct DraftRequest<'a> {
+    pub slot: usize,
+    /// The last one is still to be computed.
+    pub tokens: &'a [Token],
+    /// How many of them are the reply.
+    pub reply: usize,
+    /// The longest draft that it can take.
+    pub max_length: usize,
+    /// How many more tokens the reply may have.
+    pub remaining: usize,
+    /// What its schema forces next.
+    pub expected: Vec<Token>,
+    pub may_use_recent: bool,
+}
+
+/// One step, as the drafters bid for it.
+pub struct Round<'a> {
+    pub requests: &'a [DraftRequest<'a>],
+    /// For all drafts together.
+    pub room: usize,
+    pub policy: Policy<'a>,
+}
+
+#[derive(Clone, Copy)]
+pub enum Policy<'a> {
+    /// `--draft-length`: this many tokens for each sequence, whatever that costs.
+    Fixed(usize),
+    /// What pays, given the cost of wider steps and the best bid so far.
+    Weighed { curve: &'a Curve, gain_to_beat: f64 },
+}
+
+/// One way to propose tokens. `C` is the context of the model that will check them.
+pub trait Drafter<C> {
+    /// How much it would draft for each sequence. A bid replaces those of the drafters before it.
+    fn bid(&mut self, round: &Round, target: &C) -> Result<Option<Choice>>;
+    /// Follows the winning bid.
+    fn draft(
+        &mut self,
+        requests: &[DraftRequest],
+        lengths: &[usize],
+        target: &mut C,
+    ) -> Result<Vec<Vec<Token>>>;
+    /// The slot's sequence has left. `reply` is what it generated, if others may draw on that.
+    fn release(&mut self, slot: usize, reply: Option<&[Token]>);
+
+    /// How one of its drafts fared.
+    fn learn(&mut self, _drafted: usize, _accepted: usize) {}
+    /// After every step in which all sequences decoded, whoever drafted for it.
+    fn count_step(&mut self, _millis: f64, _target: &mut C) {}
+    fn forget_replies(&mut self) {}
+    /// The memory that it takes outside the target's context.
+    fn usage(&self) -> Vec<DeviceUsage> {
+        Vec::new()
+    }
+}

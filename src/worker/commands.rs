@@ -1,0 +1,159 @@
+//! Reads the server's commands. What takes time goes to the intake threads, so that one long prompt
+//! holds up neither the replies under way nor the next request.
+
+use std::collections::HashMap;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::mpsc::{self, Receiver, Sender};
+use std::sync::{Arc, Mutex};
+use std::thread::{self, Thread};
+
+use super::intake::Intake;
+use super::ledgers::Ledgers;
+use super::outbox::Outbox;
+use super::pulse::Pulses;
+use crate::cache::PromptCache;
+use crate::engine::Cancellation;
+use crate::protocol::{
+    Call, Command, Detokenize, Error, ErrorKind, Ledger, ReadLedger, Request, RequestId, Tokenize,
+};
+
+const MAX_THREADS: usize = 4;
+/// llama.cpp follows a schema's references by recursion. This is ample for the largest one allowed.
+const STACK_BYTES: usize = 256 << 20;
+
+type Task = Box<dyn FnOnce(&Intake, &Outbox) + Send>;
+
+pub struct Commands {
+    intake: Arc<Intake>,
+    outbox: Outbox,
+    ledgers: Ledgers,
+    cache: Option<Arc<PromptCache>>,
+    engine: Thread,
+    under_way: HashMap<RequestId, Cancellation>,
+    threads: IntakeThreads,
+}
+
+/// They are started as they are needed.
+struct IntakeThreads {
+    tasks: Sender<Task>,
+    queue: Arc<Mutex<Receiver<Task>>>,
+    unfinished: Arc<AtomicUsize>,
+    count: usize,
+    pulses: Pulses,
+}
+
+impl Commands {
+    /// On the engine's thread, which it will wake.
+    pub fn new(
+        intake: Intake,
+        outbox: Outbox,
+        ledgers: Ledgers,
+        pulses: Pulses,
+        cache: Option<Arc<PromptCache>>,
+    ) -> Self {
+        let (tasks, queue) = mpsc::channel();
+        let threads = IntakeThreads {
+            tasks,
+            queue: Arc::new(Mutex::new(queue)),
+            unfinished: Arc::default(),
+            count: 0,
+            pulses,
+        };
+        let (intake, engine) = (Arc::new(intake), thread::current());
+        Self { intake, outbox, ledgers, cache, engine, under_way: HashMap::new(), threads }
+    }
+
+    pub fn read(mut self, lines: impl Iterator<Item = String>) {
+        for line in lines {
+            let parts =
+                line.split_once(' ').and_then(|(id, command)| Some((id.parse().ok()?, command)));
+            // A server that stops may do so in the middle of a line.
+            let Some((id, command)) = parts else { return };
+            match serde_json::from_str(command) {
+                Ok(command) => self.obey(id, command),
+                Err(error) => self.outbox.fail(
+                    id,
+                    Error::new(ErrorKind::Invalid, format!("the request cannot be read: {error}")),
+                ),
+            }
+        }
+    }
+
+    fn obey(&mut self, id: RequestId, command: Command) {
+        match command {
+            Command::Generate(request) => {
+                let cancellation = self.track(id);
+                self.hand_over(move |intake, outbox| {
+                    match intake.sequences(id, *request, cancellation) {
+                        // The server must hear of it before it hears from the engine.
+                        Ok((accepted, sequences)) => {
+                            answer::<Request>(outbox, id, Ok(accepted));
+                            _ = intake.decoder.send(sequences);
+                        }
+                        Err(error) => outbox.fail(id, error),
+                    }
+                });
+            }
+            Command::Embed(embed) => {
+                let cancellation = self.track(id);
+                self.hand_over(move |intake, outbox| {
+                    match intake.embedding_job(id, &embed, cancellation) {
+                        Ok(job) => _ = intake.encoder.send(job),
+                        Err(error) => outbox.fail(id, error),
+                    }
+                });
+            }
+            Command::Tokenize(Tokenize(input)) => self.hand_over(move |intake, outbox| {
+                answer::<Tokenize>(outbox, id, intake.tokenize(&input))
+            }),
+            Command::Detokenize(Detokenize(tokens)) => self.hand_over(move |intake, outbox| {
+                answer::<Detokenize>(outbox, id, intake.detokenize(&tokens))
+            }),
+            Command::ReadLedger(_) => {
+                let write_queue_bytes =
+                    self.cache.as_ref().map_or(0, |cache| cache.queue.bytes() as u64);
+                let ledger =
+                    Ledger { write_queue_bytes, ..self.ledgers.current().unwrap_or_default() };
+                answer::<ReadLedger>(&self.outbox, id, Ok(ledger));
+            }
+            Command::Cancel => {
+                self.under_way.remove(&id).inspect(|cancellation| cancellation.set());
+                self.engine.unpark();
+            }
+        }
+    }
+
+    fn track(&mut self, id: RequestId) -> Cancellation {
+        self.under_way.retain(|_, cancellation| cancellation.is_shared());
+        self.under_way.entry(id).or_default().clone()
+    }
+
+    fn hand_over(&mut self, task: impl FnOnce(&Intake, &Outbox) + Send + 'static) {
+        let IntakeThreads { tasks, queue, unfinished, count, pulses } = &mut self.threads;
+        let ahead = unfinished.fetch_add(1, Ordering::Relaxed);
+        _ = tasks.send(Box::new(task));
+        if ahead < *count || *count == MAX_THREADS {
+            return;
+        }
+        let (queue, unfinished, pulse) = (Arc::clone(queue), Arc::clone(unfinished), pulses.add());
+        let (intake, outbox, engine) =
+            (Arc::clone(&self.intake), self.outbox.clone(), self.engine.clone());
+        let work = move || {
+            let next = || queue.lock().expect("nothing panics while holding the queue").recv();
+            while let Ok(task) = next() {
+                let _working = pulse.work();
+                task(&intake, &outbox);
+                unfinished.fetch_sub(1, Ordering::Relaxed);
+                engine.unpark();
+            }
+        };
+        match thread::Builder::new().stack_size(STACK_BYTES).spawn(work) {
+            Ok(_) => *count += 1,
+            Err(error) => assert!(*count > 0, "cannot start a thread: {error}"),
+        }
+    }
+}
+
+fn answer<C: Call>(outbox: &Outbox, id: RequestId, reply: Result<C::Reply, Error>) {
+    outbox.reply(id, reply);
+}

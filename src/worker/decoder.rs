@@ -1,0 +1,65 @@
+//! The backend that generates text: the engine, on llama.cpp.
+
+use std::sync::mpsc::Receiver;
+
+use anyhow::Result;
+use tracing::info;
+
+use super::backend::Backend;
+use super::generator::TextGenerator;
+use super::outbox::Outbox;
+use crate::engine::{Engine, Pace, Sequence};
+use crate::kv::LlamaAllocator;
+use crate::protocol::{Error, Event, RequestId, Usage, per_second};
+
+pub type LlamaEngine = Engine<LlamaAllocator, TextGenerator>;
+
+pub struct Decoder {
+    pub engine: LlamaEngine,
+    /// The choices of one request come together.
+    pub inbox: Receiver<Vec<Sequence<TextGenerator>>>,
+    pub logs_requests: bool,
+}
+
+impl Backend for Decoder {
+    fn step(&mut self, outbox: &Outbox) -> Result<Pace> {
+        self.inbox.try_iter().flatten().for_each(|sequence| self.engine.submit(sequence));
+        let pace = self.engine.step();
+        let events = self.engine.take_events();
+        for (id, event) in events.iter().filter(|_| self.logs_requests) {
+            if let Ok(Event::Finished { usage, .. }) = event {
+                log_request(*id, usage);
+            }
+        }
+        outbox.reply_all(events);
+        pace
+    }
+
+    fn shrink(&mut self) {
+        self.engine.shrink();
+    }
+
+    fn fail_all(&mut self, outbox: &Outbox) {
+        // The server fails whatever comes too late for this.
+        self.inbox = std::sync::mpsc::channel().1;
+        self.engine.fail_all(&Error::shutting_down());
+        outbox.reply_all(self.engine.take_events());
+    }
+}
+
+fn log_request(id: RequestId, usage: &Usage) {
+    let stats = &usage.stats;
+    let drafts = match usage.draft_tokens {
+        0 => String::new(),
+        drafted => format!(", {} of them from {drafted} drafted", usage.draft_tokens_accepted),
+    };
+    info!(
+        "request {id}: {} prompt tokens, {}; computed {} at {:.0}/s; generated {} at {:.1}/s{drafts}",
+        usage.prompt_tokens,
+        usage.describe_reuse(),
+        stats.prefill_tokens,
+        per_second(stats.prefill_tokens, stats.prefill_ms),
+        usage.completion_tokens,
+        per_second(usage.completion_tokens.saturating_sub(1), stats.decode_ms),
+    );
+}

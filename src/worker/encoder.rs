@@ -1,0 +1,122 @@
+//! The backend that makes embeddings. A step computes one text, or one part of a long one.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::sync::mpsc::Receiver;
+
+use anyhow::Result;
+
+use super::backend::Backend;
+use super::ledgers::Ledgers;
+use super::outbox::Outbox;
+use crate::device;
+use crate::engine::{Cancellation, Pace};
+use crate::kv::Patience;
+use crate::llama::{Embedder, Model, Pooled};
+use crate::protocol::{Compute, DeviceUsage, Embedding, Error, ErrorKind, RequestId, Token};
+
+pub struct EmbeddingJob {
+    pub id: RequestId,
+    /// Those that are still to do.
+    pub texts: VecDeque<Vec<Token>>,
+    pub cancellation: Cancellation,
+}
+
+pub struct Encoder {
+    model: Arc<Model>,
+    compute: Compute,
+    inbox: Receiver<EmbeddingJob>,
+    /// Requests take turns, a text at a time.
+    queue: VecDeque<EmbeddingJob>,
+    /// Of the first text of the first request.
+    pooled: Pooled,
+    /// Made for the longest text so far, and given up when the worker is idle.
+    embedder: Option<Embedder>,
+    patience: Patience,
+    ledgers: Ledgers,
+}
+
+impl Encoder {
+    pub fn new(
+        model: Arc<Model>,
+        compute: Compute,
+        inbox: Receiver<EmbeddingJob>,
+        ledgers: Ledgers,
+    ) -> Self {
+        let (queue, pooled, patience) = Default::default();
+        Self { model, compute, inbox, queue, pooled, embedder: None, patience, ledgers }
+    }
+
+    /// Has the device load its kernels. Returns what the model and a small context take.
+    pub fn warm_up(&mut self) -> Result<Vec<DeviceUsage>> {
+        self.advance(&vec![0; self.model.trained_context().clamp(1, 32)])?;
+        let usage = self.embedder.as_ref().map_or_else(Vec::new, Embedder::usage);
+        self.pooled = Pooled::default();
+        self.shrink();
+        Ok(usage)
+    }
+
+    fn advance(&mut self, text: &[Token]) -> Result<()> {
+        let mut embedder =
+            match self.embedder.take().filter(|embedder| embedder.capacity >= text.len()) {
+                Some(fitting) => fitting,
+                None => {
+                    Embedder::new(&self.model, &self.compute, text.len(), device::ram().free_bytes)?
+                }
+            };
+        // After a failure its buffers may be gone, so it is kept only if this works.
+        embedder.advance(text, &mut self.pooled)?;
+        self.embedder = Some(embedder);
+        Ok(())
+    }
+
+    fn publish(&self) {
+        self.ledgers
+            .publish_embedder(self.embedder.as_ref().map_or_else(Vec::new, Embedder::usage));
+    }
+}
+
+impl Backend for Encoder {
+    fn step(&mut self, outbox: &Outbox) -> Result<Pace> {
+        self.queue.extend(self.inbox.try_iter());
+        let Some(mut job) = self.queue.pop_front() else { return Ok(Pace::Idle) };
+        let Some(text) = job.texts.front().filter(|_| !job.cancellation.is_set()) else {
+            self.pooled = Pooled::default();
+            return Ok(Pace::Busy);
+        };
+        let advanced = self.advance(text);
+        self.publish();
+        if advanced.is_ok() && self.pooled.tokens < text.len() {
+            self.queue.push_front(job);
+            return Ok(Pace::Busy);
+        }
+        let Pooled { sum: vector, tokens } = std::mem::take(&mut self.pooled);
+        match advanced {
+            Ok(()) => {
+                outbox.reply(job.id, Ok(Embedding { vector, tokens }));
+                job.texts.pop_front();
+                self.queue.extend((!job.texts.is_empty()).then_some(job));
+            }
+            Err(error) if self.patience.allows_retry(&error) => {
+                self.queue.push_front(job);
+                return Ok(Pace::Retry);
+            }
+            Err(error) => outbox
+                .fail(job.id, Error::new(ErrorKind::Internal, format!("cannot embed: {error}"))),
+        }
+        self.patience = Patience::default();
+        Ok(Pace::Busy)
+    }
+
+    fn shrink(&mut self) {
+        if self.pooled.tokens == 0 {
+            self.embedder = None;
+            self.publish();
+        }
+    }
+
+    fn fail_all(&mut self, outbox: &Outbox) {
+        self.inbox = std::sync::mpsc::channel().1;
+        self.queue.drain(..).for_each(|job| outbox.fail(job.id, Error::shutting_down()));
+    }
+}

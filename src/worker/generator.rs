@@ -1,0 +1,160 @@
+//! From logits to a reply's text: the sampler, the format that guides it, and the reading of it.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+use std::time::Instant;
+
+use crate::chat::{Encoded, Guide, Output, ReplyText, Said, Sampled};
+use crate::engine::{Generated, Generator, Origin};
+use crate::llama::Model;
+use crate::protocol::{Error, ErrorKind, FinishReason, Piece, Token, TokenLogprobs};
+use crate::sampling::{Sampler, logprobs};
+
+/// A model, with the tokens that it treats specially when it generates.
+pub struct SpecialTokens {
+    model: Arc<Model>,
+    end: Vec<Token>,
+    suppressed: Vec<Token>,
+}
+
+impl SpecialTokens {
+    pub fn of(model: &Arc<Model>) -> Self {
+        let vocab = model.vocab();
+        Self {
+            model: Arc::clone(model),
+            end: vocab.end_tokens(),
+            suppressed: vocab.suppressed_tokens(),
+        }
+    }
+}
+
+pub struct TextGenerator {
+    special: Arc<SpecialTokens>,
+    origin: Arc<Origin>,
+    prompt: Arc<Encoded>,
+    sampler: Sampler,
+    guide: Guide,
+    text: ReplyText,
+    output: Output,
+    first_token_at: Option<Instant>,
+}
+
+impl TextGenerator {
+    /// `breakers` are the tokens that hold one of the request's DRY breakers.
+    pub fn new(
+        special: Arc<SpecialTokens>,
+        origin: Arc<Origin>,
+        prompt: Arc<Encoded>,
+        breakers: Arc<HashSet<Token>>,
+        reply: usize,
+    ) -> Self {
+        let (request, format) = (&origin.request, &prompt.format);
+        let ends = if request.ignore_eos { &special.end[..] } else { &[] };
+        let bans = ends.iter().chain(&special.suppressed).map(|&token| (token, f32::NEG_INFINITY));
+        let bias = request.logit_bias.iter().copied().chain(bans).collect();
+        let seed = request.seed.map_or_else(rand::random, |seed| seed.wrapping_add(reply as u64));
+        Self {
+            sampler: Sampler::new(request.sampling, bias, seed).with_breakers(breakers),
+            text: ReplyText::new([&request.stop[..], &format.stops].concat(), request.min_indent),
+            guide: Guide::new(format, special.end.first().copied()),
+            output: Output::new(format),
+            first_token_at: None,
+            special,
+            origin,
+            prompt,
+        }
+    }
+
+    fn read(&mut self, said: &Said) -> Vec<Piece> {
+        let mut pieces = Vec::new();
+        if said.is_verbatim && !self.output.is_verbatim() {
+            pieces = self.output.begin_verbatim(&self.text.finish());
+        }
+        if !said.bytes.is_empty() {
+            pieces.extend(self.output.push(&self.text.push(&said.bytes)));
+        }
+        pieces
+    }
+
+    /// Whether its text has come to one of the ends that the request set.
+    fn is_cut(&mut self) -> bool {
+        let taken = self.first_token_at.get_or_insert_with(Instant::now).elapsed();
+        let is_late = self.origin.request.time_limit.is_some_and(|limit| taken > limit);
+        self.text.stopped_at.is_some()
+            || self.text.is_outdented
+            || (is_late && self.text.has_line_break)
+    }
+
+    fn conclude(
+        &self,
+        tokens: &[Token],
+        is_end: bool,
+        at_limit: Option<FinishReason>,
+    ) -> FinishReason {
+        if let Some(turn) = self.prompt.turn.as_ref().filter(|_| self.origin.request.cache_prompt) {
+            let sampled = Sampled {
+                message: &self.output.message(),
+                tokens,
+                prompt_length: self.prompt.tokens.len(),
+            };
+            turn.remember(&sampled, self.text.stopped_at.is_none() && !self.text.is_outdented);
+        }
+        match self.text.stopped_at.clone() {
+            None if !is_end => at_limit.unwrap_or(FinishReason::Length),
+            _ if self.output.ends_with_call() => FinishReason::ToolCalls,
+            None => FinishReason::End,
+            Some(stop) => FinishReason::StopString(stop),
+        }
+    }
+}
+
+impl Generator for TextGenerator {
+    fn choose(&mut self, logits: &[f32], history: &[Token]) -> Result<Token, Error> {
+        let (vocab, draw) =
+            (self.special.model.vocab(), |logits: &[f32]| self.sampler.sample(logits, history));
+        let token = self.guide.choose(logits, self.text.is_between_characters(), &vocab, draw)?;
+        token.ok_or_else(|| {
+            Error::new(
+                ErrorKind::Internal,
+                "the model's logits are not numbers; its file may be damaged",
+            )
+        })
+    }
+
+    fn accept(
+        &mut self,
+        tokens: &[Token],
+        at_limit: Option<FinishReason>,
+    ) -> Result<Generated, Error> {
+        let token = tokens[tokens.len() - 1];
+        self.sampler.accept(token);
+        let is_end =
+            self.special.end.contains(&token) || self.origin.request.stop_tokens.contains(&token);
+        let said = if is_end {
+            Said::default()
+        } else {
+            self.guide.accept(token, &self.special.model.vocab())?
+        };
+        let mut pieces = self.read(&said);
+        let is_last = self.is_cut() || is_end || at_limit.is_some();
+        if is_last {
+            let undecided = self.guide.finish();
+            pieces.extend(self.read(&undecided));
+            pieces.extend(self.output.finish(&self.text.finish()));
+        }
+        let ending = is_last.then(|| self.conclude(tokens, is_end, at_limit));
+        Ok(Generated { pieces, ending, reasoning_tokens: self.guide.thinking_tokens })
+    }
+
+    fn expected(&mut self) -> &[Token] {
+        self.guide.expected()
+    }
+
+    fn logprobs(&self, logits: Option<&[f32]>, token: Token, alternatives: usize) -> TokenLogprobs {
+        let vocab = self.special.model.vocab();
+        match logits {
+            Some(logits) => logprobs::of(logits, token, alternatives, &vocab),
+            None => logprobs::of_first(token, &vocab),
+        }
+    }
+}

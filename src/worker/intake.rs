@@ -1,0 +1,171 @@
+//! Validates requests and turns them into work for a backend: it renders, tokenises and compiles
+//! grammars. Any error comes from here, before a stream starts.
+
+use std::sync::Arc;
+use std::sync::mpsc::Sender;
+use std::time::Instant;
+
+use super::encoder::EmbeddingJob;
+use super::generator::{SpecialTokens, TextGenerator};
+use crate::chat::{Encoded, Room, Tokenizer};
+use crate::engine::{Cancellation, Origin, Sequence};
+use crate::protocol::{
+    Accepted, Embed, Error, ModelInfo, Prompt, PromptInput, Request, RequestId, Token,
+};
+
+/// Of a prompt's tokens and their alternatives, in all choices together. A reply that is not
+/// streamed holds them all at once.
+const MAX_PROMPT_LOGPROBS: usize = 1 << 20;
+
+pub struct Intake {
+    pub tokenizer: Tokenizer,
+    pub special: Arc<SpecialTokens>,
+    pub info: ModelInfo,
+    pub decoder: Sender<Vec<Sequence<TextGenerator>>>,
+    pub encoder: Sender<EmbeddingJob>,
+}
+
+impl Intake {
+    /// One for each choice, in order; or none, if any part of the request is at fault.
+    pub fn sequences(
+        &self,
+        id: RequestId,
+        mut request: Request,
+        cancellation: Cancellation,
+    ) -> Result<(Accepted, Vec<Sequence<TextGenerator>>), Error> {
+        let received = Instant::now();
+        if !self.info.generates {
+            return Err(Error::invalid("model", "it makes embeddings, and cannot generate text"));
+        }
+        // KV cannot give back the logits of a prompt's tokens, so scoring computes them all.
+        request.cache_prompt &= request.prompt_logprobs.is_none();
+        request.sampling = request.sampling.or(self.info.sampling);
+        self.tokenizer
+            .check_tokens("logit_bias", request.logit_bias.iter().map(|&(token, _)| token))?;
+        let inputs = std::mem::take(&mut request.prompts);
+        let prompts: Vec<_> =
+            inputs.iter().map(|input| self.encode(input, &request)).collect::<Result<_, _>>()?;
+        check_logprobs(&prompts, &request)?;
+        let accepted =
+            Accepted { prompts: prompts.iter().map(|prompt| prompt.tokens.clone()).collect() };
+        let origin = Arc::new(Origin { id, request, cancellation, received });
+        Ok((accepted, self.choices(&origin, prompts)))
+    }
+
+    pub fn choices(
+        &self,
+        origin: &Arc<Origin>,
+        prompts: Vec<Encoded>,
+    ) -> Vec<Sequence<TextGenerator>> {
+        let request = &origin.request;
+        let uses_dry = request.sampling.dry_multiplier > Some(0.0);
+        let breakers = Arc::new(self.tokenizer.tokens_holding(if uses_dry {
+            &request.dry_breakers
+        } else {
+            &[]
+        }));
+        let mut sequences = Vec::new();
+        for mut encoded in prompts {
+            let landmarks = Arc::new(std::mem::take(&mut encoded.landmarks));
+            let encoded = Arc::new(encoded);
+            for reply in 0..request.replies {
+                let (special, prompt) =
+                    (Arc::clone(&self.special), Prompt::of_text(encoded.tokens.clone()));
+                let generator = TextGenerator::new(
+                    special,
+                    Arc::clone(origin),
+                    Arc::clone(&encoded),
+                    Arc::clone(&breakers),
+                    reply,
+                );
+                let (choice, context) = (sequences.len(), self.info.context_tokens);
+                let mut sequence = Sequence::new(
+                    Arc::clone(origin),
+                    choice,
+                    prompt,
+                    Arc::clone(&landmarks),
+                    context,
+                    generator,
+                );
+                sequence.usage.files_left_out = encoded.files_left_out;
+                sequences.push(sequence);
+            }
+        }
+        sequences
+    }
+
+    pub fn embedding_job(
+        &self,
+        id: RequestId,
+        embed: &Embed,
+        cancellation: Cancellation,
+    ) -> Result<EmbeddingJob, Error> {
+        let longest = self.info.context_tokens.min(self.info.trained_context_tokens);
+        let room = Room {
+            field: "input",
+            context: if embed.truncates { usize::MAX } else { longest },
+            for_files: longest,
+        };
+        let encode = |input| {
+            let mut tokens = self.tokenizer.encode(input, None, room)?.tokens;
+            if embed.truncates {
+                self.tokenizer.truncate(&mut tokens, longest);
+            }
+            check_length(&tokens, "input", longest, 0).map(|()| tokens)
+        };
+        Ok(EmbeddingJob {
+            id,
+            texts: embed.texts.iter().map(encode).collect::<Result<_, _>>()?,
+            cancellation,
+        })
+    }
+
+    pub fn tokenize(&self, input: &PromptInput) -> Result<Vec<Token>, Error> {
+        Ok(self.tokenizer.encode(input, None, Room::UNLIMITED)?.tokens)
+    }
+
+    pub fn detokenize(&self, tokens: &[Token]) -> Result<String, Error> {
+        self.tokenizer.decode(tokens)
+    }
+
+    fn encode(&self, input: &PromptInput, request: &Request) -> Result<Encoded, Error> {
+        let field = if matches!(input, PromptInput::Chat(_)) { "messages" } else { "prompt" };
+        let context = self.info.context_tokens;
+        let for_files = context - request.max_tokens.unwrap_or(usize::MAX).min(context / 4).max(1);
+        let encoded = self.tokenizer.encode(
+            input,
+            request.constraint.as_ref(),
+            Room { field, context, for_files },
+        )?;
+        check_length(&encoded.tokens, field, context, 1).map(|()| encoded)
+    }
+}
+
+fn check_logprobs(prompts: &[Encoded], request: &Request) -> Result<(), Error> {
+    let tokens: usize = prompts.iter().map(|prompt| prompt.tokens.len()).sum();
+    match request.prompt_logprobs.map(|alternatives| tokens * request.replies * (1 + alternatives))
+    {
+        Some(count) if count > MAX_PROMPT_LOGPROBS => Err(Error::invalid(
+            "prompt_logprobs",
+            format!(
+                "a request may ask for {MAX_PROMPT_LOGPROBS} logprobs of its prompts, but this one asks for {count}; ask for fewer alternatives or replies, or send fewer prompts"
+            ),
+        )),
+        _ => Ok(()),
+    }
+}
+
+fn check_length(
+    tokens: &[Token],
+    field: &str,
+    context: usize,
+    min_reply: usize,
+) -> Result<(), Error> {
+    match tokens.len() {
+        0 => Err(Error::invalid(field, "has no tokens, and the model needs one to start from")),
+        length if length + min_reply > context => {
+            Err(Error::context_exceeded(field, length, context))
+        }
+        _ => Ok(()),
+    }
+}

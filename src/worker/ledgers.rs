@@ -1,0 +1,57 @@
+//! The latest ledger that the engine's thread has published, for other threads to read at once.
+
+use std::sync::{Arc, Mutex, MutexGuard};
+
+use crate::device;
+use crate::protocol::{DeviceUsage, Ledger};
+
+#[derive(Clone, Default)]
+pub struct Ledgers(Arc<Mutex<Published>>);
+
+#[derive(Default)]
+struct Published {
+    model: Option<Ledger>,
+    embedder: Vec<DeviceUsage>,
+}
+
+impl Ledgers {
+    /// On the engine's thread, which alone may talk to a node.
+    pub fn publish(&self, mut ledger: Ledger) {
+        for node in ledger.devices.iter_mut().filter(|device| is_node(device)) {
+            node.free_bytes = device::free_bytes(&node.name);
+        }
+        self.lock().model = Some(ledger);
+    }
+
+    pub fn publish_embedder(&self, usage: Vec<DeviceUsage>) {
+        self.lock().embedder = usage;
+    }
+
+    /// `None` while the model loads.
+    pub fn latest(&self) -> Option<Ledger> {
+        let published = self.lock();
+        let mut ledger = published.model.clone()?;
+        for embedder in &published.embedder {
+            DeviceUsage::named(&mut ledger.devices, &embedder.name).compute_bytes +=
+                embedder.compute_bytes + embedder.kv_bytes;
+        }
+        Some(ledger)
+    }
+
+    /// With what this machine's devices have free now.
+    pub fn current(&self) -> Option<Ledger> {
+        let mut ledger = self.latest()?;
+        for local in ledger.devices.iter_mut().filter(|device| !is_node(device)) {
+            local.free_bytes = device::free_bytes(&local.name);
+        }
+        Some(ledger)
+    }
+
+    fn lock(&self) -> MutexGuard<'_, Published> {
+        self.0.lock().expect("nothing panics while holding the ledger")
+    }
+}
+
+fn is_node(device: &DeviceUsage) -> bool {
+    device.name.starts_with("RPC")
+}

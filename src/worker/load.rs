@@ -1,0 +1,303 @@
+//! Plans a model's memory, loads it, and says what was decided.
+
+use std::sync::{Arc, mpsc};
+use std::thread;
+
+use anyhow::{Context as _, Result};
+use bytesize::ByteSize;
+use tracing::{info, warn};
+
+use super::decoder::{Decoder, LlamaEngine};
+use super::encoder::Encoder;
+use super::generator::SpecialTokens;
+use super::intake::Intake;
+use super::ledgers::Ledgers;
+use crate::cache::{self, KvFormat, Notes, PromptCache, Writer};
+use crate::chat::Tokenizer;
+use crate::engine::{Engine, Limits};
+use crate::kv::{Disk, Growth, KvManager, LlamaAllocator, Patience, first_shape};
+use crate::llama::{self, Context, Model, Reading, Shape};
+use crate::plan::{Assistant, Budget, Models, Plan};
+use crate::protocol::{DeviceUsage, HOST, Ledger, ModelInfo, Sampling, Settings, Speculate};
+use crate::speculate::{self, Copier, DraftModel, Drafter, MtpHead, Speculator};
+
+/// A CPU takes about as long over this many prompt tokens as a reader will wait for the next word.
+const CPU_PREFILL_BESIDE_DECODE: usize = 128;
+
+#[derive(Debug, thiserror::Error)]
+#[error("other models must make room first")]
+pub struct NeedsRoom;
+
+pub struct Loaded {
+    pub intake: Intake,
+    /// `None` for a model that only embeds.
+    pub decoder: Option<Decoder>,
+    pub encoder: Encoder,
+    pub cache: Option<Arc<PromptCache>>,
+}
+
+/// What is kept of a plan, whose dry runs are dropped before the weights are read.
+struct Decisions {
+    context_tokens: usize,
+    trained_context_tokens: usize,
+    placement: llama::Placement,
+    assistant: Option<Assistant>,
+    max_shape: Shape,
+    kv_budget_bytes: u64,
+    long_rope_cells: Option<usize>,
+}
+
+/// On the thread that is to be the engine's. The model is warm when this returns. If another program
+/// takes memory between the plan and the allocation, it plans again.
+///
+/// Nothing is saved to the prompt cache unless `are_weights_unchanged`.
+pub fn load(
+    settings: &Settings,
+    ledgers: &Ledgers,
+    are_weights_unchanged: impl Fn() -> bool + Send + 'static,
+) -> Result<Loaded> {
+    let mut patience = Patience::default();
+    let loaded = loop {
+        match decide(settings).and_then(|decisions| load_as_decided(settings, &decisions, ledgers))
+        {
+            Err(error) if patience.allows_retry(&error) => thread::sleep(Patience::PAUSE),
+            loaded => break loaded?,
+        }
+    };
+    if let Some(cache) = &loaded.cache {
+        let engine = thread::current();
+        Writer::new(Arc::clone(cache)).spawn(are_weights_unchanged, move || engine.unpark());
+    }
+    Ok(loaded)
+}
+
+fn decide(settings: &Settings) -> Result<Decisions> {
+    let plan = Plan::new(settings, Budget::here(settings)?)?;
+    if settings.neighbours.is_some() && !plan.is_whole() {
+        // No other model is unloaded for one that would not fit even then.
+        Plan::new(settings, plan.budget.without_neighbours(settings))?.check()?;
+        return Err(NeedsRoom.into());
+    }
+    plan.check()?;
+    explain(&plan, settings)?;
+    Ok(Decisions {
+        context_tokens: plan.context_tokens,
+        trained_context_tokens: plan.trained_context(),
+        placement: plan.placement().clone(),
+        assistant: plan.assistant.clone(),
+        max_shape: plan.max_shape,
+        kv_budget_bytes: plan.kv_budget_bytes()?,
+        long_rope_cells: plan.long_rope_cells(),
+    })
+}
+
+fn load_as_decided(
+    settings: &Settings,
+    decisions: &Decisions,
+    ledgers: &Ledgers,
+) -> Result<Loaded> {
+    let (models, cache) = open(settings, decisions)?;
+    let model = &models.target;
+    let ((to_decoder, sequences), (to_encoder, texts)) = (mpsc::channel(), mpsc::channel());
+    let mut encoder =
+        Encoder::new(Arc::clone(model), settings.compute.clone(), texts, ledgers.clone());
+    let start = || start_engine(settings, decisions, &models, cache.clone(), ledgers);
+    let engine = model.generates().then(start).transpose()?;
+    if engine.is_none() {
+        let usage = encoder.warm_up().context("the model cannot compute a first step")?;
+        ledgers.publish(ledger_of_weights(usage, decisions));
+    }
+    let needs_checkpoints = engine.as_ref().is_some_and(Engine::needs_checkpoints);
+    let notes = Notes::new(cache.clone());
+    let tokenizer = Tokenizer::new(
+        Arc::clone(model),
+        settings.chat_template.as_deref(),
+        needs_checkpoints,
+        notes,
+    )?;
+    let usage = ledgers.latest().unwrap_or_default().devices;
+    let (info, special) = (
+        describe(model, &tokenizer, &usage, settings, decisions),
+        Arc::new(SpecialTokens::of(model)),
+    );
+    let logs_requests = settings.logs_requests;
+    Ok(Loaded {
+        intake: Intake { tokenizer, special, info, decoder: to_decoder, encoder: to_encoder },
+        decoder: engine.map(|engine| Decoder { engine, inbox: sequences, logs_requests }),
+        encoder,
+        cache,
+    })
+}
+
+/// The first start hashes the weights for the cache, which can go on while they load.
+fn open(settings: &Settings, decisions: &Decisions) -> Result<(Models, Option<Arc<PromptCache>>)> {
+    let format = KvFormat {
+        compute: &settings.compute,
+        has_long_rope: decisions.long_rope_cells.is_some(),
+        is_rotation_off: llama::is_kv_rotation_off(),
+        epoch: llama::KV_EPOCH,
+    };
+    let open_cache = |cache| PromptCache::open(cache, &settings.weights, &format).map(Arc::new);
+    thread::scope(|scope| {
+        let cache = scope.spawn(|| settings.cache.as_ref().map(open_cache).transpose());
+        let Decisions { assistant, placement, .. } = decisions;
+        let models =
+            Models::open(&settings.weights[0], assistant.as_ref(), placement, Reading::Whole)?;
+        Ok((models, cache.join().expect("opening the cache does not panic")?))
+    })
+}
+
+fn start_engine(
+    settings: &Settings,
+    decisions: &Decisions,
+    models: &Models,
+    cache: Option<Arc<PromptCache>>,
+    ledgers: &Ledgers,
+) -> Result<LlamaEngine> {
+    let Decisions { max_shape, kv_budget_bytes, long_rope_cells, .. } = *decisions;
+    let reserved = settings.kv_reserve.max(long_rope_cells.unwrap_or(0)).min(max_shape.cells);
+    let allocator =
+        LlamaAllocator { model: Arc::clone(&models.target), compute: settings.compute.clone() };
+    let min_shape = first_shape(&models.target, reserved, max_shape.sequences);
+    let (growth, mut slots) = Growth::new(allocator, min_shape, max_shape)?;
+    let (context, is_on_gpu) = (slots.context_mut(), decisions.placement.gpu_layers > 0);
+    context.warm_up(is_on_gpu).context("the model cannot compute a first step")?;
+    context.check_round_trip().context("this build cannot save and restore the model's KV")?;
+
+    let speculator = Speculator::new(
+        drafters(settings, decisions, models, context)?,
+        settings.speculation.length,
+    );
+    let limits = Limits {
+        parallel: max_shape.sequences,
+        prefill_beside_decode: if is_on_gpu {
+            settings.compute.ubatch_size
+        } else {
+            CPU_PREFILL_BESIDE_DECODE
+        },
+        spare_logit_rows: Context::SPARE_LOGIT_ROWS,
+    };
+    let disk = cache.map(|cache| Disk { cache, fetcher: cache::on_threads(thread::current()) });
+    let ledgers = ledgers.clone();
+    let publish = move |ledger| ledgers.publish(Ledger { kv_budget_bytes, ..ledger });
+    Ok(Engine::new(KvManager::new(growth, slots, disk), speculator, limits, publish))
+}
+
+/// The cheapest first.
+fn drafters(
+    settings: &Settings,
+    decisions: &Decisions,
+    models: &Models,
+    target: &Context,
+) -> Result<Vec<Box<dyn Drafter<Context>>>> {
+    let mode = settings.speculation.mode;
+    if mode == Speculate::Off {
+        return Ok(Vec::new());
+    }
+    if target.rollback_limit() == 0 {
+        info!("speculation is off: this model's state cannot be rolled back cheaply");
+        return Ok(Vec::new());
+    }
+    decisions
+        .assistant
+        .iter()
+        .for_each(|assistant| info!("{} drafts whenever that pays", assistant.name()));
+    let assistant = match models.draft_context(&settings.compute, decisions.max_shape.sequences)? {
+        Some(context) => {
+            Some(speculate::Assistant::new(DraftModel::new(context, target.vocab_size()))?)
+        }
+        None => target.head().map(|_| speculate::Assistant::new(MtpHead)).transpose()?,
+    };
+    let copier: Box<dyn Drafter<Context>> =
+        Box::new(Copier::new(matches!(mode, Speculate::Auto | Speculate::Lookup)));
+    Ok([copier].into_iter().chain(assistant.map(|assistant| Box::new(assistant) as _)).collect())
+}
+
+/// For a model that has a context only while it embeds.
+fn ledger_of_weights(usage: Vec<DeviceUsage>, decisions: &Decisions) -> Ledger {
+    let weights = |DeviceUsage { name, weights_bytes, .. }| DeviceUsage {
+        name,
+        weights_bytes,
+        ..DeviceUsage::default()
+    };
+    Ledger {
+        devices: usage.into_iter().map(weights).collect(),
+        kv_budget_bytes: decisions.kv_budget_bytes,
+        kv_budget_tokens: decisions.max_shape.cells,
+        ..Ledger::default()
+    }
+}
+
+fn describe(
+    model: &Model,
+    tokenizer: &Tokenizer,
+    usage: &[DeviceUsage],
+    settings: &Settings,
+    decisions: &Decisions,
+) -> ModelInfo {
+    let number = |key: &str| model.metadata::<f32>(&format!("general.sampling.{key}"));
+    let published = Sampling {
+        temperature: number("temp"),
+        top_k: number("top_k").map(|top_k| top_k as usize),
+        top_p: number("top_p"),
+        min_p: number("min_p"),
+        repeat_penalty: number("penalty_repeat"),
+        repeat_last_n: number("penalty_last_n")
+            .filter(|last| *last >= 0.0)
+            .map(|last| last as usize),
+        ..Sampling::default()
+    };
+    let bytes = |on_host| {
+        usage
+            .iter()
+            .filter(|device| (device.name == HOST) == on_host)
+            .map(DeviceUsage::total_bytes)
+            .sum()
+    };
+    ModelInfo {
+        context_tokens: decisions.context_tokens,
+        trained_context_tokens: decisions.trained_context_tokens,
+        parallel: decisions.max_shape.sequences,
+        architecture: model.architecture(),
+        parameters: model.parameters(),
+        embedding_width: model.embedding_width(),
+        host_bytes: bytes(true),
+        gpu_bytes: bytes(false),
+        generates: model.generates(),
+        thinks: tokenizer.conversations.probe.reply.thinks,
+        infills: model.vocab().infill_marks().is_some(),
+        chat_template: tokenizer.conversations.template.abilities.source.clone(),
+        sampling: settings.sampling.or(published).or(Sampling::USUAL),
+        boundary_tokens: model.vocab().boundaries(),
+    }
+}
+
+fn explain(plan: &Plan, settings: &Settings) -> Result<()> {
+    let compute = &settings.compute;
+    for usage in plan.usage(compute.kv_type, plan.context_tokens)? {
+        let gpu = plan.budget.gpus.iter().find(|gpu| gpu.name == usage.name);
+        let about = gpu
+            .map_or_else(|| format!("{} threads", compute.threads), |gpu| gpu.description.clone());
+        let weights = ByteSize(usage.weights_bytes);
+        match usage.kv_bytes {
+            0 if usage.name == HOST => info!("{HOST} ({about}): {weights} of weights"),
+            kv => info!(
+                "{} ({about}): {weights} of weights, and {} of KV for a full context",
+                usage.name,
+                ByteSize(kv)
+            ),
+        }
+    }
+    info!(
+        "context: {} tokens a request, {} for all {} at once; {} KV takes {} a token, as it is used",
+        plan.context_tokens,
+        plan.max_shape.cells,
+        plan.max_shape.sequences,
+        compute.kv_type.name(),
+        ByteSize(plan.kv_bytes_per_token()?),
+    );
+    if let Some(warning) = plan.cpu_warning() {
+        warn!("{warning}");
+    }
+    Ok(())
+}

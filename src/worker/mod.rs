@@ -1,0 +1,128 @@
+//! The worker process, which runs one model. Its standard input is a socket to the server.
+//!
+//! ```text
+//! commands -> intake threads -> the engine's thread (backends) -> outbox -> server
+//!                               fetch threads ^   v writer thread
+//! ```
+
+mod backend;
+mod commands;
+mod decoder;
+mod encoder;
+mod generator;
+mod intake;
+mod ledgers;
+mod load;
+mod outbox;
+mod pulse;
+mod weights;
+
+use std::io::{self, BufRead, BufReader};
+use std::os::fd::AsFd;
+use std::os::unix::net::UnixStream;
+use std::sync::Arc;
+use std::thread;
+use std::time::Duration;
+
+use anyhow::{Context as _, Result};
+use tracing::warn;
+
+use self::backend::Stop;
+use self::commands::Commands;
+pub use self::decoder::LlamaEngine;
+pub use self::intake::Intake;
+pub use self::ledgers::Ledgers;
+use self::load::Loaded;
+use self::load::NeedsRoom;
+pub use self::load::load;
+use self::outbox::Outbox;
+use self::pulse::Pulses;
+use self::weights::Weights;
+use crate::protocol::{Report, Settings};
+use crate::{llama, signals};
+
+/// At the end, a write that takes longer than this is taken to be stuck.
+const LONGEST_WRITE: Duration = Duration::from_secs(5);
+
+pub fn run() -> Result<()> {
+    // Started as /proc/self/exe, it would show as `exe` in top.
+    #[cfg(target_os = "linux")]
+    std::fs::write("/proc/self/comm", "longwick").ok();
+    let socket = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
+    let mut lines = BufReader::new(socket.try_clone()?).lines().map_while(Result::ok);
+    let settings: Settings =
+        serde_json::from_str(&lines.next().context("only the server starts workers")?)?;
+
+    let (weights, pulses, ledgers) =
+        (Arc::new(Weights::watch(&settings.weights)), Pulses::default(), Ledgers::default());
+    let outbox = Outbox::open(socket, Arc::clone(&weights));
+    report_crashes(&outbox);
+    pulses.beat(settings.hang_timeout, outbox.clone(), ledgers.clone());
+    let served = load(&settings, &ledgers, move || weights.are_unchanged())
+        .and_then(|loaded| serve(loaded, &settings, lines, &outbox, &pulses, ledgers));
+    match served {
+        Ok(()) => {}
+        Err(error) if error.is::<NeedsRoom>() => outbox.send(&Report::NeedsRoom),
+        Err(error) => outbox.send(&Report::Fatal(format!("{error:#}"))),
+    }
+    outbox.flush();
+    Ok(())
+}
+
+/// This thread becomes the engine's.
+fn serve(
+    loaded: Loaded,
+    settings: &Settings,
+    lines: impl Iterator<Item = String> + Send + 'static,
+    outbox: &Outbox,
+    pulses: &Pulses,
+    ledgers: Ledgers,
+) -> Result<()> {
+    let Loaded { intake, decoder, encoder, cache } = loaded;
+    let stop = Stop::of_this_thread(settings.shutdown_deadline());
+    // A service manager signals every process of the service, not just the server.
+    let signalled = stop.clone();
+    signals::on_termination(move || signalled.request())?;
+    outbox.send(&Report::Ready(Box::new(intake.info.clone())));
+    let commands = Commands::new(intake, outbox.clone(), ledgers, pulses.clone(), cache.clone());
+    let closed = stop.clone();
+    thread::spawn(move || {
+        commands.read(lines);
+        closed.request();
+    });
+
+    let mut backends: Vec<Box<dyn backend::Backend>> = vec![Box::new(encoder)];
+    backends.extend(decoder.map(|decoder| Box::new(decoder) as _));
+    backend::run(&mut backends, outbox, &stop, &pulses.add_engine(), settings.shrink_after)?;
+
+    // Each round hands the queue what it had no room for in the round before.
+    backends.iter_mut().for_each(|backend| backend.fail_all(outbox));
+    loop {
+        backends.iter_mut().try_for_each(|backend| backend.step(outbox).map(drop))?;
+        let Some(cache) = cache.as_ref().filter(|cache| cache.queue.bytes() > 0) else {
+            return Ok(());
+        };
+        if !cache.queue.flush(LONGEST_WRITE) {
+            warn!(
+                "the latest prompts go unsaved: the cache's disk is stuck, or another process holds its lock"
+            );
+            return Ok(());
+        }
+    }
+}
+
+/// A panic on any thread ends the worker, which is quicker than waiting for the watchdog.
+fn report_crashes(outbox: &Outbox) {
+    let last_words = |outbox: Outbox| {
+        move |reason: &str| {
+            outbox.send(&Report::Fatal(reason.replace('\n', " ")));
+            outbox.flush();
+        }
+    };
+    llama::on_abort(last_words(outbox.clone()));
+    let report = last_words(outbox.clone());
+    std::panic::set_hook(Box::new(move |panic| {
+        report(&panic.to_string());
+        std::process::abort();
+    }));
+}
