@@ -8,15 +8,15 @@ use std::thread::{self, Thread};
 use tracing::warn;
 
 use super::file::{ReadError, Record};
-use super::key::Chain;
+use super::key::{Chain, GRID};
 use super::lookup::{self, Hit, Tree};
 use super::prompt_cache::PromptCache;
 use super::queue::{Overlay, Unwritten};
 use super::storage::{Change, Payload};
 use crate::protocol::Prompt;
 
-/// How many entries are read ahead of the engine.
-const READ_AHEAD: usize = 2;
+/// How far reading gets ahead of an engine that is busy with a batch.
+const READ_AHEAD_BYTES: u64 = 256 << 20;
 
 /// A fetch gives `Found`, then blocks in order, then at most one checkpoint.
 pub enum Fetched {
@@ -53,16 +53,18 @@ struct Reading {
 }
 
 /// Gives each fetch a thread of its own, so that a slow read holds up no other request.
-pub fn on_threads(engine: Thread) -> Fetcher {
+pub fn on_threads(engine: Thread, kv_bytes_per_token: u64) -> Fetcher {
+    let read_ahead = (READ_AHEAD_BYTES / (GRID as u64 * kv_bytes_per_token).max(1)).clamp(2, 1024);
     Box::new(move |fetch| {
-        let ((sender, receiver), engine) = (mpsc::sync_channel(READ_AHEAD), engine.clone());
+        let ((sender, receiver), woken) = (mpsc::sync_channel(read_ahead as usize), engine.clone());
         let work = move || {
-            _ = fetch.run().try_for_each(|next| sender.send(next).map(|()| engine.unpark()).ok());
+            _ = fetch.run().try_for_each(|next| sender.send(next).map(|()| woken.unpark()).ok());
             drop(sender);
-            engine.unpark();
+            woken.unpark();
         };
         if let Err(error) = thread::Builder::new().spawn(work) {
             warn!("cannot read the prompt cache: {error}");
+            engine.unpark();
         }
         receiver
     })

@@ -28,4 +28,4 @@ pub use self::notes::Notes;
 pub use self::prompt_cache::PromptCache;
 pub use self::queue::Urgency;
 pub use self::store::Store;
-pub use self::writer::Writer;
+pub use self::writer::StoreWriter;

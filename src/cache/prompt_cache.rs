@@ -19,7 +19,7 @@ use crate::protocol::{CacheSettings, Prompt};
 
 const QUEUE_BYTES: usize = 256 << 20;
 
-/// Once it is open, none of its methods waits: a `Writer` and `Fetch`es do that for it.
+/// Once it is open, none of its methods waits: a `StoreWriter` and `Fetch`es do that for it.
 pub struct PromptCache {
     pub(super) storage: Arc<dyn Storage>,
     pub(super) fingerprint: Key,

@@ -7,13 +7,13 @@ use tracing::{info, warn};
 use super::prompt_cache::PromptCache;
 use super::storage::Change;
 
-pub struct Writer {
+pub struct StoreWriter {
     cache: Arc<PromptCache>,
     /// The latest that was logged.
     failure: Option<String>,
 }
 
-impl Writer {
+impl StoreWriter {
     pub fn new(cache: Arc<PromptCache>) -> Self {
         Self { cache, failure: None }
     }

@@ -6,6 +6,9 @@ use serde_json::json;
 use crate::llama::{Derived, Template};
 use crate::protocol::ToolCall;
 
+/// Stands before the reply where markers are looked for, so that one can be forbidden only there.
+pub const REPLY_START: &str = "\0";
+
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum CallStyle {
     /// Each call as JSON in `<tool_call>` tags. SmolLM3 writes this, and other models are taught it.

@@ -4,18 +4,18 @@ use std::sync::Arc;
 
 use anyhow::Context as _;
 
-use super::Encoded;
+use super::encoded::Encoded;
 use super::format::Format;
 use super::input::{Ending, Input};
 use super::landmarks::Landmarks;
+use super::length::LengthLimit;
 use super::markup::new_marker;
 use super::probe::Probe;
 use super::recall::Recall;
 use super::repair::{self, History, Repair, WrittenIds};
-use super::room::Room;
 use super::schema::Fitter;
 use super::syntax::Lexicon;
-use super::wanted::Wanted;
+use super::wanted::{Family, Wanted, refused};
 use crate::cache::Notes;
 use crate::llama::{Model, Template};
 use crate::protocol::{
@@ -60,12 +60,12 @@ impl Conversations {
         &self,
         chat: &Chat,
         constraint: Option<&Constraint>,
-        room: Room,
+        limit: LengthLimit,
     ) -> Result<Encoded, Error> {
         let (vocab, markup) = (self.lexicon.model.vocab(), &self.lexicon.markup);
         // A template may leave out part of what the assistant said, so that is judged after it.
         let given = chat.messages.iter().filter(|message| message.role != Role::Assistant);
-        room.check(&given.map(|message| &message.content[..]).collect::<Vec<_>>(), &vocab)?;
+        limit.check(&given.map(|message| &message.content[..]).collect::<Vec<_>>(), &vocab)?;
         let chat = &settled(chat, constraint)?;
         let recall = Recall::new(&self.notes, chat, self.template.abilities.is_dated);
         let time = recall.time().unwrap_or_else(unix_time);
@@ -93,9 +93,15 @@ impl Conversations {
             &recall.written_ids(),
             &settings,
         );
-        let wanted = Wanted::new(self, chat, constraint, held)?;
+        let family = Family {
+            lexicon: &self.lexicon,
+            template: &self.template,
+            probe: &self.probe,
+            stand_in: self.stand_in.as_ref(),
+        };
+        let wanted = Wanted::new(family, chat, constraint, held)?;
         let (text, opening, format) = self.render(history, &settings, &wanted)?;
-        room.check(&[&text], &vocab)?;
+        limit.check(&[&text], &vocab)?;
         let tokens = match text.split_once(&seam) {
             Some((_, new)) => [&chat.earlier[..], &self.lexicon.encode(new)].concat(),
             None => recall.reuse_sampled(self.tokenize(&text), &vocab),
@@ -217,8 +223,4 @@ fn last_round(messages: &[Message]) -> Vec<Message> {
             || Some(at) >= asked.max(replied)
     };
     messages.iter().enumerate().filter(is_kept).map(|(_, message)| message.clone()).collect()
-}
-
-pub(super) fn refused(reason: anyhow::Error) -> Error {
-    Error::invalid("messages", format!("the chat template refused them: {reason}"))
 }

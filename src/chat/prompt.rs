@@ -6,10 +6,9 @@ use std::sync::Arc;
 use tracing::warn;
 
 use super::conversation::Conversations;
+use super::encoded::Encoded;
 use super::format::Format;
-use super::landmarks::Landmarks;
-use super::recall::Turn;
-use super::room::Room;
+use super::length::LengthLimit;
 use crate::cache::Notes;
 use crate::llama::Model;
 use crate::protocol::{Constraint, Error, Infill, PromptInput, Token};
@@ -17,17 +16,6 @@ use crate::protocol::{Constraint, Error, Infill, PromptInput, Token};
 pub struct Tokenizer {
     model: Arc<Model>,
     pub conversations: Conversations,
-}
-
-#[derive(Default)]
-pub struct Encoded {
-    pub tokens: Vec<Token>,
-    pub landmarks: Landmarks,
-    pub format: Format,
-    /// For a chat, how to remember the reply for the next turn.
-    pub turn: Option<Turn>,
-    /// How many of an infill's other files did not fit.
-    pub files_left_out: usize,
 }
 
 impl Tokenizer {
@@ -54,20 +42,20 @@ impl Tokenizer {
         &self,
         prompt: &PromptInput,
         constraint: Option<&Constraint>,
-        room: Room,
+        limit: LengthLimit,
     ) -> Result<Encoded, Error> {
         let (tokens, files_left_out) = match prompt {
             PromptInput::Chat(chat) => {
                 self.check_tokens("context", chat.earlier.iter().copied())?;
-                return self.conversations.encode(chat, constraint, room);
+                return self.conversations.encode(chat, constraint, limit);
             }
             PromptInput::Text { text, add_special } => {
-                room.check(&[text], &self.model.vocab())?;
+                limit.check(&[text], &self.model.vocab())?;
                 (self.model.vocab().encode(text, *add_special), 0)
             }
             PromptInput::Infill(infill) => {
-                room.check(&[&infill.prefix, &infill.suffix], &self.model.vocab())?;
-                self.encode_infill(infill, room.for_files)?
+                limit.check(&[&infill.prefix, &infill.suffix], &self.model.vocab())?;
+                self.encode_infill(infill, limit.for_files)?
             }
             PromptInput::Tokens(tokens) => {
                 self.check_tokens("prompt", tokens.iter().copied())?;

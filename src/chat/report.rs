@@ -136,7 +136,7 @@ impl Conversations {
                 tools: tools.clone(),
                 ..Chat::default()
             };
-            self.encode(&chat, None, super::Room::UNLIMITED)
+            self.encode(&chat, None, super::LengthLimit::UNLIMITED)
         };
         let line = |after: &str, length: usize| {
             let (earlier, later) = (encode(length)?, encode(length + 2)?);

@@ -5,16 +5,26 @@ use std::sync::Arc;
 use serde_json::Value;
 
 use super::call_rules::{CallRules, CallSource};
-use super::conversation::{Conversations, refused};
+use super::call_style::REPLY_START;
 use super::format::{self, Allowed, Format, ThinkingFormat};
-use super::guide::{Body, REPLY_START};
+use super::guide::Body;
 use super::input::{Ending, Input};
-use super::probe::Calls;
+use super::probe::{Calls, Probe};
+use super::syntax::Lexicon;
 use crate::llama::{Derived, Parser, Template};
 use crate::protocol::{Chat, Constraint, Error, Message, Role, ToolChoice};
 
+/// What is known of how a model writes its replies.
+#[derive(Clone, Copy)]
+pub struct Family<'a> {
+    pub lexicon: &'a Arc<Lexicon>,
+    pub template: &'a Template,
+    pub probe: &'a Probe,
+    pub stand_in: Option<&'a Template>,
+}
+
 pub struct Wanted<'a> {
-    conversations: &'a Conversations,
+    family: Family<'a>,
     chat: &'a Chat,
     /// The tools that it may call, as a grammar can hold them.
     callable: Vec<Value>,
@@ -24,7 +34,7 @@ pub struct Wanted<'a> {
 
 impl<'a> Wanted<'a> {
     pub fn new(
-        conversations: &'a Conversations,
+        family: Family<'a>,
         chat: &'a Chat,
         constraint: Option<&Constraint>,
         mut tools: Vec<Value>,
@@ -36,16 +46,15 @@ impl<'a> Wanted<'a> {
         tools.retain(|tool| chat.tool_choice != ToolChoice::None && is_allowed(tool));
         let answer = match constraint {
             _ if chat.tool_choice == ToolChoice::Required && !tools.is_empty() => None,
-            Some(constraint) => Some(format::compile(&conversations.lexicon, constraint)?),
+            Some(constraint) => Some(format::compile(family.lexicon, constraint)?),
             None => Some(Body::FreeAnswer),
         };
-        Ok(Self { conversations, chat, callable: tools, answer })
+        Ok(Self { family, chat, callable: tools, answer })
     }
 
     /// The opening and the format of a reply to `input`.
     pub fn format(&self, input: Input) -> Result<(String, Format), Error> {
-        let (Conversations { template, probe, lexicon, .. }, chat) =
-            (self.conversations, self.chat);
+        let (Family { template, probe, lexicon, .. }, chat) = (self.family, self.chat);
         let (opening, derived, calls) = self.derive(input)?;
         let reads_effort = template.abilities.reads_effort;
         let budget = chat.thinking.as_ref().and_then(|thinking| thinking.budget(reads_effort));
@@ -72,7 +81,7 @@ impl<'a> Wanted<'a> {
 
     /// The reply's opening, the way to read it, and the rules for any calls.
     fn derive(&self, input: Input) -> Result<(String, Derived, Option<CallRules>), Error> {
-        let Conversations { template, stand_in, .. } = self.conversations;
+        let Family { template, stand_in, .. } = self.family;
         let own = || {
             template.derive(&Input { calls: ToolChoice::None, ..input.clone() }).map_err(refused)
         };
@@ -97,12 +106,16 @@ impl<'a> Wanted<'a> {
 
     fn calls(&self, template: &Template, input: Input) -> Result<(Derived, CallRules), Error> {
         let source = CallSource {
-            lexicon: &self.conversations.lexicon,
+            lexicon: self.family.lexicon,
             template,
             input,
-            names_arguments: self.conversations.probe.tools.names_arguments,
+            names_arguments: self.family.probe.tools.names_arguments,
             is_strict: !matches!(self.answer, Some(Body::FreeAnswer)),
         };
         source.derive(self.callable.clone()).map_err(|reason| Error::invalid("tools", reason))
     }
+}
+
+pub fn refused(reason: anyhow::Error) -> Error {
+    Error::invalid("messages", format!("the chat template refused them: {reason}"))
 }

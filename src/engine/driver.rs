@@ -19,7 +19,7 @@ use crate::protocol::{
 };
 use crate::speculate::{self, DraftRequest, Speculator};
 
-/// What one restore may load in a step while replies are waiting for their next token.
+/// What one restore may load in a step that would otherwise be quick, and in any other.
 const RESTORED_BESIDE_DECODE: u64 = 32 << 20;
 const RESTORED_AT_ONCE: u64 = 256 << 20;
 /// The ledger is published at every change of who runs, and this often in between.
@@ -161,7 +161,7 @@ impl<A: Allocator, G: Generator> Engine<A, G> {
         DeviceUsage::add_drafter(&mut ledger.devices, self.speculator.usage());
         for (sequence, snapshot) in self.scheduler.parked() {
             let (tokens, kv_bytes) =
-                (sequence.text.len(), snapshot.map_or(0, |state| state.bytes()));
+                (sequence.prompt.len(), snapshot.map_or(0, |state| state.bytes()));
             ledger.host_state_bytes += kv_bytes;
             ledger.sequences.push(SequenceUsage { state: SequenceState::Parked, tokens, kv_bytes });
         }
@@ -187,7 +187,7 @@ impl<A: Allocator, G: Generator> Engine<A, G> {
     fn make_room(&mut self) -> Result<(), NoContext> {
         loop {
             let lengths =
-                self.scheduler.running().map(|(slot, sequence)| (slot, sequence.text.len()));
+                self.scheduler.running().map(|(slot, sequence)| (slot, sequence.prompt.len()));
             let reason = match self.kv.reserve(lengths) {
                 Ok(()) => return Ok(()),
                 Err(NoRoom::NoContext(reason)) => return Err(reason),
@@ -202,7 +202,7 @@ impl<A: Allocator, G: Generator> Engine<A, G> {
             info!(
                 "request {} is parked at {} tokens: {reason}",
                 sequence.origin.id,
-                sequence.text.len()
+                sequence.prompt.len()
             );
             let snapshot = self.kv.park(slot, &mut sequence.usage.stats);
             self.speculator.release(slot, None);
@@ -214,14 +214,14 @@ impl<A: Allocator, G: Generator> Engine<A, G> {
 
     /// Returns whether more has arrived than this step could load.
     fn continue_restores(&mut self) -> bool {
-        let is_any_decoding = self.scheduler.is_any_decoding();
-        let max_bytes = if is_any_decoding { RESTORED_BESIDE_DECODE } else { RESTORED_AT_ONCE };
+        let only_decodes = self.scheduler.only_decodes();
+        let max_bytes = if only_decodes { RESTORED_BESIDE_DECODE } else { RESTORED_AT_ONCE };
         let mut is_loading = false;
         for slot in self.scheduler.restoring() {
-            let progress = self.kv.restore(slot, &self.scheduler.sequence(slot).text, max_bytes);
+            let progress = self.kv.restore(slot, &self.scheduler.sequence(slot).prompt, max_bytes);
             is_loading |= matches!(progress, Progress::Loading);
             // No step may follow for as long as the disk takes.
-            if !is_any_decoding && matches!(progress, Progress::Waiting { is_reading: true }) {
+            if !only_decodes && matches!(progress, Progress::Waiting { is_reading: true }) {
                 self.published_at = None;
             }
             self.follow_restore(slot, progress);
@@ -232,16 +232,16 @@ impl<A: Allocator, G: Generator> Engine<A, G> {
     fn admit(&mut self) -> Result<(), NoContext> {
         loop {
             let running = self.scheduler.running().count();
-            let Some(Candidate { place, sequence, snapshot, length }) =
+            let Some(Candidate { position, sequence, snapshot, length }) =
                 self.scheduler.next_in_line()
             else {
                 return Ok(());
             };
             let queue_ms = millis(sequence.origin.received.elapsed());
             self.published_at = None;
-            match self.kv.admit(&sequence.text, length, sequence.uses_cache(), snapshot) {
+            match self.kv.admit(&sequence.prompt, length, sequence.uses_cache(), snapshot) {
                 Ok(Admitted { slot, progress }) => {
-                    if self.scheduler.admit(place, slot) {
+                    if self.scheduler.admit(position, slot) {
                         let stats = &mut self.scheduler.sequence_mut(slot).usage.stats;
                         (stats.queue_ms, stats.resident_requests_at_admission) =
                             (queue_ms, running + 1);
@@ -285,10 +285,10 @@ impl<A: Allocator, G: Generator> Engine<A, G> {
         let longest = self.kv.context().rollback_limit().min(speculate::LONGEST_DRAFT);
         let requests = batch.iter().zip(expected).map(|(&Part { slot, .. }, expected)| {
             let sequence = self.scheduler.sequence(slot);
-            let remaining = sequence.limit - sequence.text.len();
+            let remaining = sequence.limit - sequence.prompt.len();
             DraftRequest {
                 slot,
-                tokens: &sequence.text.tokens,
+                tokens: &sequence.prompt.tokens,
                 reply: sequence.reply().len(),
                 max_length: longest.min(remaining - 1),
                 remaining,
@@ -337,7 +337,8 @@ impl<A: Allocator, G: Generator> Engine<A, G> {
         let (id, logits) =
             (sequence.origin.id, rows.map(|row| context.logits(row)).collect::<Vec<_>>());
         let emit = |event| self.events.push((id, Ok(event)));
-        let (accepted, ending) = sequence.read(&logits, self.kv.computed(slot), part.draft(), emit);
+        let (accepted, ending) =
+            sequence.take_logits(&logits, self.kv.computed(slot), part.draft(), emit);
         match part.is_decoding {
             true => self.generated_tokens += 1 + accepted as u64,
             false => self.prefilled_tokens += part.tokens.len() as u64,
@@ -414,7 +415,7 @@ fn fail(origin: &Origin, error: Error, events: &mut Events) {
 /// For a sequence that does not fit even alone, since another program took the memory.
 fn refuse<G>(sequence: &Sequence<G>, reason: &anyhow::Error, events: &mut Events) {
     let message =
-        format!("no memory for a context of {} tokens just now: {reason}", sequence.text.len());
+        format!("no memory for a context of {} tokens just now: {reason}", sequence.prompt.len());
     warn!("request {}: {message}", sequence.origin.id);
     fail(&sequence.origin, Error::new(ErrorKind::Unavailable, message), events);
 }

@@ -9,7 +9,7 @@ use crate::protocol::{Divergence, MissReason, millis};
 
 pub fn account(sequence: &mut Sequence<impl Generator>, reuse: Reuse) {
     let Reuse { tokens: reused, common, known, .. } = reuse;
-    let (landmarks, length) = (&sequence.landmarks, sequence.text.len());
+    let (landmarks, length) = (&sequence.landmarks, sequence.prompt.len());
     let diverged = common < known && common < length;
     let reason = match () {
         () if !sequence.uses_cache() => Some(MissReason::Disabled),
@@ -41,7 +41,7 @@ pub fn account(sequence: &mut Sequence<impl Generator>, reuse: Reuse) {
 /// For a layout with checkpoints. Those of the grid are of use only on disk.
 pub fn marks(sequence: &Sequence<impl Generator>, reuse: Reuse, has_disk: bool) -> Vec<Mark> {
     let (landmarks, end) =
-        (&sequence.landmarks, history_end(&sequence.landmarks, sequence.text.len()));
+        (&sequence.landmarks, history_end(&sequence.landmarks, sequence.prompt.len()));
     // Where this prompt left a known one, the next may well leave it too.
     let branches = [Some(reuse.common), landmarks.lasting_end].into_iter().flatten();
     let branches = branches.filter(|length| (reuse.tokens + Reuse::TRIVIAL..end).contains(length));

@@ -51,7 +51,7 @@ pub struct Scheduler<G> {
 
 /// The next in line. It is good until the scheduler is changed.
 pub struct Candidate<'a, G> {
-    pub place: Place,
+    pub position: Position,
     pub sequence: &'a Sequence<G>,
     pub snapshot: Option<&'a Snapshot>,
     /// The length that it needs room for.
@@ -59,7 +59,7 @@ pub struct Candidate<'a, G> {
 }
 
 #[derive(Clone, Copy)]
-pub struct Place(usize);
+pub struct Position(usize);
 
 impl State {
     fn slot(&self) -> Option<SlotId> {
@@ -117,8 +117,11 @@ impl<G: Generator> Scheduler<G> {
         restoring.filter_map(|entry| entry.state.slot()).collect()
     }
 
-    pub fn is_any_decoding(&self) -> bool {
-        self.entries.iter().any(|entry| matches!(entry.state, State::Decoding { .. }))
+    /// Whether the next batch has replies in it, and no prompt.
+    pub fn only_decodes(&self) -> bool {
+        let states = || self.entries.iter().map(|entry| &entry.state);
+        states().any(|state| matches!(state, State::Decoding { .. }))
+            && !states().any(|state| matches!(state, State::Prefilling { .. }))
     }
 
     pub fn sequence(&self, slot: SlotId) -> &Sequence<G> {
@@ -156,8 +159,8 @@ impl<G: Generator> Scheduler<G> {
         let at = line.into_iter().find(|&at| !self.waits_for_a_leader(at))?;
         let Entry { state, sequence } = &self.entries[at];
         let snapshot = if let State::Parked(snapshot) = state { snapshot.as_ref() } else { None };
-        let length = sequence.limit.min(sequence.text.len() + headroom);
-        Some(Candidate { place: Place(at), sequence, snapshot, length })
+        let length = sequence.limit.min(sequence.prompt.len() + headroom);
+        Some(Candidate { position: Position(at), sequence, snapshot, length })
     }
 
     /// Nobody is admitted until a sequence comes or leaves.
@@ -166,7 +169,7 @@ impl<G: Generator> Scheduler<G> {
     }
 
     /// Returns whether it starts for the first time.
-    pub fn admit(&mut self, Place(at): Place, slot: SlotId) -> bool {
+    pub fn admit(&mut self, Position(at): Position, slot: SlotId) -> bool {
         let Entry { state, sequence } = self.entries.remove(at);
         let was_parked = matches!(state, State::Parked(_));
         let state = State::Restoring { slot, is_reading: false, was_parked };
@@ -195,7 +198,7 @@ impl<G: Generator> Scheduler<G> {
     pub fn advance(&mut self, slot: SlotId, computed: usize) {
         let at = self.find(slot);
         let Entry { state, sequence } = &mut self.entries[at];
-        let is_decoding = !sequence.reply().is_empty() && computed + 1 == sequence.text.len();
+        let is_decoding = !sequence.reply().is_empty() && computed + 1 == sequence.prompt.len();
         *state = if is_decoding {
             State::Decoding { slot }
         } else {
@@ -236,7 +239,7 @@ impl<G: Generator> Scheduler<G> {
     pub fn next_batch(&self, max_tokens: usize) -> Vec<Part> {
         let ready = self.entries.iter().filter_map(|Entry { state, sequence }| match *state {
             State::Prefilling { slot, computed } => Some((slot, computed, false, sequence)),
-            State::Decoding { slot } => Some((slot, sequence.text.len() - 1, true, sequence)),
+            State::Decoding { slot } => Some((slot, sequence.prompt.len() - 1, true, sequence)),
             _ => None,
         });
         let ready: Vec<_> = ready.collect();
@@ -246,7 +249,7 @@ impl<G: Generator> Scheduler<G> {
         let demands = ready.iter().map(|&(_, computed, decoding, sequence)| {
             let stride = sequence.next_stop(computed) - computed;
             let stride = if sequence.is_scoring() { stride.min(scored_at_once) } else { stride };
-            Demand { pending: sequence.text.len() - computed, stride, decoding }
+            Demand { pending: sequence.prompt.len() - computed, stride, decoding }
         });
         let grants = batch::share(
             &demands.collect::<Vec<_>>(),
@@ -255,9 +258,9 @@ impl<G: Generator> Scheduler<G> {
         );
         let granted = ready.into_iter().zip(grants).filter(|&(_, grant)| grant > 0);
         let parts = granted.map(|((slot, computed, is_decoding, sequence), grant)| {
-            let reaches_end = computed + grant == sequence.text.len();
+            let reaches_end = computed + grant == sequence.prompt.len();
             let outputs = if sequence.is_scoring() { grant } else { usize::from(reaches_end) };
-            let tokens = sequence.text.tokens[computed..][..grant].to_vec();
+            let tokens = sequence.prompt.tokens[computed..][..grant].to_vec();
             Part { slot, tokens, drafted: 0, outputs, is_decoding }
         });
         parts.collect()
@@ -273,13 +276,15 @@ impl<G: Generator> Scheduler<G> {
             let may_share =
                 leader.uses_cache() && follower.uses_cache() && leader.reply().is_empty();
             state.slot().filter(|_| may_share)?;
-            let shared =
-                follower.text.common_prefix(&leader.text).min(follower.text.reusable_length());
+            let shared = follower
+                .prompt
+                .common_prefix(&leader.prompt)
+                .min(follower.prompt.reusable_length());
             let is_on_its_way = match *state {
                 State::Prefilling { computed, .. } => shared > computed,
                 // A slow read is waited for only by those that would have to make most of it too.
                 State::Restoring { is_reading, .. } => {
-                    !is_reading || 2 * shared >= leader.text.len()
+                    !is_reading || 2 * shared >= leader.prompt.len()
                 }
                 _ => false,
             };

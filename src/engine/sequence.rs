@@ -66,8 +66,8 @@ pub struct Origin {
 pub struct Sequence<G> {
     pub origin: Arc<Origin>,
     pub choice: usize,
-    /// The prompt, then the reply. The last token is always still to be computed.
-    pub text: Prompt,
+    /// The reply is added to it. The last token is always still to be computed.
+    pub prompt: Prompt,
     pub landmarks: Arc<Landmarks>,
     /// The length at which the reply must end.
     pub limit: usize,
@@ -104,7 +104,7 @@ impl<G: Generator> Sequence<G> {
             marks: Vec::new(),
             scored: 0,
             last_token_at: None,
-            text: prompt,
+            prompt,
             origin,
             choice,
             landmarks,
@@ -125,13 +125,13 @@ impl<G: Generator> Sequence<G> {
     }
 
     pub fn reply(&self) -> &[Token] {
-        &self.text.tokens[self.usage.prompt_tokens..]
+        &self.prompt.tokens[self.usage.prompt_tokens..]
     }
 
     /// Where the next step must stop at the latest.
     pub fn next_stop(&self, computed: usize) -> usize {
         let marks = self.marks.iter().map(|mark| mark.length).filter(|&length| length > computed);
-        marks.fold(self.text.len(), usize::min)
+        marks.fold(self.prompt.len(), usize::min)
     }
 
     /// Whether it needs the logits after every token that it computes.
@@ -141,7 +141,7 @@ impl<G: Generator> Sequence<G> {
 
     /// Reads the logits after the last of `computed` tokens, of which `draft` is the end, and samples
     /// for as long as that was right. Returns how much of it was, and how the reply ended if it did.
-    pub fn read(
+    pub fn take_logits(
         &mut self,
         mut logits: &[&[f32]],
         computed: usize,
@@ -151,12 +151,12 @@ impl<G: Generator> Sequence<G> {
         if self.is_scoring() {
             let tokens = self.score(computed - logits.len(), logits.iter().copied());
             emit(Event::Scored { choice: self.choice, tokens });
-            logits = &logits[logits.len() - usize::from(computed == self.text.len())..];
+            logits = &logits[logits.len() - usize::from(computed == self.prompt.len())..];
         }
         let (mut accepted, mut ending) = (0, Ok(None));
         for row in logits {
             ending = self.sample(row, &mut emit);
-            if ending != Ok(None) || self.text.tokens.last() != draft.get(accepted) {
+            if ending != Ok(None) || self.prompt.tokens.last() != draft.get(accepted) {
                 break;
             }
             accepted += 1;
@@ -173,11 +173,11 @@ impl<G: Generator> Sequence<G> {
         rows: impl Iterator<Item = &'a [f32]>,
     ) -> Vec<TokenLogprobs> {
         let alternatives = self.origin.request.prompt_logprobs.unwrap_or(0);
-        let first = (self.scored == 0).then_some((None, &self.text.tokens[0]));
+        let first = (self.scored == 0).then_some((None, &self.prompt.tokens[0]));
         // Rows come a second time if the sequence was parked and had to be recomputed.
         let new = rows
             .map(Some)
-            .zip(&self.text.tokens[start + 1..])
+            .zip(&self.prompt.tokens[start + 1..])
             .skip(self.scored.saturating_sub(start + 1));
         let describe = |(logits, &token)| self.generator.logprobs(logits, token, alternatives);
         let scored: Vec<_> = first.into_iter().chain(new).map(describe).collect();
@@ -191,21 +191,21 @@ impl<G: Generator> Sequence<G> {
         logits: &[f32],
         emit: &mut impl FnMut(Event),
     ) -> Result<Option<FinishReason>, Error> {
-        if self.text.len() >= self.limit {
+        if self.prompt.len() >= self.limit {
             return Ok(Some(FinishReason::Length));
         }
-        let token = self.generator.choose(logits, &self.text.tokens)?;
-        self.text.tokens.push(token);
+        let token = self.generator.choose(logits, &self.prompt.tokens)?;
+        self.prompt.tokens.push(token);
         self.usage.completion_tokens += 1;
         self.time_token();
 
         let request = &self.origin.request;
-        let at_limit = (self.text.len() >= self.limit).then_some(match request.max_tokens {
+        let at_limit = (self.prompt.len() >= self.limit).then_some(match request.max_tokens {
             Some(wanted) if wanted <= self.usage.completion_tokens => FinishReason::Length,
             _ => FinishReason::ContextFull,
         });
         let Generated { pieces, ending, reasoning_tokens } =
-            self.generator.accept(&self.text.tokens, at_limit)?;
+            self.generator.accept(&self.prompt.tokens, at_limit)?;
         self.usage.reasoning_tokens = reasoning_tokens;
         let logprobs =
             request.logprobs.map(|count| self.generator.logprobs(Some(logits), token, count));

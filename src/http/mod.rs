@@ -100,8 +100,8 @@ pub async fn serve(
 /// Errors are written as OpenAI's, and rewritten here for the routes of the other dialects.
 async fn in_dialect(request: Request, next: Next) -> Response {
     let write = match request.uri().path() {
-        path if path.trim_start_matches("/v1").starts_with("/messages") => anthropic::error_body,
-        path if path.starts_with("/api/") => ollama::error_body,
+        path if path.trim_start_matches("/v1").starts_with("/messages") => anthropic::error::body,
+        path if path.starts_with("/api/") => ollama::error::body,
         _ => return next.run(request).await,
     };
     let mut response = next.run(request).await;

@@ -1,14 +1,16 @@
 //! How often to ask again for memory that a device refuses.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use tracing::warn;
 
 use crate::llama::OutOfMemory;
 
-/// It counts refusals and reads no clock. Whoever asks again pauses first.
+/// Whoever asks again pauses first. It counts those pauses too, so it runs out in a simulation that
+/// makes none.
 #[derive(Default)]
 pub struct Patience {
+    first_refusal: Option<Instant>,
     refusals: u32,
 }
 
@@ -22,10 +24,25 @@ impl Patience {
         if !error.is::<OutOfMemory>() {
             return false;
         }
-        if self.refusals == 0 {
+        let first_refusal = self.first_refusal.get_or_insert_with(|| {
             warn!("waiting up to {:?} for memory: {error:#}", Self::LONGEST_WAIT);
-        }
+            Instant::now()
+        });
         self.refusals += 1;
-        Self::PAUSE * self.refusals < Self::LONGEST_WAIT
+        first_refusal.elapsed().max(Self::PAUSE * self.refusals) < Self::LONGEST_WAIT
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn slow_attempts_use_it_up_too() {
+        let refusal = OutOfMemory("refused".into()).into();
+        let mut patience = Patience::default();
+        assert!(patience.allows_retry(&refusal));
+        patience.first_refusal = Some(Instant::now() - Patience::LONGEST_WAIT);
+        assert!(!patience.allows_retry(&refusal));
     }
 }

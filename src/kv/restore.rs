@@ -2,12 +2,18 @@
 
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, TryRecvError};
+use std::time::{Duration, Instant};
+
+use tracing::warn;
 
 use super::context::{KvContext, SlotId};
 use super::saver::Disk;
 use super::slots::Slots;
 use crate::cache::{Fetch, Fetched, Hit, PromptCache, Record, StoredPrefix};
 use crate::protocol::Prompt;
+
+/// A disk that has gone to sleep wakes well within this.
+const LONGEST_SILENCE: Duration = Duration::from_secs(30);
 
 /// What a sequence starts from, and how it came by it.
 #[derive(Debug, Clone, Copy, Default)]
@@ -31,6 +37,7 @@ impl Reuse {
 pub struct Restore {
     cache: Arc<PromptCache>,
     arrivals: Receiver<Fetched>,
+    last_arrival: Instant,
     reuse: Reuse,
     /// `None` until the lookup has answered.
     stored: Option<StoredPrefix>,
@@ -54,6 +61,7 @@ impl Restore {
         Self {
             cache,
             arrivals: (disk.fetcher)(fetch),
+            last_arrival: Instant::now(),
             reuse: live,
             stored: None,
             is_reading: false,
@@ -75,7 +83,17 @@ impl Restore {
     ) -> Status {
         let before = self.reuse.read_bytes;
         while self.reuse.read_bytes - before < max_bytes {
-            let (entry, bytes, loaded) = match self.arrivals.try_recv() {
+            let (entry, bytes, loaded) = match self
+                .arrivals
+                .try_recv()
+                .inspect(|_| self.last_arrival = Instant::now())
+            {
+                Err(TryRecvError::Empty) if self.last_arrival.elapsed() > LONGEST_SILENCE => {
+                    warn!(
+                        "computing the rest of a prompt: the cache's disk has not answered for {LONGEST_SILENCE:?}"
+                    );
+                    return Status::Finished;
+                }
                 Err(TryRecvError::Empty) => return Status::Waiting,
                 Err(TryRecvError::Disconnected) => return Status::Finished,
                 Ok(Fetched::Found { hit, has_news }) => {

@@ -1,13 +1,11 @@
 //! A context: KV memory and compute buffers of a fixed size, and the decode step.
 
-use std::ops::Range;
-use std::ptr::{NonNull, null_mut};
 use std::sync::Arc;
 
 use anyhow::Result;
 use llama_cpp_sys_2 as sys;
 
-use super::backend::{count_progress, explained};
+use super::handle::{Batch, Handle};
 use super::{Head, Layout, Model, shim};
 use crate::protocol::{Compute, FlashAttention, KvType, RopeScaling, Token};
 
@@ -31,67 +29,6 @@ pub struct Context {
     pub(super) model: Arc<Model>,
     pub(super) layout: Layout,
     shape: Shape,
-}
-
-/// Owns a `llama_context`.
-pub(super) struct Handle {
-    pointer: NonNull<sys::llama_context>,
-    pub logits_bytes: u64,
-}
-
-impl Handle {
-    /// The result must be dropped before `model`.
-    pub fn new(model: &Model, params: sys::llama_context_params) -> Result<Self> {
-        // SAFETY: the model is alive.
-        let make = || NonNull::new(unsafe { sys::llama_init_from_model(model.as_ptr(), params) });
-        let pointer = explained(make)?;
-        // SAFETY: the pool is never freed, and a `Handle` cannot leave the thread that it belongs to.
-        unsafe {
-            sys::llama_attach_threadpool(
-                pointer.as_ptr(),
-                shim::lw_threads(params.n_threads),
-                null_mut(),
-            )
-        };
-        // SAFETY: the handle is alive, and `count_progress` uses no user data.
-        unsafe {
-            sys::llama_set_abort_callback(pointer.as_ptr(), Some(count_progress), null_mut())
-        };
-        let logits = model.vocab().size() * params.n_outputs_max as usize;
-        Ok(Self { pointer, logits_bytes: (logits * size_of::<f32>()) as u64 })
-    }
-
-    /// The batch must be within the context's limit.
-    pub fn decode(&mut self, batch: &mut Batch) -> Result<()> {
-        let mut owner_counts = vec![1; batch.tokens.len()];
-        let mut owners: Vec<_> = batch.sequences.iter_mut().map(std::ptr::from_mut).collect();
-        let view = sys::llama_batch {
-            n_tokens: batch.tokens.len() as i32,
-            token: batch.tokens.as_mut_ptr(),
-            embd: null_mut(),
-            pos: batch.positions.as_mut_ptr(),
-            n_seq_id: owner_counts.as_mut_ptr(),
-            seq_id: owners.as_mut_ptr(),
-            logits: batch.wants_logits.as_mut_ptr(),
-        };
-        // SAFETY: every array in the view has `n_tokens` items and outlives the call.
-        explained(|| unsafe {
-            let status = sys::llama_decode(self.as_ptr(), view);
-            sys::llama_synchronize(self.as_ptr());
-            (status == 0).then_some(())
-        })
-    }
-
-    pub fn as_ptr(&self) -> *mut sys::llama_context {
-        self.pointer.as_ptr()
-    }
-}
-
-impl Drop for Handle {
-    fn drop(&mut self) {
-        // SAFETY: it is freed once.
-        unsafe { sys::llama_free(self.as_ptr()) }
-    }
 }
 
 impl Context {
@@ -206,34 +143,5 @@ pub(super) fn params(compute: &Compute, shape: Shape) -> sys::llama_context_para
         no_perf: true,
         // SAFETY: this only returns a value.
         ..unsafe { sys::llama_context_default_params() }
-    }
-}
-
-/// The tokens of one step, from any number of sequences.
-#[derive(Default)]
-pub struct Batch {
-    pub(super) tokens: Vec<Token>,
-    pub(super) positions: Vec<i32>,
-    pub(super) sequences: Vec<i32>,
-    wants_logits: Vec<i8>,
-}
-
-impl Batch {
-    /// Adds tokens that continue `sequence` at position `start`, asking for the logits after the
-    /// last `outputs` of them. Returns the indexes of those logits.
-    pub fn add(
-        &mut self,
-        sequence: usize,
-        start: usize,
-        tokens: &[Token],
-        outputs: usize,
-    ) -> Range<usize> {
-        self.tokens.extend_from_slice(tokens);
-        self.positions.extend((start as i32..).take(tokens.len()));
-        let end = self.tokens.len();
-        self.sequences.resize(end, sequence as i32);
-        self.wants_logits.resize(end - outputs, 0);
-        self.wants_logits.resize(end, 1);
-        end - outputs..end
     }
 }

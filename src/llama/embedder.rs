@@ -6,7 +6,8 @@ use anyhow::{Context as _, Result, ensure};
 use bytesize::ByteSize;
 use llama_cpp_sys_2 as sys;
 
-use super::context::{Handle, params};
+use super::context::params;
+use super::handle::Handle;
 use super::{Batch, Model, Shape};
 use crate::protocol::{Compute, DeviceUsage, KvType, Token};
 

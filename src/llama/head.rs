@@ -6,7 +6,7 @@ use std::ptr::NonNull;
 use anyhow::{Context as _, Result};
 use llama_cpp_sys_2 as sys;
 
-use super::context::Handle;
+use super::handle::Handle;
 use super::{Batch, Model, shim};
 use crate::protocol::Token;
 

@@ -8,42 +8,11 @@ use anyhow::{Result, ensure};
 use llama_cpp_sys_2 as sys;
 
 use super::backend::explained;
-use super::{Batch, Context, shim};
+use super::{Batch, Context, Layout, shim};
 
 /// Raise this when a new pin of llama.cpp changes what saved state means, so that state from before
 /// is not loaded. It is part of the prompt cache's fingerprint.
 pub const KV_EPOCH: u32 = 0;
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Layout {
-    /// Rows only.
-    Plain,
-    /// Rows and a checkpoint: sliding-window and hybrid models.
-    Split,
-    /// A checkpoint of fixed size only.
-    Recurrent,
-    /// Not understood, so the checkpoint is a snapshot of the whole sequence.
-    Opaque,
-}
-
-impl Layout {
-    pub(super) fn from_shim(layout: shim::lw_layout) -> Self {
-        match layout {
-            shim::lw_layout::LW_PLAIN => Self::Plain,
-            shim::lw_layout::LW_SPLIT => Self::Split,
-            shim::lw_layout::LW_RECURRENT => Self::Recurrent,
-            shim::lw_layout::LW_OPAQUE => Self::Opaque,
-        }
-    }
-
-    pub fn has_rows(self) -> bool {
-        matches!(self, Self::Plain | Self::Split)
-    }
-
-    pub fn needs_checkpoints(self) -> bool {
-        self != Self::Plain
-    }
-}
 
 /// Where the layout has no rows, the row methods move nothing and succeed.
 impl Context {

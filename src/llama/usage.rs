@@ -2,7 +2,7 @@
 
 use std::ffi::{CStr, c_char, c_void};
 
-use super::context::Handle;
+use super::handle::Handle;
 use super::{Context, Layout, Model, shim};
 use crate::protocol::{DeviceUsage, HOST};
 

@@ -117,6 +117,12 @@ impl Worker {
             let (_, connection) = self.connection().await?;
             let (id, link) = (self.next_id.fetch_add(1, Ordering::Relaxed), Arc::clone(&self.link));
             let receiver = link.open_route(id);
+            // A process that has just been replaced would leave this route open for ever.
+            if !matches!(self.status(), Status::Ready(_, current) if current.0.same_channel(&connection.0))
+            {
+                link.close_route(id);
+                continue;
+            }
             connection.send(id, Arc::clone(&command));
             let mut replies = Replies {
                 id,

@@ -8,6 +8,7 @@ mod ledger;
 mod prompt;
 mod request;
 mod settings;
+mod units;
 mod usage;
 
 pub use chat::{Chat, Message, Role, Thinking, ToolCall, ToolChoice};
@@ -23,13 +24,5 @@ pub use settings::{
     CacheSettings, Compute, FlashAttention, KvType, Neighbours, RopeScaling, Settings, Speculate,
     Speculation,
 };
+pub use units::{RequestId, Token, unix_time};
 pub use usage::{Divergence, MissReason, Stats, Usage, millis, per_second};
-
-pub type Token = i32;
-
-/// Pairs a command with the events that answer it.
-pub type RequestId = u64;
-
-pub fn unix_time() -> u64 {
-    std::time::UNIX_EPOCH.elapsed().map_or(0, |time| time.as_secs())
-}

@@ -12,6 +12,9 @@ use super::pulse::Pulse;
 use crate::engine::Pace;
 use crate::kv::Patience;
 
+/// So that a backend notices when what it waits for is overdue.
+const LONGEST_SLEEP: Duration = Duration::from_secs(2);
+
 /// One kind of work. It has an inbox of its own, which `Intake` fills, and knows no other kind.
 pub trait Backend {
     /// Does a bounded piece of its work, and waits for nothing. An error ends the worker.
@@ -67,11 +70,16 @@ pub fn run(
             }
         }
         drop(working);
-        match retry_at.iter().chain([&shrink_at]).flatten().min() {
-            _ if is_busy => shrink_at = Instant::now().checked_add(shrink_after),
-            Some(due) => thread::park_timeout(due.saturating_duration_since(Instant::now())),
-            None => thread::park(),
+        if is_busy {
+            shrink_at = Instant::now().checked_add(shrink_after);
+            continue;
         }
+        let due = retry_at
+            .iter()
+            .chain([&shrink_at])
+            .flatten()
+            .fold(now + LONGEST_SLEEP, |a, &b| a.min(b));
+        thread::park_timeout(due.saturating_duration_since(Instant::now()));
     }
     Ok(())
 }

@@ -7,7 +7,7 @@ use std::time::Instant;
 
 use super::encoder::EmbeddingJob;
 use super::generator::{SpecialTokens, TextGenerator};
-use crate::chat::{Encoded, Room, Tokenizer};
+use crate::chat::{Encoded, LengthLimit, Tokenizer};
 use crate::engine::{Cancellation, Origin, Sequence};
 use crate::protocol::{
     Accepted, Embed, Error, ModelInfo, Prompt, PromptInput, Request, RequestId, Token,
@@ -101,13 +101,13 @@ impl Intake {
         cancellation: Cancellation,
     ) -> Result<EmbeddingJob, Error> {
         let longest = self.info.context_tokens.min(self.info.trained_context_tokens);
-        let room = Room {
+        let limit = LengthLimit {
             field: "input",
             context: if embed.truncates { usize::MAX } else { longest },
             for_files: longest,
         };
         let encode = |input| {
-            let mut tokens = self.tokenizer.encode(input, None, room)?.tokens;
+            let mut tokens = self.tokenizer.encode(input, None, limit)?.tokens;
             if embed.truncates {
                 self.tokenizer.truncate(&mut tokens, longest);
             }
@@ -121,7 +121,7 @@ impl Intake {
     }
 
     pub fn tokenize(&self, input: &PromptInput) -> Result<Vec<Token>, Error> {
-        Ok(self.tokenizer.encode(input, None, Room::UNLIMITED)?.tokens)
+        Ok(self.tokenizer.encode(input, None, LengthLimit::UNLIMITED)?.tokens)
     }
 
     pub fn detokenize(&self, tokens: &[Token]) -> Result<String, Error> {
@@ -135,7 +135,7 @@ impl Intake {
         let encoded = self.tokenizer.encode(
             input,
             request.constraint.as_ref(),
-            Room { field, context, for_files },
+            LengthLimit { field, context, for_files },
         )?;
         check_length(&encoded.tokens, field, context, 1).map(|()| encoded)
     }

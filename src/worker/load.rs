@@ -12,10 +12,10 @@ use super::encoder::Encoder;
 use super::generator::SpecialTokens;
 use super::intake::Intake;
 use super::ledgers::Ledgers;
-use crate::cache::{self, KvFormat, Notes, PromptCache, Writer};
+use crate::cache::{self, KvFormat, Notes, PromptCache, StoreWriter};
 use crate::chat::Tokenizer;
 use crate::engine::{Engine, Limits};
-use crate::kv::{Disk, Growth, KvManager, LlamaAllocator, Patience, first_shape};
+use crate::kv::{Disk, Growth, KvManager, LlamaAllocator, Patience, Rates, first_shape};
 use crate::llama::{self, Context, Model, Reading, Shape};
 use crate::plan::{Assistant, Budget, Models, Plan};
 use crate::protocol::{DeviceUsage, HOST, Ledger, ModelInfo, Sampling, Settings, Speculate};
@@ -66,7 +66,7 @@ pub fn load(
     };
     if let Some(cache) = &loaded.cache {
         let engine = thread::current();
-        Writer::new(Arc::clone(cache)).spawn(are_weights_unchanged, move || engine.unpark());
+        StoreWriter::new(Arc::clone(cache)).spawn(are_weights_unchanged, move || engine.unpark());
     }
     Ok(loaded)
 }
@@ -177,7 +177,11 @@ fn start_engine(
         },
         spare_logit_rows: Context::SPARE_LOGIT_ROWS,
     };
-    let disk = cache.map(|cache| Disk { cache, fetcher: cache::on_threads(thread::current()) });
+    let rates = Rates::of(&slots.context().usage(), min_shape);
+    let disk = cache.map(|cache| Disk {
+        cache,
+        fetcher: cache::on_threads(thread::current(), rates.per_token),
+    });
     let ledgers = ledgers.clone();
     let publish = move |ledger| ledgers.publish(Ledger { kv_budget_bytes, ..ledger });
     Ok(Engine::new(KvManager::new(growth, slots, disk), speculator, limits, publish))

@@ -1,6 +1,7 @@
 //! A worker, a disk or a lock that stops. What does not depend on it goes on.
 
 use std::fs::{self, File};
+use std::path::PathBuf;
 use std::process::Command;
 
 use crate::support::*;
@@ -116,17 +117,34 @@ fn while_another_process_holds_the_lock_only_saving_waits() {
     }
 }
 
-/// Opening a pipe waits until someone writes to it.
-#[test]
-fn a_slow_disk_delays_only_the_request_that_reads_it() {
-    let home = Home::of(Family::Plain);
-    let (server, expected) = with_a_stored_chat(&home);
+/// Puts a pipe in place of the block from token 512. Opening it waits until someone writes to it.
+/// Returns its path, and what the block held.
+fn jam_third_block(home: &Home) -> (PathBuf, Vec<u8>) {
     let is_deep =
         |path: &_| fs::read(path).unwrap().windows(11).any(|text| text == br#""start":512"#);
     let entry = home.entries().into_iter().find(is_deep).unwrap();
     let bytes = fs::read(&entry).unwrap();
     fs::remove_file(&entry).unwrap();
     assert!(Command::new("mkfifo").arg(&entry).status().unwrap().success());
+    (entry, bytes)
+}
+
+#[test]
+fn a_disk_that_never_answers_is_given_up_on() {
+    let home = Home::of(Family::Plain);
+    let (server, expected) = with_a_stored_chat(&home);
+    jam_third_block(&home);
+    let reply = server.post(CHAT, &long_chat());
+    assert_eq!(cached(&reply), 512);
+    server.assert_equivalent(&reply, &expected);
+    assert_has(&server.stop(), "has not answered");
+}
+
+#[test]
+fn a_slow_disk_delays_only_the_request_that_reads_it() {
+    let home = Home::of(Family::Plain);
+    let (server, expected) = with_a_stored_chat(&home);
+    let (entry, bytes) = jam_third_block(&home);
     std::thread::scope(|scope| {
         let delayed = scope.spawn(|| server.post(CHAT, &long_chat()));
         wait_until("it has read up to there", || server.ledger()["sequences"][0]["tokens"] == 512);

@@ -3,6 +3,7 @@
 mod earlier;
 mod frontiers;
 mod report;
+mod sample;
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -15,12 +16,13 @@ use tracing::info;
 use self::earlier::Earlier;
 pub use self::frontiers::Frontiers;
 pub use self::report::Sweep;
+use self::sample::Sample;
 use super::text;
 use crate::chat::Encoded;
 use crate::engine::{Origin, Pace};
 use crate::kv::Patience;
 use crate::plan::{Budget, Plan};
-use crate::protocol::{Event, PromptInput, Request, Sampling, Settings, Token, millis, per_second};
+use crate::protocol::{Event, PromptInput, Request, Sampling, Settings, Token, millis};
 use crate::worker::{self, Intake, Ledgers, LlamaEngine};
 use crate::{files, progress};
 
@@ -32,15 +34,6 @@ pub struct Options {
     pub repeat: usize,
     pub prompt_file: Option<PathBuf>,
     pub compare: Option<PathBuf>,
-}
-
-/// One visit to one frontier.
-struct Sample {
-    prefill_tokens: usize,
-    prefill_ms: f64,
-    /// The tokens and the milliseconds of each decode step.
-    steps: Vec<(usize, f64)>,
-    kv_bytes: u64,
 }
 
 pub fn run(mut settings: Settings, options: &Options) -> Result<Sweep> {
@@ -153,22 +146,5 @@ fn visit(
                 _ => is_decoding = true,
             }
         }
-    }
-}
-
-impl Sample {
-    fn prefill_rate(&self) -> f64 {
-        per_second(self.prefill_tokens, self.prefill_ms)
-    }
-
-    fn decode_rate(&self, skipped_steps: usize) -> f64 {
-        per_second(
-            self.decoded(skipped_steps),
-            self.steps[skipped_steps..].iter().map(|step| step.1).sum(),
-        )
-    }
-
-    fn decoded(&self, skipped_steps: usize) -> usize {
-        self.steps[skipped_steps..].iter().map(|step| step.0).sum()
     }
 }

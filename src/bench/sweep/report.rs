@@ -5,8 +5,8 @@ use std::path::Path;
 use anyhow::Result;
 use serde_json::{Value, json};
 
-use super::Sample;
 use super::earlier::{Earlier, Row};
+use super::sample::Sample;
 use crate::bench::plot::{self, Line, Panel};
 use crate::bench::{Spread, describe_run};
 use crate::protocol::Settings;

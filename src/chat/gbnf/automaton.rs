@@ -46,6 +46,54 @@ struct Rules {
     symbols: Vec<Symbol>,
     /// For each rule, the index of each alternative's first symbol.
     starts: Vec<Vec<u32>>,
+    named_tokens: FxHashSet<Token>,
+}
+
+/// What leads from one state to another.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+enum Input {
+    Character(u32),
+    /// `None` is any that the grammar does not name, since those are all alike.
+    Token(Option<Token>),
+    /// Its stacks are added.
+    Union(State),
+}
+
+impl Rules {
+    fn new(symbols: Vec<Symbol>) -> Self {
+        let (mut starts, mut named_tokens) = (vec![vec![0]], FxHashSet::default());
+        for (next, symbol) in (1..).zip(&symbols) {
+            match (symbol, starts.last_mut()) {
+                (Symbol::Or, Some(rule)) => rule.push(next),
+                (Symbol::End, _) => starts.push(vec![next]),
+                (Symbol::Token { token, .. }, _) => _ = named_tokens.insert(*token),
+                _ => {}
+            }
+        }
+        starts.pop();
+        Self { symbols, starts, named_tokens }
+    }
+
+    /// Whether a rule can begin with itself: such are left when the rules that no other begins with
+    /// are taken away, one after another.
+    fn is_left_recursive(&self) -> bool {
+        let first_rules = |rule: usize| {
+            self.starts[rule].iter().filter_map(|&start| match self.symbols[start as usize] {
+                Symbol::Rule(first) => Some(first as usize),
+                _ => None,
+            })
+        };
+        let mut callers = vec![0; self.starts.len()];
+        (0..callers.len()).flat_map(first_rules).for_each(|first| callers[first] += 1);
+        let mut free: Vec<_> = (0..callers.len()).filter(|&rule| callers[rule] == 0).collect();
+        while let Some(rule) = free.pop() {
+            for first in first_rules(rule) {
+                callers[first] -= 1;
+                free.extend((callers[first] == 0).then_some(first));
+            }
+        }
+        callers.iter().any(|&count| count > 0)
+    }
 }
 
 #[derive(Clone)]
@@ -54,24 +102,20 @@ pub struct Automaton {
     sets: Vec<Arc<[Stack]>>,
     numbers: FxHashMap<Arc<[Stack]>, State>,
     stacks_stored: usize,
-    transitions: FxHashMap<(State, u32), State>,
+    transitions: FxHashMap<(State, Input), State>,
     fuel: usize,
 }
 
 impl Automaton {
     /// Returns the state before any text too.
     pub fn new(symbols: Vec<Symbol>) -> Result<(Self, State), TooCostly> {
-        let mut starts = vec![vec![0]];
-        for (next, symbol) in (1..).zip(&symbols) {
-            match (symbol, starts.last_mut()) {
-                (Symbol::Or, Some(rule)) => rule.push(next),
-                (Symbol::End, _) => starts.push(vec![next]),
-                _ => {}
-            }
+        let rules = Rules::new(symbols);
+        if rules.is_left_recursive() {
+            return Err(TooCostly);
         }
-        let root = starts[0].iter().map(|&top| Stack { top, below: FINISHED }).collect();
+        let root = rules.starts[0].iter().map(|&top| Stack { top, below: FINISHED }).collect();
         let mut automaton = Self {
-            rules: Arc::new(Rules { symbols, starts }),
+            rules: Arc::new(rules),
             sets: Vec::new(),
             numbers: FxHashMap::default(),
             stacks_stored: 0,
@@ -97,19 +141,12 @@ impl Automaton {
     }
 
     pub fn after_character(&mut self, state: State, character: u32) -> Result<State, TooCostly> {
-        if let Some(&known) = self.transitions.get(&(state, character)) {
-            return Ok(known);
-        }
-        let next = self.advance(state, |symbol| admits(symbol, character..=character))?;
-        self.transitions.insert((state, character), next);
-        Ok(next)
+        self.transition(state, Input::Character(character))
     }
 
     /// For a grammar that names the token itself, whatever its spelling.
     pub fn after_token(&mut self, state: State, token: Token) -> Result<State, TooCostly> {
-        self.advance(state, |symbol| {
-            matches!(*symbol, Symbol::Token { token: named, is_negated } if (named == token) != is_negated)
-        })
+        self.transition(state, Input::Token(self.rules.named_tokens.get(&token).copied()))
     }
 
     pub fn expects_a_token(&self, state: State) -> bool {
@@ -129,8 +166,23 @@ impl Automaton {
     pub fn either(&mut self, first: State, second: State) -> Result<State, TooCostly> {
         match (first, second) {
             (DEAD, only) | (only, DEAD) => Ok(only),
-            _ => self.union(&[first, second]),
+            _ => self.transition(first, Input::Union(second)),
         }
+    }
+
+    fn transition(&mut self, state: State, input: Input) -> Result<State, TooCostly> {
+        if let Some(&known) = self.transitions.get(&(state, input)) {
+            return Ok(known);
+        }
+        let next = match input {
+            Input::Character(it) => self.advance(state, |symbol| admits(symbol, it..=it)),
+            Input::Token(it) => self.advance(state, |symbol| {
+                matches!(*symbol, Symbol::Token { token, is_negated } if (Some(token) == it) != is_negated)
+            }),
+            Input::Union(other) => self.union(&[state, other]),
+        }?;
+        self.transitions.insert((state, input), next);
+        Ok(next)
     }
 
     fn advance(

@@ -26,14 +26,14 @@ pub struct Spellings {
 #[derive(Clone)]
 pub struct Grammar {
     automaton: Automaton,
-    place: Place,
+    cursor: Cursor,
     spellings: Arc<Spellings>,
     /// Until this is set off, anything is allowed.
     trigger: Option<Trigger>,
 }
 
 #[derive(Clone, Copy)]
-struct Place {
+struct Cursor {
     state: State,
     /// A token may end inside a character: its bits so far, and how many bytes it lacks.
     partial: u32,
@@ -52,7 +52,7 @@ impl Grammar {
         size::check(rules)?;
         let (automaton, start) = Automaton::new(parse_gbnf(model, rules)?)?;
         let spellings = Arc::clone(spellings);
-        Ok(Self { automaton, place: Place::at(start), spellings, trigger: None })
+        Ok(Self { automaton, cursor: Cursor::at(start), spellings, trigger: None })
     }
 
     /// Makes it apply only from where one of these occurs, if there are any.
@@ -65,14 +65,14 @@ impl Grammar {
     /// A token that is too costly to follow is not allowed; `mask` then says so.
     pub fn allows(&mut self, token: Token) -> bool {
         self.automaton.refuel();
-        let by_name = self.automaton.expects_a_token(self.place.state);
+        let by_name = self.automaton.expects_a_token(self.cursor.state);
         self.trigger.is_some() || self.admits(token, by_name).unwrap_or(false)
     }
 
     /// The logits, with minus infinity for each token that may not come next.
     pub fn mask(&mut self, logits: &[f32]) -> Result<Vec<f32>, TooCostly> {
         self.automaton.refuel();
-        let by_name = self.automaton.expects_a_token(self.place.state);
+        let by_name = self.automaton.expects_a_token(self.cursor.state);
         let masked = |(token, &logit)| {
             let is_allowed = self.trigger.is_some() || self.admits(token, by_name)?;
             Ok(if is_allowed { logit } else { f32::NEG_INFINITY })
@@ -92,25 +92,25 @@ impl Grammar {
     }
 
     fn admits(&mut self, token: Token, by_name: bool) -> Result<bool, TooCostly> {
-        let Self { automaton, place, spellings, .. } = self;
+        let Self { automaton, cursor, spellings, .. } = self;
         let spelling = &spellings.bytes[token as usize];
         match spelling.first() {
             _ if spellings.ends.contains(&token) => {
-                Ok(place.missing_bytes == 0 && automaton.may_end(place.state))
+                Ok(cursor.missing_bytes == 0 && automaton.may_end(cursor.state))
             }
             None | Some(0) => Ok(false),
-            Some(_) => Ok(place.after(token, spelling, by_name, automaton)?.state != DEAD),
+            Some(_) => Ok(cursor.after(token, spelling, by_name, automaton)?.state != DEAD),
         }
     }
 
     fn consume(&mut self, token: Token, bytes: &[u8]) -> bool {
-        let next = self.place.after(token, bytes, true, &mut self.automaton);
-        self.place = next.unwrap_or(Place::at(DEAD));
-        self.place.state != DEAD
+        let next = self.cursor.after(token, bytes, true, &mut self.automaton);
+        self.cursor = next.unwrap_or(Cursor::at(DEAD));
+        self.cursor.state != DEAD
     }
 }
 
-impl Place {
+impl Cursor {
     fn at(state: State) -> Self {
         Self { state, partial: 0, missing_bytes: 0 }
     }
@@ -212,6 +212,7 @@ mod tests {
         for (rules, cause) in [
             (doubling, "too many ways"),
             (r#"root ::= root "a" | "b""#.into(), "left recursion"),
+            ("root ::= [x] sum\nsum ::= term [+] | [1]\nterm ::= sum".into(), "left recursion"),
             (format!("root ::= \"{}\" {{1999}}", "a".repeat(9000)), "repetitions"),
             (format!("root ::= \"a\"{}", "+".repeat(5000)), "repetitions"),
             (r#"root ::= "a"{5,2}"#.into(), "wrong order"),
@@ -220,6 +221,17 @@ mod tests {
             let error = grammar(&rules).err().unwrap().to_string();
             assert!(error.contains(cause), "{error}");
         }
+    }
+
+    #[test]
+    fn a_mask_of_a_large_vocabulary_stays_within_the_limit_on_work() {
+        const SIZE: usize = 262_144;
+        let bytes = (0..SIZE).map(|token| format!("{token}").into_bytes().into()).collect();
+        let spellings = Arc::new(Spellings { bytes, ends: vec![END] });
+        let mut grammar =
+            Grammar::new(None, &spellings, "root ::= (!<[7]> | [0-5]+)* <[7]> .*").unwrap();
+        let masked = grammar.mask(&vec![0.0; SIZE]).unwrap();
+        assert_eq!(masked.iter().filter(|logit| logit.is_finite()).count(), SIZE - 1);
     }
 
     proptest! {

@@ -1,6 +1,5 @@
 //! Follows all the branches that a reply's tokens still fit, until one is left.
 
-use super::Said;
 use super::branch::{Body, Branch};
 use crate::chat::gbnf::Grammar;
 use crate::llama::Vocab;
@@ -8,6 +7,14 @@ use crate::protocol::{Error, Token};
 
 /// Models put line breaks between the parts of a reply.
 const MAX_PADDING_BYTES: usize = 8;
+
+/// What a token adds to the reply: nothing while it is unknown how to read it, and then all of that.
+#[derive(Default)]
+pub struct Said {
+    pub bytes: Vec<u8>,
+    /// It is content as it stands, and so is all that follows.
+    pub is_verbatim: bool,
+}
 
 pub struct Fork {
     branches: Vec<Branch>,

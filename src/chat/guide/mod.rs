@@ -11,13 +11,13 @@ use memchr::memmem;
 use self::branch::too_costly;
 pub use self::branch::{Body, Branch};
 use self::fork::Fork;
+pub use self::fork::Said;
+use super::call_style::REPLY_START;
 use super::format::{Format, ThinkingFormat};
 use super::gbnf::Grammar;
 use crate::llama::Vocab;
 use crate::protocol::{Error, Token};
 
-/// Stands before the reply in `tail`, so that a marker can be forbidden only there.
-pub const REPLY_START: &str = "\0";
 /// More than any tag or marker.
 const TAIL_BYTES: usize = 64;
 
@@ -40,14 +40,6 @@ pub struct Guide {
     /// The end of the reply, in which a tag may be forming.
     tail: Vec<u8>,
     pub thinking_tokens: usize,
-}
-
-/// What a token adds to the reply: nothing while it is unknown how to read it, and then all of that.
-#[derive(Default)]
-pub struct Said {
-    pub bytes: Vec<u8>,
-    /// It is content as it stands, and so is all that follows.
-    pub is_verbatim: bool,
 }
 
 impl Guide {

@@ -4,8 +4,8 @@ mod order;
 mod sample;
 mod tools;
 
-pub use self::order::{Order, Turn};
-pub use self::sample::Sample;
+pub use self::order::Order;
+pub use self::sample::{Sample, Turn};
 pub use self::tools::{Calls, TextBeforeCalls, ToolSupport};
 use super::input::{Ending, Input};
 use crate::llama::{Derived, Template};

@@ -1,18 +1,8 @@
 //! Which turn a template lets follow which.
 
-use super::Sample;
+use super::sample::{Sample, Turn};
 use crate::llama::Template;
 use crate::protocol::{Message, Role};
-
-#[derive(Debug, Clone, Copy, PartialEq)]
-pub enum Turn {
-    System,
-    User,
-    /// The assistant's, without calls.
-    Answer,
-    Call,
-    Result,
-}
 
 pub struct Order {
     /// The first of a pair is `None` at the start of a chat.

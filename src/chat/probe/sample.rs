@@ -2,10 +2,19 @@
 
 use serde_json::{Value, json};
 
-use super::Turn;
 use crate::chat::input::Input;
 use crate::llama::Template;
 use crate::protocol::{Message, Role, ToolCall};
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Turn {
+    System,
+    User,
+    /// The assistant's, without calls.
+    Answer,
+    Call,
+    Result,
+}
 
 pub struct Sample {
     pub messages: Vec<Message>,

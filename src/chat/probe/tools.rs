@@ -2,8 +2,7 @@
 
 use super::Sample;
 use super::Turn::{self, Answer, Call, User};
-use crate::chat::call_style::CallStyle;
-use crate::chat::guide::REPLY_START;
+use crate::chat::call_style::{CallStyle, REPLY_START};
 use crate::chat::input::{Ending, Input};
 use crate::chat::schema::arguments;
 use crate::llama::Template;

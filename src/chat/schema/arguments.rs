@@ -8,7 +8,7 @@ use std::collections::HashSet;
 
 use serde_json::{Value, json};
 
-use super::{listed, properties};
+use super::walk::{listed, properties};
 
 /// Counting takes a rule for every subset. With more required arguments, llama.cpp's order stays.
 const MAX_COUNTED: usize = 6;

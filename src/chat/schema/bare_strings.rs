@@ -4,7 +4,7 @@
 use serde_json::{Value, json};
 
 use super::arguments::rule_name;
-use super::{listed, properties};
+use super::walk::{listed, properties};
 use crate::llama::schema_to_gbnf;
 
 /// `nodes` are those of the parser, which says what ends such a string.

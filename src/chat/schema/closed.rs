@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use super::{listed, visit};
+use super::walk::{listed, visit};
 
 /// JSON Schema allows any further key unless told otherwise, which few who write one intend. So an
 /// object that lists its properties gets no others. Every reply then still keeps to the schema.

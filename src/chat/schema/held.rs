@@ -4,7 +4,8 @@
 use serde_json::{Map, Value, json};
 use tracing::warn;
 
-use super::{arguments, listed, visit, with_parameters};
+use super::arguments;
+use super::walk::{listed, parts, visit, with_parameters};
 use crate::llama::schema_to_gbnf;
 
 const TYPES: [&str; 7] = ["object", "array", "string", "integer", "number", "boolean", "null"];
@@ -16,7 +17,7 @@ pub fn held(tool: &Value, mut inlined: Value, names_arguments: bool) -> Value {
         loosen(part);
         let mut alone = part.clone();
         // Those have been checked already.
-        super::parts(&mut alone).for_each(|inner| *inner = json!({}));
+        parts(&mut alone).for_each(|inner| *inner = json!({}));
         if let Err(reason) = schema_to_gbnf(&alone.into()) {
             warn!(
                 "a part of the tool {} is not held to its schema: {reason}",

@@ -3,7 +3,7 @@
 use percent_encoding::percent_decode_str;
 use serde_json::{Map, Value, json};
 
-use super::{listed, parts, properties};
+use super::walk::{listed, parts, properties};
 
 /// A few references can stand for a schema of any size. Past these, what they stand for is free.
 const MAX_INLINED_BYTES: usize = 256 << 10;

@@ -5,7 +5,7 @@
 
 use serde_json::{Value, json};
 
-use super::{listed, properties, visit, with_parameters};
+use super::walk::{listed, properties, visit, with_parameters};
 use crate::chat::probe::{Sample, Turn};
 use crate::llama::Template;
 

@@ -15,7 +15,7 @@ use tempfile::TempDir;
 use super::checks::{Tally, assert_adds_up};
 use super::requests::{FakeGenerator, FakeRequest};
 use crate::cache::fake::{Faulty, InRam, Storage};
-use crate::cache::{Fetch, Fetched, PromptCache, Store, Writer};
+use crate::cache::{Fetch, Fetched, PromptCache, Store, StoreWriter};
 use crate::engine::{Engine, Limits, Pace};
 use crate::kv::fake::{FakeModel, next_hash};
 use crate::kv::{Disk, Growth, KvManager};
@@ -45,7 +45,7 @@ pub struct Setup {
 /// What dies with the process.
 struct Worker {
     engine: Engine<FakeModel, FakeGenerator>,
-    writer: Option<Writer>,
+    writer: Option<StoreWriter>,
     readers: Rc<RefCell<Vec<Reader>>>,
 }
 
@@ -96,7 +96,7 @@ impl Worker {
         };
         Self {
             engine: Engine::new(kv, speculator, limits, drop),
-            writer: cache.map(Writer::new),
+            writer: cache.map(StoreWriter::new),
             readers,
         }
     }
@@ -250,7 +250,7 @@ impl World {
     }
 
     pub fn write(&mut self) -> bool {
-        self.worker.writer.as_mut().is_some_and(Writer::write_next)
+        self.worker.writer.as_mut().is_some_and(StoreWriter::write_next)
     }
 
     /// Its requests and its queue are lost, and another starts on the same storage.

@@ -1,5 +1,6 @@
 //! Anthropic's dialect: `/v1/messages` and its `count_tokens`.
 
+pub mod error;
 mod reply;
 mod request;
 mod wire;
@@ -14,7 +15,7 @@ use super::body::Body;
 use super::fields::Own;
 use super::generation::Generation;
 use super::{constraint, dialect, fields};
-use crate::protocol::{Error, ErrorKind, PromptInput};
+use crate::protocol::{Error, PromptInput};
 
 pub async fn messages(app: Shared, peer: Peer, mut body: Body) -> Result<Response, Error> {
     let (model, output) = (app.model(&mut body)?, body.value("output_config"));
@@ -34,28 +35,4 @@ pub async fn count_tokens(app: Shared, mut body: Body) -> Result<Json<Value>, Er
     let prompt = PromptInput::Chat(request::read_chat(&mut body, &output)?);
     let tokens = app.pool.lease(&model).await?.worker.tokenize(prompt).await?;
     Ok(Json(json!({"input_tokens": tokens.len()})))
-}
-
-pub fn error_body(error: &Error) -> Value {
-    let kind = match error.kind {
-        ErrorKind::Invalid | ErrorKind::ContextExceeded { .. } | ErrorKind::WrongMethod => {
-            "invalid_request_error"
-        }
-        ErrorKind::TooLarge => "request_too_large",
-        ErrorKind::TooSlow => "timeout_error",
-        ErrorKind::Unauthorized => "authentication_error",
-        ErrorKind::Forbidden => "permission_error",
-        ErrorKind::NotFound | ErrorKind::UnknownModel => "not_found_error",
-        ErrorKind::QueueFull => "rate_limit_error",
-        ErrorKind::Unavailable => "overloaded_error",
-        ErrorKind::WorkerDied | ErrorKind::Internal => "api_error",
-    };
-    let message = match error.kind {
-        // Agents look for these words, and then shorten their history.
-        ErrorKind::ContextExceeded { prompt_tokens, context_tokens } => {
-            format!("prompt is too long: {prompt_tokens} tokens > {} maximum", context_tokens - 1)
-        }
-        _ => error.message.clone(),
-    };
-    json!({"type": "error", "error": {"type": kind, "message": message}})
 }

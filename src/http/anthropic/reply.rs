@@ -130,7 +130,7 @@ impl Writer for Reply {
     }
 
     fn fail(&mut self, error: &Error) -> impl Serialize {
-        super::error_body(error)
+        super::error::body(error)
     }
 
     fn whole(self) -> impl Serialize {

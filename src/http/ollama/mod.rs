@@ -1,5 +1,6 @@
 //! Ollama's dialect, under `/api/`.
 
+pub mod error;
 pub mod models;
 mod reply;
 mod wire;
@@ -9,7 +10,7 @@ use std::time::{Duration, Instant};
 
 use axum::Json;
 use axum::response::{IntoResponse, Response};
-use serde_json::{Value, json};
+use serde_json::json;
 
 use self::reply::Reply;
 use self::wire::{Embedding, Embeddings};
@@ -133,8 +134,4 @@ pub async fn embed_one(app: Shared, mut body: Body) -> Result<Json<Embedding>, E
     }
     body.set("input", text.into());
     Ok(Json(Embedding { embedding: embed(app, body).await?.0.embeddings.concat() }))
-}
-
-pub fn error_body(error: &Error) -> Value {
-    json!({"error": error.message})
 }

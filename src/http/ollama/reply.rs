@@ -168,7 +168,7 @@ impl Writer for Reply {
     }
 
     fn fail(&mut self, error: &Error) -> impl Serialize {
-        super::error_body(error)
+        super::error::body(error)
     }
 
     fn whole(mut self) -> impl Serialize {

@@ -8,7 +8,7 @@ use serde::Deserialize;
 use serde_json::{Map, Value as Json};
 
 use super::architecture::{Architecture, Size};
-use super::{Metadata, Quant};
+use super::quant::Quant;
 use crate::files;
 use crate::models::gguf::Value;
 
@@ -33,6 +33,8 @@ struct Stretch {
     high_freq_factor: f32,
     original_max_position_embeddings: f32,
 }
+
+pub type Metadata = Vec<(String, Value)>;
 
 pub struct Config {
     pub architecture: &'static Architecture,

@@ -3,6 +3,7 @@
 
 mod architecture;
 mod config;
+mod quant;
 mod tokenizer;
 mod weights;
 
@@ -12,40 +13,10 @@ use std::path::Path;
 use anyhow::{Context as _, Result, anyhow};
 use tracing::info;
 
-use self::config::Config;
-use super::gguf::{self, Value};
+use self::config::{Config, Metadata};
+pub use self::quant::Quant;
+use super::gguf;
 use crate::llama;
-
-type Metadata = Vec<(String, Value)>;
-
-/// The values are GGUF's `general.file_type`.
-#[derive(Debug, Clone, Copy, PartialEq)]
-pub enum Quant {
-    F16 = 1,
-    Q4_0 = 2,
-    Q8_0 = 7,
-    Q4KM = 15,
-}
-
-impl Quant {
-    pub fn parse(tag: &str) -> Result<Self> {
-        [Self::F16, Self::Q8_0, Self::Q4_0, Self::Q4KM]
-            .into_iter()
-            .find(|quant| quant.name().eq_ignore_ascii_case(tag))
-            .with_context(|| {
-                format!("safetensors convert to f16, q8_0, q4_0 or q4_k_m, not to {tag}")
-            })
-    }
-
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::F16 => "f16",
-            Self::Q4_0 => "q4_0",
-            Self::Q8_0 => "q8_0",
-            Self::Q4KM => "q4_k_m",
-        }
-    }
-}
 
 /// Checks all that can be checked without the weights.
 pub fn check(folder: &Path) -> Result<()> {

@@ -8,8 +8,7 @@ use anyhow::{Context as _, Result, bail, ensure};
 use serde::Deserialize;
 use serde_json::Value as Json;
 
-use super::Metadata;
-use super::config::Config;
+use super::config::{Config, Metadata};
 use crate::files;
 use crate::models::gguf::Value;
 

@@ -10,7 +10,7 @@ const PIECE_BYTES: usize = 16 << 10;
 const SLACK_PER_PIECE: usize = 64;
 
 #[derive(Clone, Copy)]
-pub struct Room {
+pub struct LengthLimit {
     /// The request's field that holds the prompt.
     pub field: &'static str,
     pub context: usize,
@@ -18,7 +18,7 @@ pub struct Room {
     pub for_files: usize,
 }
 
-impl Room {
+impl LengthLimit {
     pub const UNLIMITED: Self =
         Self { field: "prompt", context: usize::MAX, for_files: usize::MAX };
 

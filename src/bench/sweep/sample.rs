@@ -1,0 +1,28 @@
+//! What one visit to one frontier measures.
+
+use crate::protocol::per_second;
+
+pub struct Sample {
+    pub prefill_tokens: usize,
+    pub prefill_ms: f64,
+    /// The tokens and the milliseconds of each decode step.
+    pub steps: Vec<(usize, f64)>,
+    pub kv_bytes: u64,
+}
+
+impl Sample {
+    pub fn prefill_rate(&self) -> f64 {
+        per_second(self.prefill_tokens, self.prefill_ms)
+    }
+
+    pub fn decode_rate(&self, skipped_steps: usize) -> f64 {
+        per_second(
+            self.decoded(skipped_steps),
+            self.steps[skipped_steps..].iter().map(|step| step.1).sum(),
+        )
+    }
+
+    pub fn decoded(&self, skipped_steps: usize) -> usize {
+        self.steps[skipped_steps..].iter().map(|step| step.0).sum()
+    }
+}

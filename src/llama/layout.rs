@@ -1,0 +1,34 @@
+//! Which parts a model's state has.
+
+use super::shim;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Layout {
+    /// Rows only.
+    Plain,
+    /// Rows and a checkpoint: sliding-window and hybrid models.
+    Split,
+    /// A checkpoint of fixed size only.
+    Recurrent,
+    /// Not understood, so the checkpoint is a snapshot of the whole sequence.
+    Opaque,
+}
+
+impl Layout {
+    pub(super) fn from_shim(layout: shim::lw_layout) -> Self {
+        match layout {
+            shim::lw_layout::LW_PLAIN => Self::Plain,
+            shim::lw_layout::LW_SPLIT => Self::Split,
+            shim::lw_layout::LW_RECURRENT => Self::Recurrent,
+            shim::lw_layout::LW_OPAQUE => Self::Opaque,
+        }
+    }
+
+    pub fn has_rows(self) -> bool {
+        matches!(self, Self::Plain | Self::Split)
+    }
+
+    pub fn needs_checkpoints(self) -> bool {
+        self != Self::Plain
+    }
+}
