@@ -61,9 +61,9 @@ fn a_reply_that_crosses_growths_matches_one_from_a_fixed_context(machine: Machin
         let fixed = cold(&home.serve("--kv-reserve 2048"), &request);
         let server = home.serve("--kv-reserve 256");
         let grown = server.post(CHAT, &request);
+        let ledger = server.ledger();
         server.assert_equivalent(&grown, &fixed);
         assert_eq!(figures(&grown)["prefill_tokens"], prompt_tokens(&grown));
-        let ledger = server.ledger();
         let (used, allocated) =
             (number(&ledger["kv_used_bytes"]), number(&ledger["kv_allocated_bytes"]));
         assert!(used <= allocated && allocated <= 2 * used, "{family:?}: {ledger}");

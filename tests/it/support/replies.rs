@@ -96,12 +96,7 @@ pub fn assert_scores_as(server: &Server, reference: &str, tolerance: f64) {
 /// Two greedy replies have the same tokens, and agree in every logprob.
 #[track_caller]
 pub fn assert_same_reply(actual: &Value, expected: &Value) {
-    assert_reply_within(TOLERANCE, actual, expected);
-}
-
-#[track_caller]
-pub fn assert_reply_within(tolerance: f64, actual: &Value, expected: &Value) {
-    assert_eq!(parting(tolerance, actual, expected), None, "the replies part at this token");
+    assert_eq!(parting(TOLERANCE, actual, expected), None, "the replies part at this token");
 }
 
 impl Server {
@@ -109,7 +104,12 @@ impl Server {
     /// nearly tie; the rest of `actual` must then be what the model gives when it reads it afresh.
     #[track_caller]
     pub fn assert_equivalent(&self, actual: &Value, expected: &Value) {
-        if part_at_a_tie(actual, expected) {
+        self.assert_equivalent_within(TOLERANCE, actual, expected);
+    }
+
+    #[track_caller]
+    pub fn assert_equivalent_within(&self, tolerance: f64, actual: &Value, expected: &Value) {
+        if parting(tolerance, actual, expected).is_some() {
             self.assert_scores_the_same_afresh(actual);
         }
     }
