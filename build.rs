@@ -24,7 +24,8 @@ fn main() {
     let mut files: Vec<_> = shim.map(|file| file.path()).collect();
     files.retain(|file| file.extension().is_some_and(|extension| extension == "cpp"));
     files.sort();
-    build.files(files);
+    // parts.h says why.
+    build.flag("-fno-access-control").files(files);
     build.compile("longwick_shim");
     declare_shim();
     println!("cargo:rerun-if-changed={SHIM}");

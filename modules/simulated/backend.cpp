@@ -3,23 +3,30 @@
 // faults.
 //
 //   LONGWICK_SIMULATED_MIB     each card's size, such as 8192,4096; by default one card of 12 GiB
-//   LONGWICK_SIMULATED_PANELS  a folder for each card's panel (panel.h), in a file named as the
-//   card
+//   LONGWICK_SIMULATED_PANELS  a folder with each card's panel (panel.h), named as the card
+//   LONGWICK_SIMULATED_KIND    `unified`: its memory is the host's, and it maps files, as Metal
+//   does
+//                              `hollow`: it only writes its KV, so that real sizes take no time
 
 #include "card.h"
 #include "ggml-impl.h"
 
-#include <algorithm>
-#include <cmath>
 #include <cstdlib>
+#include <cstring>
 #include <deque>
 #include <sstream>
 #include <stdexcept>
+#include <vector>
 
 namespace {
 
 // They stay where they are, since ggml keeps pointers into them until the process ends.
 std::deque<Card> &cards = *new std::deque<Card>;
+
+bool is_kind(const std::string &kind) {
+    const char *given = std::getenv("LONGWICK_SIMULATED_KIND");
+    return given && given == kind;
+}
 
 ggml_backend_dev_t cpu() { return ggml_backend_dev_by_type(GGML_BACKEND_DEVICE_TYPE_CPU); }
 
@@ -27,19 +34,54 @@ ggml_backend_t kernels_of(ggml_backend_t backend) {
     return static_cast<ggml_backend_t>(backend->context);
 }
 
+// All bits set is not a number, in every type of KV and in every result.
+ggml_status compute_nan(ggml_backend_t backend, ggml_cgraph *graph) {
+    std::vector<std::pair<void *, size_t>> spoilt;
+    for (int at = 0; at < graph->n_nodes; at++) {
+        const ggml_tensor *node = graph->nodes[at];
+        for (int64_t row = 0; node->op == GGML_OP_SET_ROWS && row < node->src[1]->ne[0]; row++) {
+            const int64_t cell = static_cast<const int64_t *>(node->src[1]->data)[row];
+            spoilt.emplace_back(static_cast<char *>(node->data) + cell * node->nb[1], node->nb[1]);
+        }
+        if (node->type == GGML_TYPE_F32 && (node->flags & GGML_TENSOR_FLAG_OUTPUT)) {
+            spoilt.emplace_back(node->data, ggml_nbytes(node));
+        }
+    }
+    const ggml_status status = ggml_backend_graph_compute(kernels_of(backend), graph);
+    for (const auto &[bytes, size] : spoilt) {
+        std::memset(bytes, 0xff, size);
+    }
+    return status;
+}
+
+// The rows that it writes are zeros, and so are its results.
+ggml_status write_only_kv(ggml_backend_t backend, ggml_cgraph *graph) {
+    for (int at = 0; at < graph->n_nodes; at++) {
+        ggml_tensor *node = graph->nodes[at];
+        if (node->op == GGML_OP_SET_ROWS) {
+            std::memset(node->src[0]->data, 0, ggml_nbytes(node->src[0]));
+            ggml_cgraph alone = ggml_graph_view(graph, at, at + 1);
+            ggml_backend_graph_compute(kernels_of(backend), &alone);
+        } else if (node->flags & GGML_TENSOR_FLAG_OUTPUT) {
+            std::memset(node->data, 0, ggml_nbytes(node));
+        }
+    }
+    return GGML_STATUS_SUCCESS;
+}
+
 ggml_status compute(ggml_backend_t backend, ggml_cgraph *graph) {
     Card &card = Card::of(backend->device);
     for (int at = 0; at < graph->n_nodes; at++) {
         card.count_kernel(graph->nodes[at]);
     }
-    const ggml_status status = ggml_backend_graph_compute(kernels_of(backend), graph);
-    for (int at = 0; at < graph->n_nodes && card.returns_nan(); at++) {
-        const ggml_tensor *node = graph->nodes[at];
-        if (node->type == GGML_TYPE_F32 && (node->flags & GGML_TENSOR_FLAG_OUTPUT)) {
-            std::fill_n(static_cast<float *>(node->data), ggml_nbytes(node) / sizeof(float), NAN);
-        }
+    if (card.fails()) {
+        return GGML_STATUS_FAILED;
     }
-    return status;
+    if (card.returns_nan()) {
+        return compute_nan(backend, graph);
+    }
+    return is_kind("hollow") ? write_only_kv(backend, graph)
+                             : ggml_backend_graph_compute(kernels_of(backend), graph);
 }
 
 void set_threads(ggml_backend_t backend, int count) {
@@ -66,6 +108,7 @@ void describe(ggml_backend_dev_t device, ggml_backend_dev_props *props) {
     props->description = ggml_backend_dev_description(device);
     props->type = ggml_backend_dev_type(device);
     props->caps.mmap_support = true;
+    props->caps.buffer_from_host_ptr = is_kind("unified");
     ggml_backend_dev_memory(device, &props->memory_free, &props->memory_total);
 }
 
@@ -82,7 +125,10 @@ ggml_backend_device_i card_device() {
         *free = Card::of(self).free_bytes();
         *total = Card::of(self).total_bytes;
     };
-    device.get_type = [](ggml_backend_dev_t) { return GGML_BACKEND_DEVICE_TYPE_GPU; };
+    device.get_type = [](ggml_backend_dev_t) {
+        return is_kind("unified") ? GGML_BACKEND_DEVICE_TYPE_IGPU : GGML_BACKEND_DEVICE_TYPE_GPU;
+    };
+    device.buffer_from_host_ptr = map_into_card;
     device.get_props = describe;
     device.init_backend = start;
     device.get_buffer_type = [](ggml_backend_dev_t self) { return &Card::of(self).buffer_type; };

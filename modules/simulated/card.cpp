@@ -1,5 +1,6 @@
 #include "card.h"
 
+#include <algorithm>
 #include <cerrno>
 #include <cstring>
 #include <fcntl.h>
@@ -65,10 +66,15 @@ bool Card::take(size_t bytes) {
         panel->refusals++;
         return false;
     }
+    hold(bytes);
+    return true;
+}
+
+void Card::hold(size_t bytes) {
     panel->allocations++;
     panel->held_bytes[holder] += bytes;
     panel->allocated_bytes = allocated_bytes();
-    return true;
+    panel->peak_bytes = std::max(panel->peak_bytes.load(), panel->allocated_bytes.load());
 }
 
 void Card::give_back(size_t bytes) {
@@ -94,8 +100,16 @@ void Card::count_download(const ggml_tensor *tensor, size_t bytes) {
     }
 }
 
+void Card::count_inner_copy(size_t bytes) {
+    panel->inner_copies++;
+    panel->inner_copy_bytes += bytes;
+}
+
 // Like CUDA and Vulkan, it has one product for a few tokens and another for a batch.
 void Card::count_kernel(const ggml_tensor *node) {
+    if (node->op == GGML_OP_FLASH_ATTN_EXT) {
+        panel->attended_cells += node->src[1]->ne[1] * node->src[0]->ne[1];
+    }
     const bool is_batch = node->op == GGML_OP_MUL_MAT && node->ne[1] > 8;
     const std::lock_guard<std::mutex> guard(kernels_lock);
     panel->kernels_loaded += kernels.emplace(node->op, is_batch).second;

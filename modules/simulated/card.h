@@ -20,12 +20,15 @@ public:
     size_t free_bytes() const;
     // Returns whether the card grants them.
     bool take(size_t bytes);
+    void hold(size_t bytes);
     void give_back(size_t bytes);
 
     void count_upload(const ggml_tensor *tensor, size_t bytes);
     void count_download(const ggml_tensor *tensor, size_t bytes);
+    void count_inner_copy(size_t bytes);
     void count_kernel(const ggml_tensor *node);
     bool returns_nan() const { return panel->returns_nan; }
+    bool fails() const { return panel->fails; }
 
     const std::string name;
     const size_t total_bytes;
@@ -46,3 +49,6 @@ private:
 
 // The card's memory, as ggml allocates and copies it.
 ggml_backend_buffer_type_i card_memory();
+// A buffer over the host's own bytes, for a card with unified memory.
+ggml_backend_buffer_t map_into_card(ggml_backend_dev_t device, void *bytes, size_t size,
+                                    size_t largest_tensor);

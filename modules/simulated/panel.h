@@ -33,6 +33,15 @@ struct Panel {
     Count state_upload_bytes;
     Count state_downloads;
     Count state_download_bytes;
+    // Copies that do not leave the card.
+    Count inner_copies;
+    Count inner_copy_bytes;
+    // The most that `allocated_bytes` has been.
+    Count peak_bytes;
+    // The cells that flash attention was given, masked or not, for each token in each layer.
+    Count attended_cells;
+    // If not zero, every computation ends in an error.
+    Count fails;
 
     // The bytes that each process holds. An entry counts only while its process locks it.
     Count held_bytes[MOST_PROCESSES];

@@ -1,5 +1,6 @@
 //! Measurements. They drive the same engine that serves.
 
+pub mod agent;
 pub mod bandwidth;
 pub mod cache;
 pub mod client;
@@ -96,13 +97,16 @@ pub fn print(table: &Table, mut report: Value, format: Format) -> Result<()> {
 
 /// What a reader needs to compare one JSON report with another.
 pub fn describe_run(model: &str, settings: &Settings) -> Value {
+    // On a GPU, a size that nobody has given depends on the placement.
+    let (gpus, compute) = (llama::gpus(), &settings.compute);
+    let size = |size: usize, is_given: bool| (is_given || gpus.is_empty()).then_some(size);
     json!({
         "model": model,
         "machine": {
             "os": device::os_name(),
             "cpu": device::cpu_name(),
             "ram_bytes": device::ram().total_bytes,
-            "gpus": llama::gpus(),
+            "gpus": gpus,
         },
         "build": {
             "version": env!("CARGO_PKG_VERSION"),
@@ -111,12 +115,12 @@ pub fn describe_run(model: &str, settings: &Settings) -> Value {
         },
         "settings": {
             "ctx_size": settings.ctx_size,
-            "threads": settings.compute.threads,
-            "batch_size": settings.compute.batch_size,
-            "ubatch_size": settings.compute.ubatch_size,
-            "flash_attn": settings.compute.flash_attention,
-            "kv_type": settings.compute.kv_type,
-            "rope_scaling": settings.compute.rope_scaling,
+            "threads": compute.threads,
+            "batch_size": size(compute.batch_size, settings.given.batch),
+            "ubatch_size": size(compute.ubatch_size, settings.given.ubatch),
+            "flash_attn": compute.flash_attention,
+            "kv_type": compute.kv_type,
+            "rope_scaling": compute.rope_scaling,
             "speculate": settings.speculation.mode,
             "gpu_layers": settings.gpu_layers,
             "n_cpu_moe": settings.cpu_moe_layers,

@@ -58,7 +58,9 @@ impl Entries {
         }
         self.count += 1;
         let entry = (header.clone(), Arc::clone(payload), self.count);
-        self.by_key.entry(header.key().0).or_insert(entry);
+        if self.by_key.get(&header.key().0).is_none_or(|(held, ..)| held.start > header.start) {
+            self.by_key.insert(header.key().0, entry);
+        }
         true
     }
 }

@@ -26,7 +26,8 @@ pub enum Fetched {
     },
     /// The rows of the tokens up to the record's `end`, and perhaps of more.
     Block(Record, Payload),
-    Checkpoint(Record, Payload),
+    /// Its entries, by rising position.
+    Checkpoint(Vec<(Record, Payload)>),
     /// It is being dropped from the store, and the fetch does without.
     Corrupt(Record),
 }
@@ -34,12 +35,23 @@ pub enum Fetched {
 /// Starts a fetch somewhere that may wait. The channel closes when it is over.
 pub type Fetcher = Box<dyn FnMut(Fetch) -> Receiver<Fetched>>;
 
+/// Where a model's sequence can go on from.
+#[derive(Clone, Copy)]
+pub enum Resumes {
+    Anywhere,
+    /// `window` is zero unless they are made of a window's rows.
+    AtCheckpoints {
+        window: usize,
+    },
+}
+
 pub struct Fetch {
-    cache: Arc<PromptCache>,
-    prompt: Prompt,
-    /// How many tokens the sequence has already.
-    held: usize,
-    needs_checkpoint: bool,
+    pub cache: Arc<PromptCache>,
+    pub prompt: Prompt,
+    /// How many tokens the sequence can go on from already, and how many it has the rows of.
+    pub held: usize,
+    pub held_rows: usize,
+    pub resumes: Resumes,
 }
 
 /// What is still to be read.
@@ -48,8 +60,8 @@ struct Reading {
     chain: Chain,
     unwritten: Unwritten,
     blocks: VecDeque<Record>,
-    /// By rising position. The last that can be read is the one that is used.
-    checkpoints: Vec<Record>,
+    /// The entries of each, by rising length. The last that can be read is the one that is used.
+    checkpoints: Vec<Vec<Record>>,
 }
 
 /// Gives each fetch a thread of its own, so that a slow read holds up no other request.
@@ -71,31 +83,27 @@ pub fn on_threads(engine: Thread, kv_bytes_per_token: u64) -> Fetcher {
 }
 
 impl Fetch {
-    pub fn new(
-        cache: Arc<PromptCache>,
-        prompt: Prompt,
-        held: usize,
-        needs_checkpoint: bool,
-    ) -> Self {
-        Self { cache, prompt, held, needs_checkpoint }
-    }
-
     /// Makes the lookup at once, and each read as it is asked for.
     pub fn run(self) -> impl Iterator<Item = Fetched> {
         let chain = self.cache.chain(&self.prompt);
         let unwritten = self.cache.queue.unwritten();
         let hit = self.look_up(&chain, &unwritten);
         let limit = self.prompt.whole_up_to(hit.prefix.end().min(self.prompt.reusable_length()));
-        let mut checkpoints = hit.prefix.checkpoints.clone();
-        checkpoints.retain(|checkpoint| (self.held + 1..=limit).contains(&checkpoint.end));
-        let end = match self.needs_checkpoint {
-            true => checkpoints.last().map_or(0, |checkpoint| checkpoint.end),
-            false => limit,
+        let (checkpoints, end) = match self.resumes {
+            Resumes::Anywhere => (Vec::new(), limit),
+            Resumes::AtCheckpoints { window } => {
+                let ends = hit.prefix.checkpoints.iter().map(|entry| entry.end);
+                let ends = ends.filter(|end| (self.held + 1..=limit).contains(end));
+                let whole: Vec<_> =
+                    ends.filter_map(|end| hit.prefix.checkpoint_at(end, window)).collect();
+                let end = whole.last().map_or(0, |entries| length_of(entries));
+                (whole, end)
+            }
         };
-        let is_needed = |block: &&Record| block.start.max(self.held) < block.end.min(end);
+        let is_needed = |block: &&Record| block.start.max(self.held_rows) < block.end.min(end);
         let cut = |block: &Record| Record { end: block.end.min(end), ..*block };
         let blocks: VecDeque<_> = hit.prefix.blocks.iter().filter(is_needed).map(cut).collect();
-        let found = Fetched::Found { hit, has_news: !blocks.is_empty() };
+        let found = Fetched::Found { hit, has_news: end > self.held };
         [found].into_iter().chain(Reading {
             cache: self.cache,
             chain,
@@ -108,8 +116,8 @@ impl Fetch {
     fn look_up(&self, chain: &Chain, unwritten: &Unwritten) -> Hit {
         let find_in = |tree: &dyn Tree| {
             let mut hit = lookup::find(tree, chain)?;
-            if self.needs_checkpoint {
-                hit.prefix.adopt_checkpoint(tree, chain, self.prompt.reusable_length())?;
+            if let Resumes::AtCheckpoints { window } = self.resumes {
+                hit.prefix.adopt_checkpoint(tree, chain, self.prompt.reusable_length(), window)?;
             }
             anyhow::Ok(hit)
         };
@@ -127,15 +135,13 @@ impl Reading {
     fn read(&self, entry: &Record) -> Result<Payload, ReadError> {
         let cache = &self.cache;
         let from_disk = || cache.storage.read(entry, &self.chain);
-        self.unwritten.payload(entry.key).map_or_else(from_disk, Ok).inspect_err(
-            |error| match error {
-                ReadError::Corrupt(fault) => cache.discard(entry.key, fault),
-                ReadError::Unreadable(error) => {
-                    let (key, place) = (entry.key, cache.storage.place());
-                    warn!("cannot read the cache entry {key} in {place}, so it is a miss: {error}");
-                }
-            },
-        )
+        self.unwritten.payload(entry).map_or_else(from_disk, Ok).inspect_err(|error| match error {
+            ReadError::Corrupt(fault) => cache.discard(entry.key, fault),
+            ReadError::Unreadable(error) => {
+                let (key, place) = (entry.key, cache.storage.place());
+                warn!("cannot read the cache entry {key} in {place}, so it is a miss: {error}");
+            }
+        })
     }
 }
 
@@ -143,21 +149,42 @@ impl Iterator for Reading {
     type Item = Fetched;
 
     fn next(&mut self) -> Option<Fetched> {
-        let entry = self.blocks.pop_front().or_else(|| self.checkpoints.pop())?;
-        match self.read(&entry) {
-            Ok(state) if entry.is_checkpoint() => {
-                self.checkpoints.clear();
-                Some(Fetched::Checkpoint(entry, state))
+        let read = |entry: Record| {
+            self.read(&entry).map(|state| (entry, state)).map_err(|error| (entry, error))
+        };
+        let fetched = match self.blocks.front() {
+            Some(&block) => read(block).map(|(block, rows)| Fetched::Block(block, rows)),
+            None => self
+                .checkpoints
+                .last()?
+                .iter()
+                .copied()
+                .map(read)
+                .collect::<Result<_, _>>()
+                .map(Fetched::Checkpoint),
+        };
+        match fetched {
+            Ok(fetched) => {
+                if self.blocks.pop_front().is_none() {
+                    self.checkpoints.clear();
+                }
+                Some(fetched)
             }
-            Ok(rows) => Some(Fetched::Block(entry, rows)),
-            Err(error) => {
+            Err((lost, error)) => {
                 self.blocks.clear();
-                self.checkpoints.retain(|checkpoint| checkpoint.end <= entry.start);
+                self.checkpoints.retain(|entries| match lost.is_checkpoint() {
+                    true => !entries.contains(&lost),
+                    false => length_of(entries) <= lost.start,
+                });
                 match error {
-                    ReadError::Corrupt(_) => Some(Fetched::Corrupt(entry)),
+                    ReadError::Corrupt(_) => Some(Fetched::Corrupt(lost)),
                     ReadError::Unreadable(_) => self.next(),
                 }
             }
         }
     }
+}
+
+fn length_of(checkpoint: &[Record]) -> usize {
+    checkpoint.last().map_or(0, |last| last.end)
 }

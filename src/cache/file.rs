@@ -21,6 +21,8 @@ pub enum Kind {
     Block = 0,
     /// The rest of the state, as it was after `end` tokens.
     Checkpoint = 1,
+    /// Where that is a sliding window, its rows from `start` to `end`. Earlier entries have the rest.
+    Window = 2,
 }
 
 /// All that the index knows of an entry, so that it can be rebuilt from the files.
@@ -29,7 +31,7 @@ pub struct Header {
     pub kind: Kind,
     /// For people; the anchors already depend on the model.
     pub model: String,
-    /// The block that holds the token before `start`.
+    /// The block that holds the token before a block, or the last token before any other `end`.
     pub parent: Option<Key>,
     pub anchor: Key,
     /// From the anchor to `end`, which may begin before `start`.
@@ -38,17 +40,23 @@ pub struct Header {
     pub end: usize,
     /// A checkpoint at a prefix that conversations share; thinning spares it.
     pub shared: bool,
+    /// How wide the window is, for an entry that has some of its rows.
+    #[serde(default, skip_serializing_if = "is_zero")]
+    pub window: usize,
+}
+
+fn is_zero(count: &usize) -> bool {
+    *count == 0
 }
 
 /// An entry's place in the tree.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub struct Record {
     pub key: Key,
+    pub kind: Kind,
     pub parent: Option<Key>,
     pub start: usize,
     pub end: usize,
-    /// How many rows the file holds, whatever part of them `end` has been cut to.
-    pub stored_tokens: usize,
     pub bytes: u64,
     pub shared: bool,
     pub hits: u32,
@@ -56,7 +64,7 @@ pub struct Record {
 
 impl Record {
     pub fn is_checkpoint(&self) -> bool {
-        self.stored_tokens == 0
+        self.kind != Kind::Block
     }
 }
 
@@ -79,25 +87,31 @@ impl Header {
             start: range.start,
             end: range.end,
             shared: false,
+            window: 0,
         }
     }
 
-    /// Whether `end`, which the key does not cover, agrees with the fields that it does.
+    /// Whether the end or the start that the key does not cover agrees with the fields that it does.
     pub fn is_consistent(&self) -> bool {
-        let last = if self.kind == Kind::Block { self.start } else { self.start.saturating_sub(1) };
-        self.end == last / GRID * GRID + self.tokens.len()
+        let last =
+            if self.kind == Kind::Block { self.start } else { self.place().saturating_sub(1) };
+        self.start <= self.end && self.end == last / GRID * GRID + self.tokens.len()
     }
 
     /// As the index would have it, if its payload had this size.
     pub fn record(&self, bytes: u64) -> Record {
-        let Self { parent, start, end, shared, .. } = *self;
-        let stored_tokens = end - start;
-        Record { key: self.key(), parent, start, end, stored_tokens, bytes, shared, hits: 0 }
+        let Self { kind, parent, start, end, shared, .. } = *self;
+        Record { key: self.key(), kind, parent, start, end, bytes, shared, hits: 0 }
     }
 
     pub fn key(&self) -> Key {
-        let start = (self.start as u64).to_le_bytes();
-        Key::of(&[&[self.kind as u8], &self.anchor.0, &token_bytes(&self.tokens), &start])
+        let place = (self.place() as u64).to_le_bytes();
+        Key::of(&[&[self.kind as u8], &self.anchor.0, &token_bytes(&self.tokens), &place])
+    }
+
+    /// A window's rows are found by where they end, however many they are.
+    fn place(&self) -> usize {
+        if self.kind == Kind::Window { self.end } else { self.start }
     }
 }
 

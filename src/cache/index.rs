@@ -10,7 +10,7 @@ use rusqlite::types::{Assign, FromSql, FromSqlResult, ValueRef};
 use rusqlite::{Connection, OpenFlags, OptionalExtension, Params, Result, Row, ToSql, params};
 use serde::Serialize;
 
-use super::file::{Header, Record};
+use super::file::{Header, Kind, Record};
 use super::key::{Key, token_bytes};
 use super::lookup::Tree;
 use crate::protocol::Token;
@@ -36,12 +36,12 @@ const SCHEMA: &str = "
 
 macro_rules! select {
     ($rest:literal) => {
-        concat!("SELECT key, parent, start, end, bytes, shared, hits FROM entries ", $rest)
+        concat!("SELECT key, parent, start, end, bytes, shared, hits, kind FROM entries ", $rest)
     };
 }
 
 const BY_KEY: &str = select!("WHERE key = ?1");
-const CHECKPOINTS: &str = select!("WHERE parent = ?1 AND kind = 1 AND end <= ?2 ORDER BY end");
+const CHECKPOINTS: &str = select!("WHERE parent = ?1 AND kind > 0 AND end <= ?2 ORDER BY end");
 const BEFORE: &str = "SELECT key, tokens FROM entries
     WHERE kind = 0 AND anchor = ?1 AND tokens < ?2 ORDER BY tokens DESC LIMIT 1";
 const AFTER: &str = "SELECT key, tokens FROM entries
@@ -103,7 +103,7 @@ impl Index {
 
     /// Parents come before their children.
     pub fn all(&self) -> Result<Vec<Record>> {
-        self.records(select!("ORDER BY start, kind"), [])
+        self.records(select!("ORDER BY kind, start"), [])
     }
 
     pub fn children(&self, parent: Key) -> Result<Vec<Record>> {
@@ -155,7 +155,7 @@ impl Index {
     }
 
     pub fn summaries(&self) -> Result<Vec<Summary>> {
-        let sql = "SELECT model, sum(end - start), sum(kind = 0), sum(kind = 1), sum(bytes),
+        let sql = "SELECT model, sum((end - start) * (kind = 0)), sum(kind = 0), sum(kind > 0), sum(bytes),
             (?1 - max(last_used)) / 1000000 FROM entries GROUP BY model ORDER BY 5 DESC";
         let read = |row: &Row| {
             Ok(Summary {
@@ -215,10 +215,14 @@ impl Index {
             let (start, end) = (row.get::<_, u32>(2)? as usize, row.get::<_, u32>(3)? as usize);
             Ok(Record {
                 key: row.get(0)?,
+                kind: match row.get(7)? {
+                    0 => Kind::Block,
+                    1 => Kind::Checkpoint,
+                    _ => Kind::Window,
+                },
                 parent: row.get(1)?,
                 start,
                 end,
-                stored_tokens: end.saturating_sub(start),
                 bytes: row.get::<_, i64>(4)?.unsigned_abs(),
                 shared: row.get(5)?,
                 hits: row.get(6)?,

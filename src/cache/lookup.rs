@@ -1,5 +1,7 @@
 //! Finds the longest stored prefix of a prompt.
 
+use std::ops::Range;
+
 use anyhow::{Context as _, Result, ensure};
 
 use super::file::{Header, Kind, Record};
@@ -35,8 +37,41 @@ impl StoredPrefix {
         self.blocks.iter().map(|block| block.bytes).sum()
     }
 
-    pub fn has_checkpoint(&self, length: usize) -> bool {
-        self.checkpoints.iter().any(|checkpoint| checkpoint.end == length)
+    /// The entries that make up the checkpoint after `length` tokens, by rising position, if all of
+    /// them are here: a whole one, or those with the rows of the `window` before it.
+    pub fn checkpoint_at(&self, length: usize, window: usize) -> Option<Vec<Record>> {
+        let mut parts = self.parts_before(length, window);
+        let first = parts.last()?;
+        let is_complete =
+            first.kind == Kind::Checkpoint || first.start + window <= length || first.start == 0;
+        parts.reverse();
+        is_complete.then_some(parts)
+    }
+
+    /// The longest length up to `limit` that has all of its checkpoint here.
+    pub fn latest_checkpoint(&self, limit: usize, window: usize) -> Option<usize> {
+        let mut ends = self.checkpoints.iter().map(|entry| entry.end);
+        ends.rfind(|&end| end <= limit && self.checkpoint_at(end, window).is_some())
+    }
+
+    pub fn has_window_rows(&self, range: &Range<usize>) -> bool {
+        let has_them = |entry: &Record| entry.end == range.end && entry.start <= range.start;
+        self.checkpoints.iter().any(|entry| entry.kind == Kind::Window && has_them(entry))
+    }
+
+    /// From the entry that ends at `length` back, for as long as they join up and are needed.
+    fn parts_before(&self, length: usize, window: usize) -> Vec<Record> {
+        let earlier =
+            &self.checkpoints[..self.checkpoints.partition_point(|entry| entry.end <= length)];
+        let there = earlier.iter().rev().take_while(|entry| entry.end == length);
+        let last = there.min_by_key(|entry| entry.kind != Kind::Checkpoint);
+        let before = |part: &&Record| {
+            let reaching = earlier.iter().rev().take_while(|entry| entry.end >= part.start);
+            let rows =
+                reaching.filter(|entry| entry.kind == Kind::Window && entry.start < part.start);
+            rows.last().filter(|_| part.kind == Kind::Window && part.start + window > length)
+        };
+        std::iter::successors(last, before).copied().collect()
     }
 
     /// Takes in more of the last block, as far as `tokens` have gone on as it does. A reply may
@@ -74,19 +109,33 @@ impl StoredPrefix {
         tree: &dyn Tree,
         chain: &Chain,
         limit: usize,
+        window: usize,
     ) -> Result<()> {
-        let (limit, ends) = (limit.min(self.end()), self.checkpoints.iter().map(|known| known.end));
-        let known = ends.filter(|&end| end <= limit).fold(limit.saturating_sub(GRID), usize::max);
-        for end in (known + 1..=limit).rev() {
-            if let Some(stray) =
-                tree.get(Header::new(Kind::Checkpoint, "", chain, end..end, None).key())?
-            {
-                self.checkpoints.push(stray);
-                self.checkpoints.sort_by_key(|checkpoint| checkpoint.end);
-                break;
+        let kinds =
+            if window > 0 { &[Kind::Window, Kind::Checkpoint][..] } else { &[Kind::Checkpoint] };
+        let get = |kind, end| tree.get(Header::new(kind, "", chain, end..end, None).key());
+        let limit = limit.min(self.end());
+        let known =
+            self.latest_checkpoint(limit, window).unwrap_or(0).max(limit.saturating_sub(GRID));
+        for (end, &kind) in
+            (known + 1..=limit).rev().flat_map(|end| std::iter::repeat(end).zip(kinds))
+        {
+            let mut next = get(kind, end)?;
+            while let Some(stray) = next {
+                self.add_checkpoint(stray);
+                if self.checkpoint_at(end, window).is_some() {
+                    return Ok(());
+                }
+                next = get(kind, stray.start)?.filter(|earlier| earlier.start < stray.start);
             }
         }
         Ok(())
+    }
+
+    pub(super) fn add_checkpoint(&mut self, entry: Record) {
+        self.checkpoints.retain(|known| known.key != entry.key);
+        self.checkpoints
+            .insert(self.checkpoints.partition_point(|known| known.end <= entry.end), entry);
     }
 
     /// Follows parents from `key` to the first token, keeping what lies before `end`.

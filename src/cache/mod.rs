@@ -19,7 +19,7 @@ mod thinning;
 mod upkeep;
 mod writer;
 
-pub use self::fetch::{Fetch, Fetched, Fetcher, on_threads};
+pub use self::fetch::{Fetch, Fetched, Fetcher, Resumes, on_threads};
 pub use self::file::Record;
 pub use self::fingerprint::KvFormat;
 pub use self::key::{GRID, Key};
@@ -27,5 +27,6 @@ pub use self::lookup::{Hit, StoredPrefix};
 pub use self::notes::Notes;
 pub use self::prompt_cache::PromptCache;
 pub use self::queue::Urgency;
+pub use self::storage::Piece;
 pub use self::store::Store;
 pub use self::writer::StoreWriter;

@@ -13,7 +13,7 @@ use super::fingerprint::{KvFormat, fingerprint};
 use super::key::{Chain, Key};
 use super::lookup::StoredPrefix;
 use super::queue::WriteQueue;
-use super::storage::{Change, Payload, Storage};
+use super::storage::{Change, Payload, Piece, Storage};
 use super::store::Store;
 use crate::protocol::{CacheSettings, Prompt};
 
@@ -65,12 +65,16 @@ impl PromptCache {
     }
 
     /// Protects the entries that gave a request its first `reused` tokens from eviction.
-    pub fn count_reuse(&self, prefix: &StoredPrefix, reused: usize) {
+    pub fn count_reuse(&self, prefix: &StoredPrefix, reused: usize, window: usize) {
         // Every chat shares a few opening tokens with any other; that is no reason to keep a block.
         let mostly_used =
             |block: &&Record| block.end <= reused + 1 && block.end - block.start >= 16;
-        let checkpoint = prefix.checkpoints.iter().filter(|checkpoint| checkpoint.end == reused);
-        let used = prefix.blocks.iter().filter(mostly_used).chain(checkpoint);
+        let mut checkpoint = prefix.checkpoint_at(reused, window).unwrap_or_default();
+        // Every short turn reuses the same rows of a window, which is no reason to keep them for good.
+        if checkpoint.last().is_some_and(|last| !last.shared) {
+            checkpoint.drain(..checkpoint.len() - 1);
+        }
+        let used = prefix.blocks.iter().filter(mostly_used).chain(&checkpoint);
         let keys: Vec<_> = used.map(|record| record.key).collect();
         if !keys.is_empty() {
             self.queue.push(Change::CountReuse(keys));
@@ -84,18 +88,18 @@ impl PromptCache {
         prefix.blocks.push(self.put(header, Arc::new(rows)));
     }
 
-    /// `prefix` must already reach `length`.
+    /// `prefix` must already reach the end of the piece.
     pub fn add_checkpoint(
         &self,
         prefix: &mut StoredPrefix,
         chain: &Chain,
-        length: usize,
+        Piece { range, state }: Piece,
+        window: usize,
         shared: bool,
-        state: Payload,
     ) {
-        let header = self.header(Kind::Checkpoint, prefix, chain, length..length);
-        prefix.checkpoints.push(self.put(Header { shared, ..header }, state));
-        prefix.checkpoints.sort_by_key(|checkpoint| checkpoint.end);
+        let kind = if range.is_empty() { Kind::Checkpoint } else { Kind::Window };
+        let header = Header { shared, window, ..self.header(kind, prefix, chain, range) };
+        prefix.add_checkpoint(self.put(header, state));
     }
 
     fn header(
@@ -105,7 +109,8 @@ impl PromptCache {
         chain: &Chain,
         range: Range<usize>,
     ) -> Header {
-        let parent = prefix.blocks.iter().rfind(|block| block.start < range.start);
+        let after = if kind == Kind::Block { range.start } else { range.end };
+        let parent = prefix.blocks.iter().rfind(|block| block.start < after);
         Header::new(kind, &self.label, chain, range, parent.map(|block| block.key))
     }
 

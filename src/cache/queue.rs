@@ -21,6 +21,8 @@ const LAST_CHANCE_FACTOR: usize = 4;
 pub enum Urgency {
     /// The state stays in the context, so it can be offered again.
     Routine,
+    /// So can this, but it takes in the checkpoints that are too large to write at every turn.
+    Due,
     LastChance,
 }
 
@@ -35,6 +37,7 @@ struct State {
     /// The first stays here while it is being written.
     changes: VecDeque<Arc<Change>>,
     bytes: usize,
+    total_bytes: u64,
     finished: u64,
     /// The last entry could not be stored.
     is_losing: bool,
@@ -51,6 +54,7 @@ impl WriteQueue {
         if matches!(change, Change::Put(..)) || self.has_room(Urgency::LastChance) {
             let mut state = self.state();
             state.bytes += weight(&change);
+            state.total_bytes += (weight(&change) - OVERHEAD_BYTES) as u64;
             state.changes.push_back(Arc::new(change));
             self.changed.notify_all();
         }
@@ -72,6 +76,11 @@ impl WriteQueue {
 
     pub fn bytes(&self) -> usize {
         self.state().bytes
+    }
+
+    /// Of all that it has been handed.
+    pub fn total_bytes(&self) -> u64 {
+        self.state().total_bytes
     }
 
     pub fn is_losing_entries(&self) -> bool {
@@ -145,8 +154,10 @@ pub(super) struct Unwritten {
 }
 
 impl Unwritten {
-    pub fn payload(&self, key: Key) -> Option<Payload> {
-        self.places.get(&key).map(|&at| Arc::clone(&self.entries[at].1))
+    /// The store may have more of a window than the queue does, under the same key.
+    pub fn payload(&self, entry: &Record) -> Option<Payload> {
+        let (header, payload) = &self.entries[*self.places.get(&entry.key)?];
+        (header.start <= entry.start).then(|| Arc::clone(payload))
     }
 }
 
@@ -164,11 +175,11 @@ impl Tree for Overlay<'_> {
         let Self(unwritten, stored) = self;
         let mut all = stored.checkpoints(block, up_to)?;
         let queued = unwritten.entries.iter().filter(|(header, _)| {
-            header.kind == Kind::Checkpoint && header.parent == Some(block) && header.end <= up_to
+            header.kind != Kind::Block && header.parent == Some(block) && header.end <= up_to
         });
         all.extend(queued.map(record));
-        all.sort_by_key(|checkpoint| checkpoint.end);
-        all.dedup_by_key(|checkpoint| checkpoint.end);
+        all.sort_by_key(|checkpoint| (checkpoint.end, checkpoint.start));
+        all.dedup_by_key(|checkpoint| checkpoint.key);
         Ok(all)
     }
 

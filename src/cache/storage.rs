@@ -1,6 +1,7 @@
 //! What the prompt cache needs of the place where it keeps entries. `Store` is the one on disk, and
 //! the simulation has one that fails when it is told to.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use anyhow::Result;
@@ -10,6 +11,15 @@ use super::key::{Chain, Key};
 use super::lookup::Tree;
 
 pub type Payload = Arc<Vec<u8>>;
+
+/// A checkpoint, or a part of one.
+#[derive(Clone)]
+pub struct Piece {
+    /// The tokens whose rows of a sliding window it has. For a whole checkpoint it is empty, and lies
+    /// at its length.
+    pub range: Range<usize>,
+    pub state: Payload,
+}
 
 pub enum Change {
     Put(Header, Payload),

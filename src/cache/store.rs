@@ -44,7 +44,8 @@ impl Store {
     pub fn put(&self, header: &Header, payload: &[u8]) -> Result<bool> {
         let _lock = self.lock()?;
         let index = self.index(false)?;
-        if index.get(header.key())?.is_some() {
+        // More of a window replaces less of it.
+        if index.get(header.key())?.is_some_and(|held| held.start <= header.start) {
             return Ok(true);
         }
         if header.parent.map(|parent| index.get(parent)).transpose()? == Some(None) {
@@ -130,11 +131,13 @@ impl Store {
 
     fn record(&self, header: &Header, bytes: u64) -> Result<()> {
         let index = self.index(true)?;
+        index.remove(header.key())?;
         index.insert(header, bytes, SystemTime::now())?;
         let mut surplus = Vec::new();
-        if let (Kind::Checkpoint, Some(parent)) = (header.kind, header.parent) {
+        if let (Kind::Checkpoint | Kind::Window, Some(parent)) = (header.kind, header.parent) {
             let prefix = StoredPrefix::leading_to(&index, parent, header.end)?;
-            surplus.extend(thinning::surplus(prefix.checkpoints).iter().map(|record| record.key));
+            surplus
+                .extend(thinning::surplus(&prefix, header.window).iter().map(|record| record.key));
         }
         surplus.iter().try_for_each(|&key| index.remove(key))?;
         self.commit_removal(index, &surplus)
@@ -203,7 +206,7 @@ impl Storage for Store {
         let (header, (anchor, tokens)) = (&entry.header, chain.address(part.end));
         let fits = header.anchor == anchor
             && header.tokens.starts_with(tokens)
-            && header.start == part.start;
+            && header.start <= part.start;
         match fits && header.key() == part.key {
             true => entry.verified_payload().map(Payload::new),
             false => Err(ReadError::Corrupt("it holds other tokens than the index says")),

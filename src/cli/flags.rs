@@ -12,7 +12,8 @@ use crate::cache::Store;
 use crate::models::{Library, Resolved};
 use crate::paths::Paths;
 use crate::protocol::{
-    CacheSettings, Compute, FlashAttention, KvType, RopeScaling, Settings, Speculate, Speculation,
+    CacheSettings, Compute, FlashAttention, GivenSizes, KvType, RopeScaling, Settings, Speculate,
+    Speculation,
 };
 use crate::report::Format;
 use crate::speculate::LONGEST_DRAFT;
@@ -36,7 +37,7 @@ pub struct Output {
 #[derive(Args)]
 #[command(next_help_heading = "Memory")]
 pub struct EngineFlags {
-    /// Longest context of one request [default: the most that the model and the memory allow]
+    /// Longest context of one request [default: what the model and the memory allow; see `plan`]
     #[arg(long, short = 'c', alias = "max-model-len", value_name = "TOKENS", value_parser = count(2, MAX_TOKENS))]
     ctx_size: Option<usize>,
     /// Most requests decoded together [default: 8, where memory allows]
@@ -54,9 +55,9 @@ pub struct EngineFlags {
     /// KV that is allocated at the start and never given back
     #[arg(long, value_name = "TOKENS", default_value_t = 512, value_parser = count(1, MAX_TOKENS))]
     kv_reserve: usize,
-    /// Idle time after which the rest is given back
-    #[arg(long, value_name = "SECONDS", default_value = "60", value_parser = seconds)]
-    kv_shrink_after: Duration,
+    /// Idle time after which the rest is given back [default: only when another model or program wants it]
+    #[arg(long, value_name = "SECONDS", value_parser = seconds)]
+    kv_shrink_after: Option<Duration>,
     /// Restart a model whose process is silent this long, or makes no progress for 30 times as long
     #[arg(long, value_name = "SECONDS", default_value = "20", value_parser = seconds)]
     hang_timeout: Duration,
@@ -82,10 +83,10 @@ pub struct EngineFlags {
     /// CPU threads [default: one for each physical core, or as tuned]
     #[arg(long, short = 't', value_name = "N", value_parser = count(1, 512), help_heading = "Computing")]
     threads: Option<usize>,
-    /// Most tokens in one step [default: --ubatch-size]
+    /// Most tokens in one step [default: --ubatch-size; four times that on several GPUs]
     #[arg(long, alias = "max-num-batched-tokens", value_name = "TOKENS", value_parser = count(1, 1 << 16), help_heading = "Computing")]
     batch_size: Option<usize>,
-    /// Most tokens that the device takes at once [default: 512, or as tuned]
+    /// Most tokens that the device takes at once [default: 512; 2048 with experts in RAM; or as tuned]
     #[arg(long, value_name = "TOKENS", value_parser = count(1, 1 << 16), help_heading = "Computing")]
     ubatch_size: Option<usize>,
     /// [default: auto, or as tuned]
@@ -215,6 +216,7 @@ impl EngineFlags {
         let Resolved { name, weights, sampling } = library.resolve(model)?;
         let tuning =
             Tuning::load(&Tuning::path(&paths.tuning, &weights[0])).usable_with(self.kv_type);
+        let has_ubatch = self.ubatch_size.is_some() || (is_tuned && tuning.ubatch_size.is_some());
         if is_tuned && tuning != Tuning::default() {
             compute = self.compute(self.given().or(tuning))?;
             info!("using the settings that `longwick tune` found for {name}");
@@ -231,6 +233,7 @@ impl EngineFlags {
             ctx_size: self.ctx_size,
             parallel: self.parallel,
             compute,
+            given: GivenSizes { batch: self.batch_size.is_some(), ubatch: has_ubatch },
             gpu_layers: self.gpu_layers.last().and_then(|layers| layers.0),
             cpu_moe_layers: self.n_cpu_moe,
             tensor_split: shares.clone(),
@@ -239,7 +242,8 @@ impl EngineFlags {
             gpu_memory_utilization: self.gpu_memory_utilization,
             kv_budget_bytes: self.kv_budget,
             ram_budget_bytes: self.ram_budget,
-            neighbours: None,
+            neighbours: Vec::new(),
+            shares_machine: false,
             kv_reserve: self.kv_reserve,
             shrink_after: self.kv_shrink_after,
             hang_timeout: self
@@ -291,7 +295,6 @@ impl EngineFlags {
             rope_scaling: self.rope_scaling,
             rope_scale: self.rope_scale,
             rollback: 0,
-            keeps_kv_in_ram: false,
         })
     }
 

@@ -7,8 +7,8 @@ use serde_json::{Value, json};
 use super::flags::{EngineFlags, MODEL_HELP, Output};
 use super::values::size;
 use crate::paths::Paths;
-use crate::plan::{Budget, Plan};
-use crate::protocol::{DeviceUsage, KvType};
+use crate::plan::{Budget, Fit, Plan};
+use crate::protocol::{Compute, DeviceUsage, KvType, Settings};
 use crate::report::{self, Cell, Format, Table};
 
 #[derive(clap::Args)]
@@ -36,7 +36,9 @@ pub fn run(args: &Args, paths: &Paths) -> Result<()> {
     let (kv_type, format) = (settings.compute.kv_type, args.output.format);
     let usage = plan.usage(kv_type, plan.context_tokens)?;
     match format {
-        Format::Json => report::print_json(&json_report(&name, &plan, kv_type, &usage)?)?,
+        Format::Json => {
+            report::print_json(&json_report(&name, &plan, &usage, &trade(&plan, &settings)?)?)?
+        }
         Format::Csv => contexts(&plan).print(format)?,
         Format::Table | Format::Md => {
             report::print(&format!(
@@ -52,18 +54,65 @@ pub fn run(args: &Args, paths: &Paths) -> Result<()> {
             ))?;
             devices(&plan, &usage).print(format)?;
             report::print(&summary(&plan))?;
+            report::print(
+                "\nWhat each --ctx-size costs. The speed of decoding, with that context full, is a rough estimate:\n\n",
+            )?;
+            trade(&plan, &settings)?.print(format)?;
         }
     }
     plan.check()
 }
 
-fn contexts(plan: &Plan) -> Table {
+/// Powers of two from `first` on, the longest that there is, and the plan's own.
+fn lengths(plan: &Plan, first: usize) -> Vec<usize> {
     let longest = plan.trained_context().max(plan.context_tokens);
-    let mut lengths: Vec<_> =
-        (11..).map(|power| 1 << power).take_while(|&length| length < longest).collect();
+    let doubling = std::iter::successors(Some(first), |length| Some(2 * length));
+    let mut lengths: Vec<_> = doubling.take_while(|&length| length < longest).collect();
     lengths.extend([longest, plan.context_tokens]);
     lengths.sort_unstable();
     lengths.dedup();
+    lengths
+}
+
+/// The placement and the speed that go with each context, as far as any fits.
+fn trade(plan: &Plan, settings: &Settings) -> Result<Table> {
+    let mut rows = Vec::new();
+    for length in lengths(plan, 8192) {
+        let is_planned = length == plan.context_tokens;
+        // A shorter context changes nothing for a model that is not held back by this one.
+        let is_same = is_planned || (length < plan.context_tokens && plan.fit() != Fit::Poor);
+        let other = (!is_same).then(|| {
+            Plan::new(&Settings { ctx_size: Some(length), ..settings.clone() }, plan.budget.clone())
+        });
+        let plan = match &other {
+            None => plan,
+            Some(Ok(other)) => other,
+            Some(Err(_)) => break,
+        };
+        if plan.check().is_err() {
+            break;
+        }
+        rows.push(vec![
+            Cell::count(length),
+            Cell::count(plan.placement().gpu_layers as usize),
+            Cell::count(plan.placement().cpu_moe_layers as usize),
+            Cell::count(plan.compute().ubatch_size),
+            Cell::count(plan.tokens_per_second(length)?.round() as usize),
+            Cell::text(if is_planned { "planned" } else { "" }),
+        ]);
+    }
+    let columns = vec![
+        "ctx_size",
+        "gpu_layers",
+        "n_cpu_moe",
+        "ubatch_size",
+        "estimated_tokens_per_second",
+        "note",
+    ];
+    Ok(Table { columns, rows })
+}
+
+fn contexts(plan: &Plan) -> Table {
     let row = |length: usize| {
         // A model whose heads are too narrow for a type's blocks has no figure for it.
         let bytes = |kv_type| {
@@ -74,7 +123,7 @@ fn contexts(plan: &Plan) -> Table {
     };
     Table {
         columns: vec!["ctx_tokens", "f16_bytes", "q8_0_bytes", "q4_0_bytes"],
-        rows: lengths.into_iter().map(row).collect(),
+        rows: lengths(plan, 2048).into_iter().map(row).collect(),
     }
 }
 
@@ -120,16 +169,21 @@ fn summary(plan: &Plan) -> String {
         text +=
             &format!("Layers on the GPU: {} of {}.\n", plan.placement().gpu_layers, plan.layers());
     }
-    text + &plan.cpu_warning().map_or_else(String::new, |warning| format!("Note: {warning}.\n"))
+    let warnings = [plan.cpu_warning(), plan.context_warning()].into_iter().flatten();
+    warnings.fold(text, |text, warning| format!("{text}Note: {warning}.\n"))
 }
 
-fn json_report(name: &str, plan: &Plan, kv_type: KvType, usage: &[DeviceUsage]) -> Result<Value> {
+fn json_report(name: &str, plan: &Plan, usage: &[DeviceUsage], trade: &Table) -> Result<Value> {
+    let Compute { kv_type, batch_size, ubatch_size, .. } = *plan.compute();
     Ok(json!({
         "model": name,
         "fits": plan.check().is_ok(),
         "problem": plan.check().err().map(|problem| problem.to_string()),
         "warning": plan.cpu_warning(),
+        "context_warning": plan.context_warning(),
         "ctx_size": plan.context_tokens,
+        "batch_size": batch_size,
+        "ubatch_size": ubatch_size,
         "parallel": plan.max_shape.sequences,
         "kv_type": kv_type,
         "weights_bytes": total(usage, |device| device.weights_bytes),
@@ -146,6 +200,7 @@ fn json_report(name: &str, plan: &Plan, kv_type: KvType, usage: &[DeviceUsage]) 
         "n_cpu_moe": plan.placement().cpu_moe_layers,
         "devices": devices(plan, usage).json(),
         "contexts": contexts(plan).json(),
+        "trade": trade.json(),
     }))
 }
 

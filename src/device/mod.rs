@@ -1,5 +1,7 @@
 //! This machine: its cores, its RAM, and the cards that its NVIDIA driver knows.
 
+mod cgroup;
+
 use std::path::Path;
 
 use nvml_wrapper::Nvml;
@@ -32,25 +34,27 @@ pub struct Ram {
     pub free_bytes: u64,
 }
 
-/// Within the container's limit, if there is one.
+/// Within the limits of this process's container or service.
 pub fn ram() -> Ram {
     let system = System::new_with_specifics(
         RefreshKind::nothing().with_memory(MemoryRefreshKind::everything()),
     );
     let (total_bytes, free_bytes) = (system.total_memory(), system.available_memory());
-    match system.cgroup_limits() {
-        // A group's own "free" counts its page cache as used, and mapped weights fill that.
-        Some(group) if group.total_memory < total_bytes => Ram {
-            total_bytes: group.total_memory,
-            free_bytes: free_bytes.min(group.total_memory.saturating_sub(group.rss)),
-        },
-        _ => Ram { total_bytes, free_bytes },
-    }
+    let groups = std::fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
+    let limits = cgroup::limits(&groups, Path::new("/sys/fs/cgroup"));
+    limits.fold(Ram { total_bytes, free_bytes }, |ram, group| Ram {
+        total_bytes: ram.total_bytes.min(group.total_bytes),
+        free_bytes: ram.free_bytes.min(group.free_bytes),
+    })
 }
 
 /// What is free now on a device that the ledger names.
 pub fn free_bytes(name: &str) -> Option<u64> {
-    if name == HOST { Some(ram().free_bytes) } else { llama::free_bytes(name) }
+    if name == HOST {
+        return Some(ram().free_bytes);
+    }
+    let gpu = llama::gpu(name)?;
+    Some(if gpu.is_unified { gpu.free_bytes.min(ram().free_bytes) } else { gpu.free_bytes })
 }
 
 pub fn free_disk_bytes(path: &Path) -> Option<u64> {

@@ -3,25 +3,28 @@
 use std::ops::Range;
 use std::time::{Duration, Instant};
 
-use anyhow::Result;
+use anyhow::{Context as _, Result};
 use tracing::{error, info, warn};
 
 use super::batch::{Limits, Part};
 use super::reuse;
 use super::scheduler::{Candidate, Scheduler};
 use super::sequence::{Generator, Origin, Sequence, StepCost};
+use crate::cache::Urgency;
 use crate::kv::{
-    Admitted, Allocator, KvContext, KvManager, NoContext, NoRoom, Patience, Progress, SlotId,
+    Admitted, KvContext, KvManager, NoRoom, Patience, Progress, SlotId, Wait, kv_bytes,
 };
+use crate::llama::OutOfMemory;
 use crate::protocol::{
     DeviceUsage, Error, ErrorKind, Event, FinishReason, Ledger, RequestId, SequenceState,
     SequenceUsage, millis,
 };
 use crate::speculate::{self, DraftRequest, Speculator};
 
-/// What one restore may load in a step that would otherwise be quick, and in any other.
-const RESTORED_BESIDE_DECODE: u64 = 32 << 20;
-const RESTORED_AT_ONCE: u64 = 256 << 20;
+/// What a restore, a growth or a packing may copy in a step.
+const COPIED_IN_A_STEP: u64 = 32 << 20;
+/// Steps with a prompt in them are long and few, so a restore or a growth takes more of each.
+const COPIED_BESIDE_PREFILL: u64 = 256 << 20;
 /// The ledger is published at every change of who runs, and this often in between.
 const LEDGER_INTERVAL: Duration = Duration::from_millis(250);
 
@@ -39,10 +42,10 @@ pub enum Pace {
     Idle,
 }
 
-pub struct Engine<A: Allocator, G> {
+pub struct Engine<C, G> {
     scheduler: Scheduler<G>,
-    kv: KvManager<A>,
-    speculator: Speculator<A::Context>,
+    kv: KvManager<C>,
+    speculator: Speculator<C>,
     limits: Limits,
     /// With steps that are refused memory, since the last reply ended.
     patience: Patience,
@@ -52,13 +55,16 @@ pub struct Engine<A: Allocator, G> {
     published_at: Option<Instant>,
     prefilled_tokens: u64,
     generated_tokens: u64,
+    /// Of what idle sequences still have to save.
+    urgency: Urgency,
+    longest_pause: Duration,
 }
 
-impl<A: Allocator, G: Generator> Engine<A, G> {
+impl<C: KvContext, G: Generator> Engine<C, G> {
     /// `publish` gets the ledger before any event that it reflects is taken.
     pub fn new(
-        kv: KvManager<A>,
-        speculator: Speculator<A::Context>,
+        kv: KvManager<C>,
+        speculator: Speculator<C>,
         limits: Limits,
         publish: impl FnMut(Ledger) + 'static,
     ) -> Self {
@@ -70,6 +76,8 @@ impl<A: Allocator, G: Generator> Engine<A, G> {
             published_at: None,
             prefilled_tokens: 0,
             generated_tokens: 0,
+            urgency: Urgency::Routine,
+            longest_pause: Duration::ZERO,
             kv,
             speculator,
             limits,
@@ -80,39 +88,53 @@ impl<A: Allocator, G: Generator> Engine<A, G> {
 
     pub fn submit(&mut self, sequence: Sequence<G>) {
         self.scheduler.add(sequence);
-        self.published_at = None;
+        self.kv.reconsider();
+        (self.urgency, self.published_at) = (Urgency::Routine, None);
     }
 
-    /// An error means that the context is lost for good.
+    /// After an error nothing that the context holds can be trusted, so no step may follow.
     pub fn step(&mut self) -> Result<Pace> {
-        let pace = self.try_step();
+        let (started, mut computing) = (Instant::now(), Duration::ZERO);
+        let pace = self.try_step(&mut computing);
+        self.longest_pause = self.longest_pause.max(started.elapsed() - computing);
         self.publish_if_due();
-        match pace {
-            Ok(pace) => Ok(pace),
-            Err(NoContext::Retry) => Ok(Pace::Retry),
-            Err(NoContext::Lost(error)) => Err(error.context("the KV cache's memory is gone")),
-        }
+        pace.context("the model could not compute a step")
     }
 
-    fn try_step(&mut self) -> Result<Pace, NoContext> {
-        self.kv.recover()?;
+    fn try_step(&mut self, computing: &mut Duration) -> Result<Pace> {
+        let max_bytes =
+            if self.scheduler.has_prefill() { COPIED_BESIDE_PREFILL } else { COPIED_IN_A_STEP };
         self.drop_cancelled();
-        self.make_room()?;
-        let is_loading = self.continue_restores();
-        self.admit()?;
-        self.kv.save_idle();
+        let is_growing = self.grow(max_bytes);
+        if self.make_room().is_err() {
+            return Ok(Pace::Retry);
+        }
+        let is_loading = self.continue_restores(max_bytes);
+        let admitted = self.admit();
+        self.kv.save_idle(self.urgency);
         self.publish_if_due();
 
         let started = Instant::now();
         let mut batch = self.scheduler.next_batch(self.kv.context().batch_limit());
         if batch.is_empty() {
-            return Ok(if is_loading || !self.events.is_empty() { Pace::Busy } else { Pace::Idle });
+            return Ok(match admitted {
+                Err(Wait::ForMemory) => Pace::Retry,
+                Ok(()) if !is_growing && !is_loading && self.events.is_empty() => Pace::Idle,
+                _ => Pace::Busy,
+            });
         }
+        let incoming = batch.iter().map(|part| part.tokens.len()).sum();
+        if let Err(error) = self.kv.prepare_step(incoming, COPIED_IN_A_STEP) {
+            return self.patience.allows_retry(&error).then_some(Pace::Retry).ok_or(error);
+        }
+        let ready = Instant::now();
         self.add_drafts(&mut batch);
-        match self.decode(&batch, started) {
-            Ok(rows) => batch.iter().zip(rows).for_each(|(part, rows)| self.apply(part, rows)),
-            Err(error) => return self.fail_step(&batch, &error),
-        }
+        let rows = match self.decode(&batch, started) {
+            Err(error) if error.is::<OutOfMemory>() => return Ok(self.requeue(&batch, &error)),
+            rows => rows?,
+        };
+        *computing = ready.elapsed();
+        batch.iter().zip(rows).for_each(|(part, rows)| self.apply(part, rows));
         Ok(Pace::Busy)
     }
 
@@ -120,12 +142,25 @@ impl<A: Allocator, G: Generator> Engine<A, G> {
         std::mem::take(&mut self.events)
     }
 
-    /// Gives back the memory that idle sequences do not need. A step must follow.
-    pub fn shrink(&mut self) {
-        if self.scheduler.all().next().is_none() && self.kv.recover().is_ok() {
-            _ = self.kv.shrink();
+    pub fn is_idle(&self) -> bool {
+        self.scheduler.all().next().is_none()
+    }
+
+    /// Until the next request, steps also save the checkpoints that were not worth writing at once.
+    pub fn save_everything(&mut self) {
+        self.urgency = Urgency::Due;
+    }
+
+    /// If it is idle, gives back what memory it can. Returns whether there was any.
+    pub fn shrink(&mut self) -> bool {
+        let allocated = |kv: &KvManager<C>| kv_bytes(&kv.context().usage());
+        let before = allocated(&self.kv);
+        if self.is_idle() {
+            self.kv.shrink();
             self.published_at = None;
+            self.publish_if_due();
         }
+        allocated(&self.kv) < before
     }
 
     /// Fails every request. The steps that follow only save what those had computed.
@@ -133,6 +168,7 @@ impl<A: Allocator, G: Generator> Engine<A, G> {
         for sequence in self.scheduler.all() {
             fail(&sequence.origin, error.clone(), &mut self.events);
         }
+        self.save_everything();
     }
 
     pub fn needs_checkpoints(&self) -> bool {
@@ -150,13 +186,13 @@ impl<A: Allocator, G: Generator> Engine<A, G> {
         self.kv.rewind_idle(length)
     }
 
-    /// `None` while there is no context.
-    pub fn ledger(&self) -> Option<Ledger> {
+    pub fn ledger(&self) -> Ledger {
         let mut ledger = Ledger {
             prefilled_tokens: self.prefilled_tokens,
             generated_tokens: self.generated_tokens,
             waiting_sequences: self.scheduler.queued().count(),
-            ..self.kv.ledger()?
+            longest_pause_ms: millis(self.longest_pause),
+            ..self.kv.ledger()
         };
         DeviceUsage::add_drafter(&mut ledger.devices, self.speculator.usage());
         for (sequence, snapshot) in self.scheduler.parked() {
@@ -165,7 +201,7 @@ impl<A: Allocator, G: Generator> Engine<A, G> {
             ledger.host_state_bytes += kv_bytes;
             ledger.sequences.push(SequenceUsage { state: SequenceState::Parked, tokens, kv_bytes });
         }
-        Some(ledger)
+        ledger
     }
 
     /// What a cancelled request has computed stays cached, so a retry gets further.
@@ -182,15 +218,21 @@ impl<A: Allocator, G: Generator> Engine<A, G> {
         }
     }
 
+    fn grow(&mut self, max_bytes: u64) -> bool {
+        let has_grown = self.kv.grow(max_bytes);
+        self.published_at = self.published_at.filter(|_| !has_grown);
+        has_grown
+    }
+
     /// Finds a cell for each running sequence's next token. A full budget parks sequences, and
     /// fails only one that does not fit even alone.
-    fn make_room(&mut self) -> Result<(), NoContext> {
+    fn make_room(&mut self) -> Result<(), Wait> {
         loop {
             let lengths =
                 self.scheduler.running().map(|(slot, sequence)| (slot, sequence.prompt.len()));
             let reason = match self.kv.reserve(lengths) {
                 Ok(()) => return Ok(()),
-                Err(NoRoom::NoContext(reason)) => return Err(reason),
+                Err(NoRoom::Wait(wait)) => return Err(wait),
                 Err(NoRoom::Full(reason)) => reason,
             };
             let Some(slot) = self.scheduler.next_to_park() else { return Ok(()) };
@@ -213,9 +255,8 @@ impl<A: Allocator, G: Generator> Engine<A, G> {
     }
 
     /// Returns whether more has arrived than this step could load.
-    fn continue_restores(&mut self) -> bool {
+    fn continue_restores(&mut self, max_bytes: u64) -> bool {
         let only_decodes = self.scheduler.only_decodes();
-        let max_bytes = if only_decodes { RESTORED_BESIDE_DECODE } else { RESTORED_AT_ONCE };
         let mut is_loading = false;
         for slot in self.scheduler.restoring() {
             let progress = self.kv.restore(slot, &self.scheduler.sequence(slot).prompt, max_bytes);
@@ -229,7 +270,7 @@ impl<A: Allocator, G: Generator> Engine<A, G> {
         is_loading
     }
 
-    fn admit(&mut self) -> Result<(), NoContext> {
+    fn admit(&mut self) -> Result<(), Wait> {
         loop {
             let running = self.scheduler.running().count();
             let Some(Candidate { position, sequence, snapshot, length }) =
@@ -252,7 +293,7 @@ impl<A: Allocator, G: Generator> Engine<A, G> {
                     refuse(sequence, &reason, &mut self.events)
                 }
                 Err(NoRoom::Full(_)) => self.scheduler.mark_full(),
-                Err(NoRoom::NoContext(reason)) => return Err(reason),
+                Err(NoRoom::Wait(wait)) => return Err(wait),
             }
         }
     }
@@ -270,7 +311,7 @@ impl<A: Allocator, G: Generator> Engine<A, G> {
             let sequence = self.scheduler.sequence_mut(slot);
             reuse::account(sequence, reuse);
             if sequence.uses_cache() && self.kv.layout().needs_checkpoints() {
-                sequence.marks = reuse::marks(sequence, reuse, self.kv.has_disk());
+                sequence.marks = reuse::marks(sequence, reuse, self.kv.checkpoint_spacing());
             }
         }
     }
@@ -370,34 +411,31 @@ impl<A: Allocator, G: Generator> Engine<A, G> {
         sequence
     }
 
-    /// The sequences of a failed step have lost their state. If it only lacked memory, they queue
-    /// again, and resume from what the store has of them.
-    fn fail_step(&mut self, batch: &[Part], error: &anyhow::Error) -> Result<Pace, NoContext> {
-        let (slots, retries): (Vec<_>, _) =
-            (batch.iter().map(|part| part.slot).collect(), self.patience.allows_retry(error));
+    /// The sequences of a step that was refused memory have lost their state. They queue again, and
+    /// resume from what the store has of them.
+    fn requeue(&mut self, batch: &[Part], error: &anyhow::Error) -> Pace {
+        let retries = self.patience.allows_retry(error);
         if !retries {
             error!("a decode step failed: {error}");
             self.patience = Patience::default();
         }
-        for &slot in slots.iter().rev() {
+        for &Part { slot, .. } in batch.iter().rev() {
             if !retries {
                 let message = format!("the model could not compute a step: {error}");
-                fail(
-                    &self.scheduler.sequence(slot).origin,
-                    Error::new(ErrorKind::Internal, message),
-                    &mut self.events,
-                );
+                let origin = &self.scheduler.sequence(slot).origin;
+                fail(origin, Error::new(ErrorKind::Internal, message), &mut self.events);
             }
             self.speculator.release(slot, None);
             self.scheduler.park(slot, None);
+            self.kv.abandon(slot);
         }
         self.published_at = None;
-        self.kv.abandon(&slots, error).map(|()| Pace::Retry)
+        Pace::Retry
     }
 
     fn publish_if_due(&mut self) {
-        let is_due = self.published_at.is_none_or(|at| at.elapsed() >= LEDGER_INTERVAL);
-        if let Some(ledger) = is_due.then(|| self.ledger()).flatten() {
+        if self.published_at.is_none_or(|at| at.elapsed() >= LEDGER_INTERVAL) {
+            let ledger = self.ledger();
             (self.publish)(ledger);
             self.published_at = Some(Instant::now());
         }

@@ -38,14 +38,22 @@ pub fn account(sequence: &mut Sequence<impl Generator>, reuse: Reuse) {
     }
 }
 
-/// For a layout with checkpoints. Those of the grid are of use only on disk.
-pub fn marks(sequence: &Sequence<impl Generator>, reuse: Reuse, has_disk: bool) -> Vec<Mark> {
+/// For a layout with checkpoints. Those of the grid are of use only on disk, which has a `spacing`.
+pub fn marks(
+    sequence: &Sequence<impl Generator>,
+    reuse: Reuse,
+    spacing: Option<usize>,
+) -> Vec<Mark> {
     let (landmarks, end) =
         (&sequence.landmarks, history_end(&sequence.landmarks, sequence.prompt.len()));
     // Where this prompt left a known one, the next may well leave it too.
     let branches = [Some(reuse.common), landmarks.lasting_end].into_iter().flatten();
     let branches = branches.filter(|length| (reuse.tokens + Reuse::TRIVIAL..end).contains(length));
-    let lengths = grid_points(end).filter(|_| has_disk).chain(branches).chain([end]);
+    let lengths = spacing
+        .into_iter()
+        .flat_map(|spacing| grid_points(end, spacing))
+        .chain(branches)
+        .chain([end]);
     let private = lengths.map(|length| Mark { length, shared: false });
     let shared = landmarks.system_end.map(|length| Mark { length, shared: true });
     shared.into_iter().chain(private).filter(|mark| mark.length > reuse.tokens).collect()
@@ -56,7 +64,9 @@ fn history_end(landmarks: &Landmarks, prompt_length: usize) -> usize {
 }
 
 /// A coarse grid below `end` that widens with depth, since every point may cost hundreds of MiB.
-fn grid_points(end: usize) -> impl Iterator<Item = usize> {
-    let next = |&point: &usize| Some(point + ((point + 1).next_power_of_two() / 8).max(1024));
-    std::iter::successors(Some(1024), next).take_while(move |&point| point + GRID <= end)
+fn grid_points(end: usize, spacing: usize) -> impl Iterator<Item = usize> {
+    let closest = spacing.next_multiple_of(GRID).max(1024);
+    let next =
+        move |&point: &usize| Some(point + ((point + 1).next_power_of_two() / 8).max(closest));
+    std::iter::successors(Some(closest), next).take_while(move |&point| point + GRID <= end)
 }

@@ -119,9 +119,12 @@ impl<G: Generator> Scheduler<G> {
 
     /// Whether the next batch has replies in it, and no prompt.
     pub fn only_decodes(&self) -> bool {
-        let states = || self.entries.iter().map(|entry| &entry.state);
-        states().any(|state| matches!(state, State::Decoding { .. }))
-            && !states().any(|state| matches!(state, State::Prefilling { .. }))
+        self.entries.iter().any(|entry| matches!(entry.state, State::Decoding { .. }))
+            && !self.has_prefill()
+    }
+
+    pub fn has_prefill(&self) -> bool {
+        self.entries.iter().any(|entry| matches!(entry.state, State::Prefilling { .. }))
     }
 
     pub fn sequence(&self, slot: SlotId) -> &Sequence<G> {

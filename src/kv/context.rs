@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use anyhow::Result;
 
-use crate::llama::{Layout, Shape};
+use crate::llama::{Allocation, Layout, Shape};
 use crate::protocol::{DeviceUsage, Prompt};
 
 /// A sequence's number in a context.
@@ -20,14 +20,19 @@ pub struct Chunk<'a> {
     pub outputs: usize,
 }
 
-/// KV memory of a fixed shape, and the step that fills it.
+/// KV memory, and the step that fills it.
 ///
 /// A sequence's state has two parts. *Rows* are full-attention KV: one for each token, so any range
 /// can be saved, shared or dropped. A *checkpoint* is all the rest, and is valid only at the length
 /// where it was taken. Where the layout lacks one of the two, its methods move nothing and succeed.
+///
+/// A sliding window's checkpoint is rows too, and is saved in pieces, each for a range of tokens. Any
+/// other is saved whole, for which the range is empty.
 pub trait KvContext {
     fn shape(&self) -> Shape;
     fn layout(&self) -> Layout;
+    /// How many tokens the layers with a sliding window see; zero if there are none.
+    fn window(&self) -> usize;
     /// The host comes first.
     fn usage(&self) -> Vec<DeviceUsage>;
     /// Cells that hold a row; a shared one counts once.
@@ -39,12 +44,23 @@ pub trait KvContext {
     fn share_rows(&mut self, from: SlotId, to: SlotId, count: usize);
     fn truncate_rows(&mut self, slot: SlotId, count: usize);
     fn save_rows(&mut self, slot: SlotId, range: Range<usize>) -> Vec<u8>;
-    /// Appends `range`, a part of the saved `rows`. All of them need a free cell for a moment.
+    /// Appends `range`, a part of the saved `rows`.
     fn load_rows(&mut self, slot: SlotId, range: Range<usize>, rows: &[u8]) -> Result<()>;
-    fn save_checkpoint(&mut self, slot: SlotId) -> Vec<u8>;
-    /// After a failure the sequence must be cleared.
-    fn load_checkpoint(&mut self, slot: SlotId, state: &[u8]) -> Result<()>;
+    /// Drops the rows of its window that lie outside `range`.
+    fn cut_window(&mut self, slot: SlotId, range: Range<usize>);
+    fn save_checkpoint(&mut self, slot: SlotId, range: Range<usize>) -> Vec<u8>;
+    /// A window takes only the rows that it lacks. After a failure the sequence must be cleared.
+    fn load_checkpoint(&mut self, slot: SlotId, range: Range<usize>, state: &[u8]) -> Result<()>;
     fn clear(&mut self, slot: SlotId);
+
+    /// Goes on towards `allocation` for about `max_bytes`, and returns whether it is there. Until
+    /// then, and after an `OutOfMemory` error, it works as before. No sequence is ever lost.
+    fn resize(&mut self, allocation: Allocation, max_bytes: u64) -> Result<bool>;
+    /// Allocates the buffers that a step computes in, if a resize or a refusal has taken them.
+    fn reserve_compute(&mut self) -> Result<()>;
+    /// Moves up to about `max_bytes` of rows, so that a step of `incoming` tokens for the `running`
+    /// sequences need not attend over those of the others.
+    fn pack(&mut self, running: &[SlotId], incoming: usize, max_bytes: u64);
 
     /// The most tokens that one `decode` takes.
     fn batch_limit(&self) -> usize;
@@ -60,21 +76,12 @@ pub trait KvContext {
     fn reject(&mut self, slot: SlotId, length: usize, kept: usize) -> bool;
 }
 
-/// A context's size, and where its KV lies.
-#[derive(Debug, Clone, Copy, PartialEq)]
-pub struct Allocation {
-    pub shape: Shape,
-    /// Otherwise each layer's KV is on the layer's own device.
-    pub is_in_ram: bool,
-}
-
-/// Makes one model's contexts.
-pub trait Allocator {
-    type Context: KvContext;
-
-    /// An `OutOfMemory` error says that it may work later.
-    fn allocate(&mut self, allocation: Allocation) -> Result<Self::Context>;
+/// The memory that a context shares with other programs and other models.
+pub trait Devices {
     fn free_bytes(&self, device: &str) -> Option<u64>;
-    /// How many tokens the layers with a sliding window see; zero if there are none.
-    fn window(&self) -> usize;
+    /// What only a need may take of that, and no guess.
+    fn margin_bytes(&self, device: &str) -> u64;
+    /// Asks the other models to give up some memory. Returns whether that is worth waiting for.
+    fn ask_for_room(&mut self) -> bool;
+    fn is_waiting_for_room(&self) -> bool;
 }

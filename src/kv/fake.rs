@@ -2,17 +2,20 @@
 //! where llama.cpp would abort or give a wrong token.
 
 use std::cell::Cell;
+use std::collections::BTreeMap;
 use std::ops::Range;
 use std::rc::Rc;
 
 use anyhow::{Result, bail, ensure};
 
-use super::context::{Allocation, Allocator, Chunk, KvContext, SlotId};
-use crate::llama::{Layout, OutOfMemory, Shape};
+use super::context::{Chunk, Devices, KvContext, SlotId};
+use crate::llama::{Allocation, Layout, OutOfMemory, Shape};
 use crate::protocol::{DeviceUsage, HOST, Token};
 
 pub const ROW_BYTES: u64 = 8;
 pub const STATE_BYTES: u64 = 16;
+/// A gradual resize takes a step for each.
+const TENSORS: u32 = 3;
 
 /// The machine as the test wants it. Each count is of operations that are yet to fail.
 #[derive(Default)]
@@ -20,6 +23,10 @@ pub struct Faults {
     pub allocations: Cell<u32>,
     pub decodes_for_memory: Cell<u32>,
     pub decodes: Cell<u32>,
+    /// Steps that spoil their rows, and give NaN if logits are asked for.
+    pub nans: Cell<u32>,
+    /// Times that other models will free the card when they are asked.
+    pub yielding_neighbours: Cell<u32>,
     pub rejections: Cell<u32>,
     pub is_card_full: Cell<bool>,
     pub is_ram_full: Cell<bool>,
@@ -29,6 +36,7 @@ pub struct Faults {
 pub struct FakeModel {
     pub layout: Layout,
     pub batch_limit: usize,
+    /// Of a model whose checkpoints are whole, if it has one.
     pub window: usize,
     pub faults: Rc<Faults>,
 }
@@ -39,6 +47,8 @@ pub struct FakeContext {
     sequences: Vec<Sequence>,
     cells_used: Rc<Cell<usize>>,
     logits: Vec<f32>,
+    resized_tensors: u32,
+    can_compute: bool,
 }
 
 #[derive(Clone, Default)]
@@ -46,6 +56,8 @@ struct Sequence {
     rows: Vec<Rc<Row>>,
     /// A length and its hash, in a layout with checkpoints.
     state: (u64, u64),
+    /// The hashes at its positions, in a layout with a window.
+    window: BTreeMap<usize, u64>,
     /// The states before each token of the last step.
     history: Vec<(u64, u64)>,
 }
@@ -83,35 +95,44 @@ fn words(bytes: &[u8]) -> Result<Vec<u64>> {
     Ok(words.iter().map(|&word| u64::from_le_bytes(word)).collect())
 }
 
-impl Allocator for FakeModel {
-    type Context = FakeContext;
+fn refused() -> anyhow::Error {
+    OutOfMemory("refused".into()).into()
+}
 
-    fn allocate(&mut self, allocation: Allocation) -> Result<FakeContext> {
-        if strikes(&self.faults.allocations) {
-            return Err(OutOfMemory("refused".into()).into());
-        }
-        let sequences = vec![Sequence::default(); allocation.shape.sequences];
-        Ok(FakeContext {
-            model: self.clone(),
-            allocation,
-            sequences,
-            cells_used: Rc::default(),
-            logits: Vec::new(),
-        })
-    }
-
+impl Devices for Rc<Faults> {
     fn free_bytes(&self, device: &str) -> Option<u64> {
-        let is_full =
-            if device == HOST { &self.faults.is_ram_full } else { &self.faults.is_card_full };
+        let is_full = if device == HOST { &self.is_ram_full } else { &self.is_card_full };
         Some(if is_full.get() { 0 } else { 1 << 40 })
     }
 
-    fn window(&self) -> usize {
-        self.window
+    fn margin_bytes(&self, _: &str) -> u64 {
+        0
+    }
+
+    fn ask_for_room(&mut self) -> bool {
+        let yields = strikes(&self.yielding_neighbours);
+        self.is_card_full.set(self.is_card_full.get() && !yields);
+        yields
+    }
+
+    fn is_waiting_for_room(&self) -> bool {
+        false
     }
 }
 
 impl FakeContext {
+    pub fn new(model: FakeModel, shape: Shape) -> Self {
+        Self {
+            model,
+            allocation: Allocation { shape, is_in_ram: false },
+            sequences: vec![Sequence::default(); shape.sequences],
+            cells_used: Rc::default(),
+            logits: Vec::new(),
+            resized_tensors: 0,
+            can_compute: true,
+        }
+    }
+
     fn push_row(&mut self, slot: SlotId, hash: u64) {
         self.cells_used.set(self.cells_used.get() + 1);
         assert!(self.cells_used.get() <= self.shape().cells, "the context has overflowed");
@@ -128,11 +149,19 @@ impl FakeContext {
 
     /// The hash from which the sequence goes on at `length`, on which its two parts must agree.
     fn hash_at(&self, slot: SlotId, length: usize) -> u64 {
-        let (Sequence { rows, state, .. }, layout) = (&self.sequences[slot], self.layout());
+        let (Sequence { rows, state, window, .. }, layout) = (&self.sequences[slot], self.layout());
         let of_rows = (rows.len() as u64, rows.last().map_or(0, |row| row.hash));
         let (actual, hash) = if layout.has_rows() { of_rows } else { *state };
         assert_eq!(actual, length as u64, "slot {slot} is not as long as its tokens");
         assert!(layout != Layout::Split || of_rows == *state, "its rows and its state disagree");
+        let seen = length.saturating_sub(layout.window())..length;
+        assert!(
+            window
+                .range(seen.start..)
+                .map(|(&at, &hash)| (at, hash))
+                .eq(seen.map(|at| (at, rows[at].hash))),
+            "its rows and its window disagree"
+        );
         hash
     }
 }
@@ -146,9 +175,13 @@ impl KvContext for FakeContext {
         self.model.layout
     }
 
+    fn window(&self) -> usize {
+        self.model.window.max(self.layout().window())
+    }
+
     fn usage(&self) -> Vec<DeviceUsage> {
         let Shape { cells, sequences } = self.shape();
-        let has_fixed_state = matches!(self.layout(), Layout::Split | Layout::Recurrent);
+        let has_fixed_state = !matches!(self.layout(), Layout::Plain | Layout::Opaque);
         let fixed_state_bytes = u64::from(has_fixed_state) * STATE_BYTES * sequences as u64;
         let row_bytes = u64::from(self.layout() != Layout::Recurrent) * ROW_BYTES * cells as u64;
         let mut devices =
@@ -200,7 +233,6 @@ impl KvContext for FakeContext {
         }
         let words = words(rows)?;
         let (first, hashes) = (words[0] as usize, &words[1..]);
-        assert!(self.rows_used() + hashes.len() - 1 <= self.shape().cells, "the rows have no room");
         let held = &self.sequences[slot].rows;
         let expected = (range.start, hashes[range.start - first]);
         assert_eq!(
@@ -212,24 +244,69 @@ impl KvContext for FakeContext {
         Ok(())
     }
 
-    fn save_checkpoint(&mut self, slot: SlotId) -> Vec<u8> {
-        let (length, hash) = self.sequences[slot].state;
-        let bytes = [length, hash].into_iter().flat_map(u64::to_le_bytes);
-        bytes.filter(|_| self.layout().needs_checkpoints()).collect()
+    fn cut_window(&mut self, slot: SlotId, range: Range<usize>) {
+        self.sequences[slot].window.retain(|at, _| range.contains(at));
     }
 
-    fn load_checkpoint(&mut self, slot: SlotId, state: &[u8]) -> Result<()> {
-        if self.layout().needs_checkpoints() {
-            let words = words(state)?;
-            self.sequences[slot].state = (words[0], words[1]);
-            ensure!(self.holds_opaque_states(), "there are no cells for it");
+    /// A piece of a window has the position of its first row, and then their hashes.
+    fn save_checkpoint(&mut self, slot: SlotId, range: Range<usize>) -> Vec<u8> {
+        let Sequence { state: (length, hash), window, .. } = &self.sequences[slot];
+        let words = match self.layout() {
+            Layout::Plain => Vec::new(),
+            Layout::Windowed(_) => {
+                [range.start as u64].into_iter().chain(range.map(|at| window[&at])).collect()
+            }
+            _ => vec![*length, *hash],
+        };
+        words.into_iter().flat_map(u64::to_le_bytes).collect()
+    }
+
+    fn load_checkpoint(&mut self, slot: SlotId, range: Range<usize>, state: &[u8]) -> Result<()> {
+        if self.layout() == Layout::Plain {
+            return Ok(());
         }
+        let (words, sequence) = (words(state)?, &mut self.sequences[slot]);
+        match range.is_empty() {
+            true => sequence.state = (words[0], words[1]),
+            false => {
+                sequence.window.extend(range.map(|at| (at, words[1 + at - words[0] as usize])))
+            }
+        }
+        ensure!(self.holds_opaque_states(), "there are no cells for it");
         Ok(())
     }
 
     fn clear(&mut self, slot: SlotId) {
         self.sequences[slot] = Sequence::default();
     }
+
+    fn resize(&mut self, allocation: Allocation, max_bytes: u64) -> Result<bool> {
+        let (Shape { cells, sequences }, now) = (allocation.shape, self.allocation);
+        let allocates = cells > now.shape.cells
+            || sequences > now.shape.sequences
+            || allocation.is_in_ram < now.is_in_ram;
+        if allocates && strikes(&self.model.faults.allocations) {
+            return Err(refused());
+        }
+        self.resized_tensors += 1;
+        if allocates && max_bytes < u64::MAX && self.resized_tensors < TENSORS {
+            return Ok(false);
+        }
+        let is_empty = |sequence: &Sequence| sequence.rows.is_empty() && sequence.state.0 == 0;
+        assert!(self.sequences.iter().skip(sequences).all(is_empty), "a sequence is cut off");
+        self.sequences.resize(sequences, Sequence::default());
+        self.can_compute &= allocation == now;
+        (self.allocation, self.resized_tensors) = (allocation, 0);
+        assert!(self.rows_used() <= cells && self.holds_opaque_states(), "rows are cut off");
+        Ok(true)
+    }
+
+    fn reserve_compute(&mut self) -> Result<()> {
+        self.can_compute = self.can_compute || !strikes(&self.model.faults.allocations);
+        self.can_compute.then_some(()).ok_or_else(refused)
+    }
+
+    fn pack(&mut self, _: &[SlotId], _: usize, _: u64) {}
 
     fn batch_limit(&self) -> usize {
         self.model.batch_limit
@@ -242,26 +319,33 @@ impl KvContext for FakeContext {
     fn decode(&mut self, chunks: &[Chunk]) -> Result<Vec<Range<usize>>> {
         let width: usize = chunks.iter().map(|chunk| chunk.sequence.len() - chunk.start).sum();
         assert!((1..=self.batch_limit()).contains(&width), "a batch of {width} tokens");
+        assert!(self.can_compute, "a step has no buffers");
         self.logits.clear();
+        let is_spoilt = strikes(&self.model.faults.nans);
         let mut outputs = Vec::new();
         for &Chunk { slot, sequence, start, outputs: wanted } in chunks {
             let (mut hash, first) = (self.hash_at(slot, start), self.logits.len());
             self.sequences[slot].history.clear();
+            let window = self.layout().window();
+            self.cut_window(slot, start.saturating_sub(window)..start);
             for (at, &token) in sequence.tokens.iter().enumerate().skip(start) {
                 self.sequences[slot].history.push((at as u64, hash));
-                hash = next_hash(hash, sequence.namespace, token);
+                hash = next_hash(hash, sequence.namespace, token) + u64::from(is_spoilt);
+                self.sequences[slot].window.extend((window > 0).then_some((at, hash)));
                 self.sequences[slot].state = (at as u64 + 1, hash);
                 if self.layout().has_rows() {
                     self.push_row(slot, hash);
                 }
-                self.logits.extend((at + wanted >= sequence.len()).then(|| logit(hash)));
+                let logit = if is_spoilt { f32::NAN } else { logit(hash) };
+                self.logits.extend((at + wanted >= sequence.len()).then_some(logit));
             }
             outputs.push(first..self.logits.len());
         }
         assert!(self.holds_opaque_states(), "the context has overflowed");
         match () {
             () if strikes(&self.model.faults.decodes_for_memory) => {
-                Err(OutOfMemory("refused".into()).into())
+                self.can_compute = false;
+                Err(refused())
             }
             () if strikes(&self.model.faults.decodes) => bail!("the device failed"),
             () => Ok(outputs),
@@ -274,7 +358,7 @@ impl KvContext for FakeContext {
 
     fn rollback_limit(&self) -> usize {
         match self.layout() {
-            Layout::Plain => usize::MAX,
+            Layout::Plain | Layout::Windowed(_) => usize::MAX,
             Layout::Split | Layout::Recurrent => 3,
             Layout::Opaque => 0,
         }
@@ -286,6 +370,7 @@ impl KvContext for FakeContext {
         assert!(sequence.history.len() - kept <= limit, "too much is taken back");
         sequence.state = sequence.history[kept];
         sequence.rows.truncate(length);
+        sequence.window.split_off(&length);
         !strikes(&self.model.faults.rejections)
     }
 }

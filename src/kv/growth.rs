@@ -1,151 +1,202 @@
-//! Elastic KV: how large the context should be. It starts small, grows as sequences need, and
-//! shrinks again.
+//! Elastic KV: how large the context should be. It starts small, and grows ahead of its sequences.
 //!
-//! If another program has taken a card's memory, other sequences give way first. Only for a sequence
-//! that is alone does the KV move to RAM, and it moves back once the card has room.
+//! If memory is short, idle sequences give way first, then other models, then other running
+//! sequences. Only for one that is alone does the KV move to RAM, and it moves back once it can.
 
-use anyhow::{Result, anyhow};
-use tracing::warn;
+use anyhow::anyhow;
+use tracing::{debug, warn};
 
-use super::context::{Allocator, KvContext, SlotId};
-use super::resize::{NoContext, NoRoom, Resizer, if_possible};
+use super::context::{Devices, KvContext, SlotId};
+use super::patience::Patience;
+use super::resize::{NoRoom, Resizer, Wait};
 use super::slots::{Slot, Slots};
 use crate::llama::{Layout, Shape};
 
-pub struct Growth<A> {
-    pub resizer: Resizer<A>,
+/// A growth takes a step for each tensor at most, so this many cells last until it is done.
+const LEAD_CELLS: usize = 512;
+/// A conversation this long is an agent's, which will have other requests beside it.
+const LONG_CONVERSATION: usize = 2048;
+
+pub struct Growth {
+    pub resizer: Resizer,
     /// The context stays between these two shapes.
     min_shape: Shape,
     max_shape: Shape,
-    window: usize,
+    /// False once a gradual growth has found no memory, until a request comes or ends.
+    may_grow_gradually: bool,
+    /// With a device that refuses what a sequence that is alone needs.
+    patience: Patience,
 }
 
-impl<A: Allocator> Growth<A> {
-    /// Makes the first context too.
-    pub fn new(
-        allocator: A,
-        min_shape: Shape,
-        max_shape: Shape,
-    ) -> Result<(Self, Slots<A::Context>)> {
-        let window = allocator.window();
-        let (resizer, context) = Resizer::new(allocator, min_shape)?;
-        Ok((
-            Self { resizer, min_shape, max_shape, window },
-            Slots::new(context, max_shape.sequences),
-        ))
+impl Growth {
+    /// It never gets smaller than `context` is now.
+    pub fn new(context: &impl KvContext, max_shape: Shape, devices: Box<dyn Devices>) -> Self {
+        Self {
+            resizer: Resizer::new(context, devices),
+            min_shape: context.shape(),
+            max_shape,
+            may_grow_gradually: false,
+            patience: Patience::default(),
+        }
     }
 
     pub fn max_shape(&self) -> Shape {
         self.max_shape
     }
 
-    /// An empty slot that no request has, after adding slots if that is needed and possible.
-    pub fn vacant(&mut self, slots: &mut Slots<A::Context>) -> Result<Option<SlotId>, NoContext> {
-        let (shape, vacant) = (slots.shape(), slots.all().iter().position(|slot| !is_in_use(slot)));
-        if vacant >= Some(shape.sequences) {
-            let sequences = (shape.sequences * 2).min(self.max_shape.sequences);
-            if_possible(self.grow_to(slots, &[Shape { sequences, ..shape }], false))?;
-        }
-        Ok(vacant.filter(|&id| id < slots.shape().sequences))
+    /// What was refused before may be tried again.
+    pub fn reconsider(&mut self) {
+        self.may_grow_gradually = true;
     }
 
-    /// Grows the context, if need be, until every slot has room for its reserved length.
-    pub fn fit_reservations(&mut self, slots: &mut Slots<A::Context>) -> Result<(), NoRoom> {
-        let (needed, shape, budget) =
-            (self.cells_needed(slots), slots.shape(), self.max_shape.cells);
-        if needed <= shape.cells {
+    /// Begins a growth that can be foreseen, and takes the one under way further by about
+    /// `max_bytes`. Returns whether it did anything.
+    pub fn advance(&mut self, slots: &mut Slots<impl KvContext>, max_bytes: u64) -> bool {
+        if let Some(shape) = self.foreseen(slots) {
+            self.begin(slots, &[shape]);
+        }
+        let is_under_way = self.resizer.is_under_way();
+        if let Err(error) = self.resizer.advance(slots.context_mut(), max_bytes) {
+            debug!("gave up growing the KV cache ahead of need: {error}");
+            self.may_grow_gradually = false;
+        }
+        is_under_way
+    }
+
+    /// An empty slot that no request has, after adding slots if that is needed and possible.
+    pub fn vacant(&mut self, slots: &Slots<impl KvContext>) -> Result<Option<SlotId>, Wait> {
+        let (shape, vacant) = (slots.shape(), slots.all().iter().position(|slot| !is_in_use(slot)));
+        if vacant >= Some(shape.sequences) && self.begin(slots, &[self.with_more_slots(shape)]) {
+            return Err(Wait::ForGrowth);
+        }
+        Ok(vacant.filter(|&id| id < shape.sequences))
+    }
+
+    /// Has a sequence that will need `more` cells wait while the context grows for it, if it can.
+    pub fn prepare_for(&mut self, slots: &Slots<impl KvContext>, more: usize) -> Result<(), Wait> {
+        let needed = (cells_needed(slots) + more).min(self.max_shape.cells);
+        let is_short = needed > slots.shape().cells && slots.layout() != Layout::Recurrent;
+        match is_short && self.begin(slots, &self.shapes_for(slots, needed)) {
+            true => Err(Wait::ForGrowth),
+            false => Ok(()),
+        }
+    }
+
+    /// Grows the context at once, if need be, until every slot has room for its reserved length.
+    pub fn fit_reservations(&mut self, slots: &mut Slots<impl KvContext>) -> Result<(), NoRoom> {
+        let (needed, budget) = (cells_needed(slots), self.max_shape.cells);
+        if needed <= slots.shape().cells {
             return Ok(());
         }
         if needed > budget {
             return Err(NoRoom::Full(anyhow!("the KV budget of {budget} tokens is full")));
         }
-        // Half as much again makes resizes rare, and keeps the allocation within twice the use.
-        let with = |cells: usize| Shape {
-            cells: cells.next_multiple_of(Shape::CELL_STEP).min(budget),
-            ..shape
-        };
-        let is_alone = slots.all().iter().filter(|slot| is_in_use(slot)).count() == 1;
-        self.grow_to(slots, &[with(needed + needed / 2), with(needed)], is_alone)
+        if self.resizer.devices.is_waiting_for_room() {
+            return Err(Wait::ForMemory.into());
+        }
+        let shapes = self.shapes_for(slots, needed);
+        let mut grown = self.resizer.resize(slots.context_mut(), &shapes, false);
+        if grown.is_err() && slots.idle().is_empty() && self.resizer.devices.ask_for_room() {
+            return Err(Wait::ForMemory.into());
+        }
+        if grown.is_err() && slots.all().iter().filter(|slot| is_in_use(slot)).count() == 1 {
+            grown = self.resizer.resize(slots.context_mut(), &shapes, true);
+            if grown.as_ref().is_err_and(|refusal| self.patience.allows_retry(refusal)) {
+                return Err(Wait::ForMemory.into());
+            }
+        }
+        self.patience = Patience::default();
+        grown.map_err(|error| {
+            warn!("the KV cache cannot grow to {needed} tokens: {error}");
+            NoRoom::Full(error)
+        })
     }
 
     /// A fork shares rows, but needs cells for the rest of its state. Without them it starts empty.
     pub fn make_room_for_fork(
         &mut self,
-        slots: &mut Slots<A::Context>,
+        slots: &mut Slots<impl KvContext>,
         id: SlotId,
         length: usize,
-    ) -> Result<(), NoContext> {
-        let cells = match (slots.layout(), self.window) {
+    ) {
+        let cells = match (slots.layout(), slots.context().window()) {
             (Layout::Opaque, _) => length,
-            (_, 0) => return Ok(()),
+            (_, 0) => return,
             (_, window) => length.min(window + slots.context().pass_limit()),
         };
         slots.set_reserved(id, Some(cells));
-        let grown = self.fit_reservations(slots);
+        _ = self.fit_reservations(slots);
         slots.set_reserved(id, None);
-        if_possible(grown)
     }
 
     /// Gives back what the sequences do not fill.
-    pub fn shrink(&mut self, slots: &mut Slots<A::Context>) -> Result<(), NoContext> {
+    pub fn shrink(&mut self, slots: &mut Slots<impl KvContext>) {
         let used_slots = slots.all().iter().rposition(is_in_use).map_or(0, |id| id + 1);
         let shape = Shape {
-            cells: self
-                .cells_needed(slots)
-                .next_multiple_of(Shape::CELL_STEP)
-                .max(self.min_shape.cells),
+            cells: cells_needed(slots).next_multiple_of(Shape::CELL_STEP).max(self.min_shape.cells),
             sequences: used_slots.max(self.min_shape.sequences),
         };
-        if shape == slots.shape() {
-            return Ok(());
-        }
-        let shrunk = self.resizer.resize(slots, &[shape], false);
-        if let Err(NoRoom::Full(error)) = &shrunk {
+        self.may_grow_gradually = false;
+        if (shape != slots.shape() || self.resizer.is_under_way())
+            && let Err(error) = self.resizer.resize(slots.context_mut(), &[shape], false)
+        {
             warn!("cannot shrink the KV cache: {error}");
         }
-        if_possible(shrunk)
     }
 
-    /// Cells that nothing fills and nobody has been promised.
-    pub fn spare_cells(&self, slots: &Slots<A::Context>) -> usize {
-        slots.shape().cells.saturating_sub(self.cells_needed(slots))
-    }
-
-    fn cells_needed(&self, slots: &Slots<A::Context>) -> usize {
-        let planned = |slot: &Slot| slot.rows().max(slot.reserved.unwrap_or(0));
-        let all = slots.all().iter();
-        match slots.layout() {
-            Layout::Recurrent => 0,
-            Layout::Opaque => all.map(planned).sum(),
-            Layout::Plain | Layout::Split => {
-                let to_come: usize = all.clone().map(|slot| planned(slot) - slot.rows()).sum();
-                // Sequences share rows but not windows, and llama.cpp caps the windows' cache at
-                // the context's size.
-                let (window, step) = (self.window, slots.context().pass_limit());
-                let windows: usize = all.map(|slot| planned(slot).min(window + step)).sum();
-                let windows = if window == 0 {
-                    0
-                } else {
-                    windows.min(window * slots.shape().sequences + step)
-                };
-                (slots.context().rows_used() + to_come).max(windows)
-            }
+    /// Returns whether a growth is under way, this one or an earlier.
+    fn begin(&mut self, slots: &Slots<impl KvContext>, shapes: &[Shape]) -> bool {
+        if self.may_grow_gradually && !self.resizer.is_under_way() {
+            self.may_grow_gradually = self.resizer.begin(slots.context(), shapes);
         }
+        self.resizer.is_under_way()
     }
 
-    fn grow_to(
-        &mut self,
-        slots: &mut Slots<A::Context>,
-        shapes: &[Shape],
-        is_last_resort: bool,
-    ) -> Result<(), NoRoom> {
-        let grown = self.resizer.resize(slots, shapes, is_last_resort);
-        if let (Err(NoRoom::Full(error)), Some(Shape { cells, sequences })) =
-            (&grown, shapes.last())
-        {
-            warn!("the KV cache cannot grow to {cells} tokens in {sequences} slots: {error}");
+    /// Between turns it makes room for a long one, and during a reply for the rest of that.
+    fn foreseen(&self, slots: &Slots<impl KvContext>) -> Option<Shape> {
+        let (needed, shape) = (cells_needed(slots), slots.shape());
+        let is_idle = slots.all().iter().all(|slot| slot.reserved.is_none());
+        let lead = if is_idle { needed / 4 } else { LEAD_CELLS.min(needed / 8) };
+        let ample =
+            (needed * 7 / 4 / Shape::CELL_STEP * Shape::CELL_STEP).min(self.max_shape.cells);
+        let cells = if needed + lead > shape.cells { ample.max(shape.cells) } else { shape.cells };
+        let lacks_a_side_slot =
+            is_idle && shape.sequences == 1 && slots[0].len() >= LONG_CONVERSATION;
+        let wanted =
+            Shape { cells, ..if lacks_a_side_slot { self.with_more_slots(shape) } else { shape } };
+        (wanted != shape).then_some(wanted)
+    }
+
+    /// Half as much again makes growth rare, and keeps the allocation within twice the use.
+    fn shapes_for(&self, slots: &Slots<impl KvContext>, needed: usize) -> [Shape; 2] {
+        [needed + needed / 2, needed].map(|cells| Shape {
+            cells: cells.next_multiple_of(Shape::CELL_STEP).min(self.max_shape.cells),
+            ..slots.shape()
+        })
+    }
+
+    fn with_more_slots(&self, shape: Shape) -> Shape {
+        Shape { sequences: (shape.sequences * 2).min(self.max_shape.sequences), ..shape }
+    }
+}
+
+/// Those that are filled, or that a sequence has been promised.
+pub fn cells_needed(slots: &Slots<impl KvContext>) -> usize {
+    let planned = |slot: &Slot| slot.rows().max(slot.reserved.unwrap_or(0));
+    let (all, context) = (slots.all().iter(), slots.context());
+    match slots.layout() {
+        Layout::Recurrent => 0,
+        Layout::Opaque => all.map(planned).sum(),
+        Layout::Plain | Layout::Windowed(_) | Layout::Split => {
+            let to_come: usize = all.clone().map(|slot| planned(slot) - slot.rows()).sum();
+            // Sequences share rows but not windows, and llama.cpp caps the windows' cache at the
+            // context's size.
+            let (window, step) = (context.window(), context.pass_limit());
+            let windows: usize = all.map(|slot| planned(slot).min(window + step)).sum();
+            let windows =
+                if window == 0 { 0 } else { windows.min(window * slots.shape().sequences + step) };
+            (context.rows_used() + to_come).max(windows)
         }
-        grown
     }
 }
 

@@ -1,8 +1,9 @@
 //! The account of a live context, from llama.cpp's own figures.
 
-use super::context::{Allocation, KvContext};
+use super::checkpoints;
+use super::context::KvContext;
 use super::slots::Slots;
-use crate::llama::{Layout, Shape};
+use crate::llama::{Allocation, Layout, Shape};
 use crate::protocol::{DeviceUsage, HOST, Ledger, SequenceState, SequenceUsage};
 
 /// KV bytes as a function of a context's shape.
@@ -53,10 +54,9 @@ impl Footprint {
 }
 
 /// The part of the ledger that the slots know.
-pub fn of_slots(slots: &Slots<impl KvContext>) -> Ledger {
+pub fn of_slots(slots: &Slots<impl KvContext>, rates: Rates) -> Ledger {
     let (context, shape) = (slots.context(), slots.shape());
     let devices = context.usage();
-    let rates = Rates::of(&devices, shape);
     let describe = |id| SequenceUsage {
         state: if slots[id].reserved.is_some() {
             SequenceState::Running
@@ -72,7 +72,6 @@ pub fn of_slots(slots: &Slots<impl KvContext>) -> Ledger {
         Layout::Opaque => sequences.iter().map(|sequence| sequence.tokens).sum(),
         _ => context.rows_used(),
     };
-    let checkpoints = slots.all().iter().flat_map(|slot| &slot.checkpoints);
     Ledger {
         kv_bytes_per_token: rates.per_token,
         fixed_bytes_per_sequence: rates.per_sequence,
@@ -80,7 +79,7 @@ pub fn of_slots(slots: &Slots<impl KvContext>) -> Ledger {
         kv_allocated_bytes: kv_bytes(&devices),
         kv_allocated_tokens: shape.cells,
         allocated_slots: shape.sequences,
-        host_state_bytes: checkpoints.map(|checkpoint| checkpoint.state.len() as u64).sum(),
+        host_state_bytes: checkpoints::bytes(slots.all().iter().map(|slot| &slot.checkpoints)),
         sequences,
         devices,
         ..Ledger::default()

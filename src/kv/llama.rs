@@ -1,41 +1,17 @@
-//! llama.cpp behind the two traits of `context`.
+//! llama.cpp behind `KvContext`.
 
 use std::ops::Range;
-use std::sync::Arc;
 
 use anyhow::Result;
 
-use super::context::{Allocation, Allocator, Chunk, KvContext, SlotId};
-use crate::device;
-use crate::llama::{Batch, Context, Layout, Model, Shape};
-use crate::protocol::{Compute, DeviceUsage};
+use super::context::{Chunk, KvContext, SlotId};
+use crate::llama::{Allocation, Batch, Context, Layout, Model, Shape};
+use crate::protocol::DeviceUsage;
 
 /// The shape that serves one request of `cells` tokens. Sequence slots that are free come at once.
 pub fn first_shape(model: &Model, cells: usize, parallel: usize) -> Shape {
     let sequences = if model.has_state_per_sequence() { 1 } else { parallel };
     Shape { cells: cells.next_multiple_of(Shape::CELL_STEP), sequences }
-}
-
-pub struct LlamaAllocator {
-    pub model: Arc<Model>,
-    pub compute: Compute,
-}
-
-impl Allocator for LlamaAllocator {
-    type Context = Context;
-
-    fn allocate(&mut self, Allocation { shape, is_in_ram }: Allocation) -> Result<Context> {
-        let compute = Compute { keeps_kv_in_ram: is_in_ram, ..self.compute.clone() };
-        Context::new(&self.model, &compute, shape)
-    }
-
-    fn free_bytes(&self, device: &str) -> Option<u64> {
-        device::free_bytes(device)
-    }
-
-    fn window(&self) -> usize {
-        self.model.window()
-    }
 }
 
 impl KvContext for Context {
@@ -54,6 +30,10 @@ impl KvContext for Context {
 
     fn layout(&self) -> Layout {
         Context::layout(self)
+    }
+
+    fn window(&self) -> usize {
+        Context::window(self)
     }
 
     fn usage(&self) -> Vec<DeviceUsage> {
@@ -84,16 +64,32 @@ impl KvContext for Context {
         Context::load_rows(self, slot, range, rows)
     }
 
-    fn save_checkpoint(&mut self, slot: SlotId) -> Vec<u8> {
-        Context::save_checkpoint(self, slot)
+    fn cut_window(&mut self, slot: SlotId, range: Range<usize>) {
+        Context::cut_window(self, slot, range)
     }
 
-    fn load_checkpoint(&mut self, slot: SlotId, state: &[u8]) -> Result<()> {
-        Context::load_checkpoint(self, slot, state)
+    fn save_checkpoint(&mut self, slot: SlotId, range: Range<usize>) -> Vec<u8> {
+        Context::save_checkpoint(self, slot, range)
+    }
+
+    fn load_checkpoint(&mut self, slot: SlotId, range: Range<usize>, state: &[u8]) -> Result<()> {
+        Context::load_checkpoint(self, slot, range, state)
     }
 
     fn clear(&mut self, slot: SlotId) {
         Context::clear(self, slot)
+    }
+
+    fn resize(&mut self, allocation: Allocation, max_bytes: u64) -> Result<bool> {
+        Context::resize(self, allocation, max_bytes)
+    }
+
+    fn reserve_compute(&mut self) -> Result<()> {
+        Context::reserve_compute(self)
+    }
+
+    fn pack(&mut self, running: &[SlotId], incoming: usize, max_bytes: u64) {
+        Context::pack(self, running, incoming, max_bytes)
     }
 
     fn batch_limit(&self) -> usize {

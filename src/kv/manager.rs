@@ -1,30 +1,31 @@
 //! Gives sequences their slots and their room, and decides which idle ones stay live.
 //!
-//! A sequence is offered to the store before it gives up its slot or any of its tokens.
+//! A sequence stays in its slot until that or its memory is wanted. It is offered to the store before
+//! it gives up any of its tokens.
 
 use std::ops::Range;
 use std::sync::Arc;
 
-use anyhow::{Result, anyhow};
+use anyhow::{Result, ensure};
 use tracing::warn;
 
-use super::context::{Allocator, KvContext, SlotId};
-use super::growth::Growth;
-use super::ledger;
-use super::resize::{NoContext, NoRoom};
+use super::context::{Devices, KvContext, SlotId};
+use super::growth::{Growth, cells_needed};
+use super::resize::{NoRoom, Wait};
 use super::restore::{Restore, Reuse, Status};
 use super::saver::{Disk, Mark, Saver};
 use super::slots::{Match, Slots, Snapshot};
+use super::{ledger, placing};
 use crate::cache::{StoredPrefix, Urgency};
-use crate::llama::{Layout, OutOfMemory};
+use crate::llama::{Layout, Shape};
 use crate::protocol::{HOST, Ledger, Prompt, Stats, Token};
 
-/// An idle sequence slows attention for the others, and one this small is back in a blink.
-const QUICK_TO_RESTORE: u64 = 128 << 20;
+/// So many idle sequences keep checkpoints in RAM that the store has too.
+const IDLE_WITH_CHECKPOINTS: usize = 2;
 
-pub struct KvManager<A: Allocator> {
-    slots: Slots<A::Context>,
-    growth: Growth<A>,
+pub struct KvManager<C> {
+    slots: Slots<C>,
+    growth: Growth,
     saver: Saver,
     disk: Option<Disk>,
     /// For each slot.
@@ -49,25 +50,32 @@ pub enum Progress {
     Ready(Reuse),
 }
 
-impl<A: Allocator> KvManager<A> {
-    pub fn new(growth: Growth<A>, slots: Slots<A::Context>, disk: Option<Disk>) -> Self {
-        let count = slots.all().len();
+impl<C: KvContext> KvManager<C> {
+    /// The context may grow to `max_shape`, and never gets smaller than it is.
+    pub fn new(
+        context: C,
+        max_shape: Shape,
+        devices: Box<dyn Devices>,
+        disk: Option<Disk>,
+    ) -> Self {
+        let (growth, count) = (Growth::new(&context, max_shape, devices), max_shape.sequences);
+        let cache = disk.as_ref().map(|disk| Arc::clone(&disk.cache));
         Self {
-            saver: Saver::new(disk.as_ref().map(|disk| Arc::clone(&disk.cache)), count),
+            saver: Saver::new(cache, count, &context),
             restores: std::iter::repeat_with(|| None).take(count).collect(),
             is_private: vec![false; count],
-            slots,
+            slots: Slots::new(context, count),
             growth,
             disk,
         }
     }
 
-    pub fn context(&self) -> &A::Context {
+    pub fn context(&self) -> &C {
         self.slots.context()
     }
 
     /// For a drafter that lives in the context. It must leave the sequences as they are.
-    pub fn context_mut(&mut self) -> &mut A::Context {
+    pub fn context_mut(&mut self) -> &mut C {
         self.slots.context_mut()
     }
 
@@ -75,8 +83,9 @@ impl<A: Allocator> KvManager<A> {
         self.slots.layout()
     }
 
-    pub fn has_disk(&self) -> bool {
-        self.disk.is_some()
+    /// How far apart checkpoints for the store should be at least; `None` if there is no store.
+    pub fn checkpoint_spacing(&self) -> Option<usize> {
+        self.disk.as_ref().map(|_| self.saver.spacing())
     }
 
     pub fn computed(&self, slot: SlotId) -> usize {
@@ -85,20 +94,25 @@ impl<A: Allocator> KvManager<A> {
 
     /// Cells that nothing fills and nobody has been promised.
     pub fn spare_cells(&self) -> usize {
-        self.growth.spare_cells(&self.slots)
+        self.slots.shape().cells.saturating_sub(cells_needed(&self.slots))
     }
 
-    /// `None` while there is no context.
-    pub fn ledger(&self) -> Option<Ledger> {
-        self.growth.resizer.has_context().then(|| Ledger {
+    pub fn ledger(&self) -> Ledger {
+        Ledger {
             kv_budget_tokens: self.growth.max_shape().cells,
-            ..ledger::of_slots(&self.slots)
-        })
+            is_growing: self.growth.resizer.is_under_way(),
+            ..ledger::of_slots(&self.slots, self.growth.resizer.rates())
+        }
     }
 
-    /// After any `NoContext`, this must succeed before anything else is asked.
-    pub fn recover(&mut self) -> Result<(), NoContext> {
-        self.growth.resizer.recover(&mut self.slots)
+    /// Grows the context by about `max_bytes`, if it needs that or soon will. Returns whether it did.
+    pub fn grow(&mut self, max_bytes: u64) -> bool {
+        self.growth.advance(&mut self.slots, max_bytes)
+    }
+
+    /// For when a request arrives: memory that was not to be had before may be now.
+    pub fn reconsider(&mut self) {
+        self.growth.reconsider();
     }
 
     /// Finds a slot that holds as much of `prompt` as any live sequence does, with room for `length`
@@ -110,27 +124,30 @@ impl<A: Allocator> KvManager<A> {
         uses_cache: bool,
         snapshot: Option<&Snapshot>,
     ) -> Result<Admitted, NoRoom> {
-        if self.slots.all().iter().all(|slot| slot.reserved.is_none()) {
-            self.growth.resizer.return_to_cards(&mut self.slots)?;
+        if self.growth.resizer.devices.is_waiting_for_room() {
+            return Err(Wait::ForMemory.into());
+        }
+        if self.running().is_empty() {
+            self.growth.resizer.return_to_cards(self.slots.context_mut());
         }
         let reads = uses_cache && snapshot.is_none();
         let matches = if reads { self.slots.matches(prompt) } else { Vec::new() };
         let closest = matches.iter().max_by_key(|live| live.common);
         let (common, known) =
             closest.map_or((0, 0), |live| (live.common, self.computed(live.slot)));
-        let sources = matches.into_iter().filter(|live| live.resumable > 0);
-        let source = sources.max_by_key(|live| (live.resumable, self.is_idle(live.slot)));
+        let source = placing::source(&matches, prompt, &self.slots, &self.saver);
+        let slot = placing::slot(source, prompt, &self.slots, &self.saver, &mut self.growth)?;
+        let shared = source.filter(|source| source.slot != slot).map_or(0, |source| source.rows);
+        self.growth
+            .prepare_for(&self.slots, length.saturating_sub(shared + self.computed(slot)))?;
 
-        let slot = self.choose_slot(source)?;
-        self.start_from(slot, source, prompt)?;
+        self.start_from(slot, source, prompt);
         self.slots.set_reserved(slot, Some(length));
-        self.drop_idle_that_are_stored(QUICK_TO_RESTORE);
         if let Err(no_room) = self.fit_reservations() {
             self.slots.set_reserved(slot, None);
+            self.slots.drop_staged_rows(slot);
             // A fork may lie in cells that others have been promised.
-            if matches!(no_room, NoRoom::Full(_))
-                && source.is_some_and(|source| source.slot != slot)
-            {
+            if shared > 0 {
                 self.clear(slot);
             }
             return Err(no_room);
@@ -146,8 +163,8 @@ impl<A: Allocator> KvManager<A> {
         let Some(disk) = self.disk.as_mut().filter(|_| uses_cache) else {
             return Ok(Admitted { slot, progress: Progress::Ready(live) });
         };
-        let needs_checkpoint = self.slots.layout().needs_checkpoints();
-        self.restores[slot] = Some(Restore::start(disk, prompt, live, needs_checkpoint));
+        self.restores[slot] =
+            Some(Restore::start(disk, prompt, live, &self.slots[slot], self.slots.layout()));
         Ok(Admitted { slot, progress: Progress::Waiting { is_reading: false } })
     }
 
@@ -170,19 +187,40 @@ impl<A: Allocator> KvManager<A> {
         self.fit_reservations()
     }
 
-    /// Each part continues a slot, and asks for logits after its last few tokens. Returns where
-    /// those are. After an error the slots have lost their state, and are to be `abandon`ed.
-    pub fn decode(&mut self, parts: &[(SlotId, &[Token], usize)]) -> Result<Vec<Range<usize>>> {
-        self.slots.decode(parts)
+    /// Readies the context for a step of `incoming` tokens, moving about `max_bytes` of rows at most.
+    /// After an `OutOfMemory` error nothing is lost, and it may be asked again.
+    pub fn prepare_step(&mut self, incoming: usize, max_bytes: u64) -> Result<()> {
+        let running = self.running();
+        self.context_mut().pack(&running, incoming, max_bytes);
+        self.context_mut().reserve_compute()
     }
 
-    /// Frees the slots of a step that has failed.
-    pub fn abandon(&mut self, slots: &[SlotId], error: &anyhow::Error) -> Result<(), NoContext> {
-        for &slot in slots {
-            self.clear(slot);
-            self.slots.set_reserved(slot, None);
-        }
-        if error.is::<OutOfMemory>() { self.growth.resizer.renew(&mut self.slots) } else { Ok(()) }
+    /// Each part continues a slot, and asks for logits after its last few tokens. Returns where
+    /// those are. After an `OutOfMemory` error the slots have lost their state, and are to be
+    /// `abandon`ed. After any other, nothing that the context holds can be trusted.
+    pub fn decode(&mut self, parts: &[(SlotId, &[Token], usize)]) -> Result<Vec<Range<usize>>> {
+        // A NaN in any row reaches the logits of the part's last token, so those are always read.
+        let checked: Vec<_> =
+            parts.iter().map(|&(slot, tokens, outputs)| (slot, tokens, outputs.max(1))).collect();
+        let rows = self.slots.decode(&checked)?;
+        let is_sound = |rows: &Range<usize>| {
+            !self.context().logits(rows.end - 1).iter().step_by(64).any(|logit| logit.is_nan())
+        };
+        ensure!(
+            rows.iter().all(is_sound),
+            "its results are not numbers; the device may be faulty, or the model's file damaged"
+        );
+        Ok(rows
+            .into_iter()
+            .zip(parts)
+            .map(|(rows, &(.., outputs))| rows.end - outputs..rows.end)
+            .collect())
+    }
+
+    /// Frees the slot of a step that was refused memory.
+    pub fn abandon(&mut self, slot: SlotId) {
+        self.clear(slot);
+        self.slots.set_reserved(slot, None);
     }
 
     /// Drops the end of a draft that the last step did not bear out.
@@ -200,9 +238,18 @@ impl<A: Allocator> KvManager<A> {
     }
 
     /// Catches up on what a full queue left unsaved.
-    pub fn save_idle(&mut self) {
-        for slot in self.slots.idle() {
-            self.saver.save_rest(&mut self.slots, slot, Urgency::Routine);
+    pub fn save_idle(&mut self, urgency: Urgency) {
+        for (age, slot) in self.slots.idle().into_iter().rev().enumerate() {
+            let is_old =
+                age >= IDLE_WITH_CHECKPOINTS && !self.slots[slot].checkpoints.all().is_empty();
+            self.saver.save_rest(
+                &mut self.slots,
+                slot,
+                if is_old { Urgency::Due } else { urgency },
+            );
+            if is_old && self.saver.is_stored(&self.slots, slot) {
+                self.slots.forget_checkpoints(slot);
+            }
         }
     }
 
@@ -214,6 +261,7 @@ impl<A: Allocator> KvManager<A> {
             false => self.saver.save_end(&mut self.slots, slot, Urgency::Routine, stats),
         }
         self.slots.set_reserved(slot, None);
+        self.growth.reconsider();
     }
 
     /// Takes a sequence out of the context. Returns its state, unless the store has that or there
@@ -224,8 +272,10 @@ impl<A: Allocator> KvManager<A> {
             self.saver.save_end(&mut self.slots, slot, Urgency::LastChance, stats);
         }
         let is_needed = self.computed(slot) > 0 && !self.saver.is_stored(&self.slots, slot);
-        let fits =
-            || Some(2 * self.context().state_bytes(slot)) < self.growth.resizer.free_bytes(HOST);
+        let fits = || {
+            Some(2 * self.context().state_bytes(slot))
+                < self.growth.resizer.devices.free_bytes(HOST)
+        };
         let is_kept = is_needed && fits();
         if is_needed && !is_kept {
             warn!(
@@ -239,65 +289,39 @@ impl<A: Allocator> KvManager<A> {
         snapshot
     }
 
-    /// Gives back the memory that idle sequences do not need.
-    pub fn shrink(&mut self) -> Result<(), NoContext> {
-        self.drop_idle_that_are_stored(u64::MAX);
-        self.growth.shrink(&mut self.slots)
+    /// Gives up the idle sequences that the store has, and the memory that the others do not need.
+    pub fn shrink(&mut self) {
+        self.save_idle(Urgency::LastChance);
+        for slot in self.slots.idle() {
+            if self.saver.is_stored(&self.slots, slot) {
+                self.clear(slot);
+            }
+        }
+        self.growth.shrink(&mut self.slots);
     }
 
     /// For benchmarks: takes every idle sequence back to `length`, and returns their state's size.
     pub fn rewind_idle(&mut self, length: usize) -> u64 {
         let rewound = self.slots.idle().into_iter().map(|slot| {
-            self.slots.rewind(slot, length);
+            self.slots.rewind(slot, length, length);
             self.context().state_bytes(slot)
         });
         rewound.sum()
     }
 
-    /// The slot that it costs least to give to a sequence that starts from `source`.
-    fn choose_slot(&mut self, source: Option<Match>) -> Result<SlotId, NoRoom> {
-        let idle_source = source.filter(|source| self.is_idle(source.slot));
-        let lost = |source: Match| self.computed(source.slot) - source.resumable;
-        let continued = idle_source.filter(|&source| {
-            lost(source) <= Reuse::TRIVIAL.min(source.resumable)
-                || self.can_restore(source.slot, QUICK_TO_RESTORE)
-        });
-        let mostly_continued = idle_source.filter(|&source| lost(source) <= source.resumable);
-        let mut others = self.slots.idle();
-        others.retain(|&slot| Some(slot) != source.map(|source| source.slot));
-        let expendable =
-            others.iter().copied().find(|&slot| self.can_restore(slot, QUICK_TO_RESTORE));
-
-        let slot_of = |source: Option<Match>| source.map(|source| source.slot);
-        if let Some(slot) = slot_of(continued).or(expendable) {
-            return Ok(slot);
-        }
-        let vacant = self.growth.vacant(&mut self.slots)?;
-        let slot = vacant
-            .or(slot_of(mostly_continued))
-            .or(others.first().copied())
-            .or(slot_of(idle_source));
-        slot.ok_or_else(|| NoRoom::Full(anyhow!("there is no memory for another sequence")))
-    }
-
     /// Leaves the slot with the source's resumable prefix, or else empty.
-    fn start_from(
-        &mut self,
-        slot: SlotId,
-        source: Option<Match>,
-        prompt: &Prompt,
-    ) -> Result<(), NoContext> {
+    fn start_from(&mut self, slot: SlotId, source: Option<Match>, prompt: &Prompt) {
         match source {
             Some(source) if source.slot == slot => {
                 if source.resumable < self.computed(slot) {
                     self.save_before_loss(slot);
                 }
-                self.slots.rewind(slot, source.resumable);
+                self.slots.rewind(slot, source.resumable, source.rows);
             }
             Some(source) => {
                 self.evict(slot);
-                self.growth.make_room_for_fork(&mut self.slots, slot, source.resumable)?;
-                self.slots.fork(source.slot, slot, source.resumable);
+                self.growth.make_room_for_fork(&mut self.slots, slot, source.resumable);
+                self.slots.fork(source.slot, slot, source.resumable, source.rows);
             }
             None => {
                 self.evict(slot);
@@ -308,7 +332,6 @@ impl<A: Allocator> KvManager<A> {
             source.map(|source| self.saver.saved(source.slot).clone()).unwrap_or_default();
         saved.truncate(self.computed(slot));
         self.saver.set_saved(slot, saved);
-        Ok(())
     }
 
     fn end_restore(&mut self, slot: SlotId) -> Option<Reuse> {
@@ -329,20 +352,8 @@ impl<A: Allocator> KvManager<A> {
         }
     }
 
-    fn drop_idle_that_are_stored(&mut self, max_bytes: u64) {
-        for slot in self.slots.idle() {
-            if self.can_restore(slot, max_bytes) {
-                self.clear(slot);
-            }
-        }
-    }
-
-    fn is_idle(&self, slot: SlotId) -> bool {
-        self.slots[slot].reserved.is_none()
-    }
-
-    fn can_restore(&self, slot: SlotId, max_bytes: u64) -> bool {
-        self.saver.is_stored(&self.slots, slot) && self.context().state_bytes(slot) <= max_bytes
+    fn running(&self) -> Vec<SlotId> {
+        (0..self.slots.all().len()).filter(|&slot| self.slots[slot].reserved.is_some()).collect()
     }
 
     fn evict(&mut self, slot: SlotId) {

@@ -2,6 +2,7 @@
 //!
 //! `KvManager` is the way in. It works on any `KvContext`, and knows nothing of requests.
 
+mod checkpoints;
 mod context;
 #[cfg(test)]
 pub mod fake;
@@ -10,20 +11,18 @@ mod ledger;
 mod llama;
 mod manager;
 mod patience;
+mod placing;
 mod resize;
 mod restore;
 mod saver;
 mod slots;
 
-#[cfg(test)]
-pub use context::Allocation;
-pub use context::{Allocator, KvContext, SlotId};
-pub use growth::Growth;
+pub use context::{Devices, KvContext, SlotId};
 pub use ledger::{Rates, kv_bytes};
-pub use llama::{LlamaAllocator, first_shape};
+pub use llama::first_shape;
 pub use manager::{Admitted, KvManager, Progress};
 pub use patience::Patience;
-pub use resize::{NoContext, NoRoom};
+pub use resize::{NoRoom, Wait};
 pub use restore::Reuse;
 pub use saver::{Disk, Mark};
 pub use slots::{Slots, Snapshot};

@@ -1,140 +1,133 @@
-//! Replaces the context by another, and keeps its sequences.
+//! Takes a context to another shape, as far as its devices have the memory.
 //!
-//! llama.cpp cannot resize a context, so this copies the sequences out, frees the context, makes
-//! another and copies them back. Nothing is recomputed.
+//! A growth that nothing needs yet is made a little at each step, between which replies go on.
 
-use anyhow::{Context as _, Result, bail};
+use anyhow::{Result, bail};
 use bytesize::ByteSize;
 use tracing::{debug, info, warn};
 
-use super::context::{Allocation, Allocator, KvContext};
-use super::ledger::{Footprint, kv_bytes};
-use super::patience::Patience;
-use super::slots::{Evacuated, Slots};
-use crate::llama::Shape;
-use crate::protocol::{DeviceUsage, HOST};
+use super::context::{Devices, KvContext};
+use super::ledger::{Footprint, Rates};
+use crate::llama::{Allocation, Shape};
+use crate::protocol::DeviceUsage;
 
 #[derive(Debug)]
 pub enum NoRoom {
     /// The context is as it was, and this is why it is no larger.
     Full(anyhow::Error),
-    NoContext(NoContext),
+    Wait(Wait),
 }
 
-/// The old context is gone, and a device has refused the new one. Nothing can be done with the
-/// sequences until `recover` succeeds.
-#[derive(Debug)]
-pub enum NoContext {
-    Retry,
-    /// Not even the memory that the old one had has come back.
-    Lost(anyhow::Error),
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Wait {
+    /// The next step takes it further.
+    ForGrowth,
+    /// Another program or another model may give some back.
+    ForMemory,
 }
 
-pub struct Resizer<A> {
-    allocator: A,
+pub struct Resizer {
+    pub devices: Box<dyn Devices>,
     is_in_ram: bool,
-    /// Of the latest context whose KV lay with its layers.
+    /// Of the latest shape whose KV lay with its layers.
     footprint: Footprint,
-    unfinished: Option<Resize>,
-    /// A wait for memory has just run out, so the next attempt is not to begin another.
-    has_given_up: bool,
+    rates: Rates,
+    under_way: Option<Shape>,
 }
 
-struct Resize {
-    sequences: Evacuated,
-    /// By preference. If none can be had, the context becomes as it was.
-    wanted: Vec<Allocation>,
-    /// While `wanted` is worth waiting for.
-    for_wanted: Option<Patience>,
-    for_any: Patience,
-}
-
-impl From<NoContext> for NoRoom {
-    fn from(reason: NoContext) -> Self {
-        Self::NoContext(reason)
+impl From<Wait> for NoRoom {
+    fn from(wait: Wait) -> Self {
+        Self::Wait(wait)
     }
 }
 
-impl<A: Allocator> Resizer<A> {
-    pub fn new(mut allocator: A, shape: Shape) -> Result<(Self, A::Context)> {
-        let first = Allocation { shape, is_in_ram: false };
-        let context = allocator.allocate(first).context("cannot allocate a context")?;
-        let footprint = Footprint::of(&context);
-        Ok((
-            Self { allocator, is_in_ram: false, footprint, unfinished: None, has_given_up: false },
-            context,
-        ))
+impl Resizer {
+    pub fn new(context: &impl KvContext, devices: Box<dyn Devices>) -> Self {
+        let (footprint, rates) =
+            (Footprint::of(context), Rates::of(&context.usage(), context.shape()));
+        Self { devices, is_in_ram: false, footprint, rates, under_way: None }
     }
 
-    pub fn free_bytes(&self, device: &str) -> Option<u64> {
-        self.allocator.free_bytes(device)
+    /// Of the present shape, whatever a growth under way has added.
+    pub fn rates(&self) -> Rates {
+        self.rates
     }
 
-    pub fn has_context(&self) -> bool {
-        self.unfinished.is_none()
+    pub fn is_under_way(&self) -> bool {
+        self.under_way.is_some()
     }
 
-    /// Goes on with a resize that was refused its memory, if there is one.
-    pub fn recover(&mut self, slots: &mut Slots<A::Context>) -> Result<(), NoContext> {
-        self.has_given_up = false;
-        self.unfinished.take().map_or(Ok(()), |resize| if_possible(self.finish(resize, slots)))
+    /// Starts on the first of `shapes` that leaves the devices their margins. Returns whether one does.
+    pub fn begin(&mut self, context: &impl KvContext, shapes: &[Shape]) -> bool {
+        let (usage, is_in_ram) = (context.usage(), self.is_in_ram);
+        let fits = |&shape: &Shape| {
+            self.check_free_memory(&usage, Allocation { shape, is_in_ram }, true).is_ok()
+        };
+        self.under_way = shapes.iter().copied().find(fits);
+        self.is_under_way()
     }
 
-    /// To the first of `shapes` that there is memory for. `is_last_resort` says that a request
-    /// fails if this does, so that it is worth a wait, or a move to RAM.
+    /// Takes the growth under way further. If a device refuses, it is given up.
+    pub fn advance(&mut self, context: &mut impl KvContext, max_bytes: u64) -> Result<()> {
+        let Some(shape) = self.under_way else { return Ok(()) };
+        let before = self.present(context);
+        self.attempt(context, Allocation { shape, ..before }, max_bytes)
+            .inspect_err(|_| self.go_back(context, before))
+    }
+
+    /// At once, to the first of `shapes` that there is memory for; failing that, with the KV in RAM.
     pub fn resize(
         &mut self,
-        slots: &mut Slots<A::Context>,
+        context: &mut impl KvContext,
         shapes: &[Shape],
-        is_last_resort: bool,
-    ) -> Result<(), NoRoom> {
-        let may_be_in_ram = self.is_in_ram || (is_last_resort && self.footprint.is_on_cards());
+        may_move_to_ram: bool,
+    ) -> Result<()> {
+        let may_be_in_ram = self.is_in_ram || (may_move_to_ram && self.footprint.is_on_cards());
         let placed = |is_in_ram| shapes.iter().map(move |&shape| Allocation { shape, is_in_ram });
-        let wanted = placed(false).chain(placed(true).filter(|_| may_be_in_ram)).collect();
-        self.replace_if_free(slots, wanted, is_last_resort && !self.has_given_up)
+        self.take_first(context, placed(false).chain(placed(true).filter(|_| may_be_in_ram)))
     }
 
     /// Moves KV that had to leave the cards back onto them, if they have room by now.
-    pub fn return_to_cards(&mut self, slots: &mut Slots<A::Context>) -> Result<(), NoContext> {
-        let back = Allocation { shape: slots.shape(), is_in_ram: false };
+    pub fn return_to_cards(&mut self, context: &mut impl KvContext) {
         if self.is_in_ram {
-            if_possible(self.replace_if_free(slots, vec![back], false))
-        } else {
-            Ok(())
+            _ = self.take_first(context, [Allocation { shape: context.shape(), is_in_ram: false }]);
         }
     }
 
-    /// For after a step that was refused memory, which leaves llama.cpp's compute buffers unusable.
-    pub fn renew(&mut self, slots: &mut Slots<A::Context>) -> Result<(), NoContext> {
-        let same = Allocation { shape: slots.shape(), is_in_ram: self.is_in_ram };
-        if_possible(self.replace(slots, vec![same], false))
-    }
-
-    /// If it `insists`, it waits a while for a device that refuses.
-    fn replace_if_free(
+    fn take_first(
         &mut self,
-        slots: &mut Slots<A::Context>,
-        mut wanted: Vec<Allocation>,
-        insists: bool,
-    ) -> Result<(), NoRoom> {
-        let (usage, mut shortage) = (slots.context().usage(), None);
-        wanted.retain(|&allocation| {
-            self.check_free_memory(&usage, allocation)
-                .map_err(|reason| shortage = Some(reason))
-                .is_ok()
-        });
-        match shortage {
-            Some(reason) if wanted.is_empty() => Err(NoRoom::Full(reason)),
-            _ => self.replace(slots, wanted, insists),
+        context: &mut impl KvContext,
+        wanted: impl IntoIterator<Item = Allocation>,
+    ) -> Result<()> {
+        let (before, mut outcome, mut is_touched) = (self.present(context), Ok(()), false);
+        for allocation in wanted {
+            outcome = self.check_free_memory(&context.usage(), allocation, false);
+            if outcome.is_ok() {
+                (outcome, is_touched) = (self.attempt(context, allocation, u64::MAX), true);
+            }
+            if outcome.is_ok() {
+                return Ok(());
+            }
         }
+        if is_touched {
+            self.go_back(context, before);
+        }
+        outcome
     }
 
     /// RAM is overcommitted, so an allocation that succeeds may still get the process killed.
-    fn check_free_memory(&self, usage: &[DeviceUsage], allocation: Allocation) -> Result<()> {
+    fn check_free_memory(
+        &self,
+        usage: &[DeviceUsage],
+        allocation: Allocation,
+        keeps_margin: bool,
+    ) -> Result<()> {
         for DeviceUsage { name, kv_bytes: held, .. } in usage {
-            let copy = if name == HOST { kv_bytes(usage) } else { 0 };
-            let more = (self.footprint.kv_bytes(name, allocation) + copy).saturating_sub(*held);
-            if let Some(free) = self.free_bytes(name).filter(|&free| free < more) {
+            let more = self.footprint.kv_bytes(name, allocation).saturating_sub(*held);
+            let Some(free) = (more > 0).then(|| self.devices.free_bytes(name)).flatten() else {
+                continue;
+            };
+            if free < more + if keeps_margin { self.devices.margin_bytes(name) } else { 0 } {
                 let (more, free) = (ByteSize(more), ByteSize(free));
                 bail!("it needs {more} more on {name}, where only {free} is free now");
             }
@@ -142,71 +135,42 @@ impl<A: Allocator> Resizer<A> {
         Ok(())
     }
 
-    fn replace(
+    fn attempt(
         &mut self,
-        slots: &mut Slots<A::Context>,
-        wanted: Vec<Allocation>,
-        insists: bool,
-    ) -> Result<(), NoRoom> {
-        let (for_wanted, for_any) = (insists.then(Patience::default), Patience::default());
-        self.finish(Resize { sequences: slots.evacuate(), wanted, for_wanted, for_any }, slots)
-    }
-
-    fn finish(&mut self, mut resize: Resize, slots: &mut Slots<A::Context>) -> Result<(), NoRoom> {
-        let refusal = match self.allocate(&resize.wanted) {
-            Ok(context) => {
-                slots.move_in(context, resize.sequences);
-                return Ok(());
-            }
-            Err(refusal) => refusal,
-        };
-        if resize.for_wanted.as_mut().is_some_and(|patience| patience.allows_retry(&refusal)) {
-            self.unfinished = Some(resize);
-            return Err(NoContext::Retry.into());
+        context: &mut impl KvContext,
+        allocation: Allocation,
+        max_bytes: u64,
+    ) -> Result<()> {
+        if !context.resize(allocation, max_bytes)? {
+            return Ok(());
         }
-        let old = Allocation { shape: slots.shape(), is_in_ram: self.is_in_ram };
-        match self.allocate(&[old, Allocation { is_in_ram: true, ..old }]) {
-            Ok(context) => {
-                self.has_given_up |= resize.for_wanted.is_some();
-                slots.move_in(context, resize.sequences);
-                Err(NoRoom::Full(refusal))
-            }
-            Err(error) => {
-                let may_retry = resize.for_any.allows_retry(&error);
-                self.unfinished = Some(resize);
-                Err(if may_retry { NoContext::Retry } else { NoContext::Lost(error) }.into())
-            }
-        }
-    }
-
-    /// Makes the first of `wanted` that the devices grant.
-    fn allocate(&mut self, wanted: &[Allocation]) -> Result<A::Context> {
-        let (&allocation, others) = wanted.split_first().expect("something is wanted");
-        let context = match self.allocator.allocate(allocation) {
-            Err(_) if !others.is_empty() => return self.allocate(others),
-            made => made?,
-        };
+        context.reserve_compute()?;
         match (std::mem::replace(&mut self.is_in_ram, allocation.is_in_ram), allocation.is_in_ram) {
-            (false, true) if self.footprint.is_on_cards() => warn!(
+            (false, true) => warn!(
                 "the KV cache has moved to RAM, which is slower, because the GPU has no room for {} tokens; is another program using it?",
                 allocation.shape.cells
             ),
-            (true, false) if self.footprint.is_on_cards() => {
-                info!("the KV cache is back on the GPU")
-            }
+            (true, false) => info!("the KV cache is back on the GPU"),
             _ => debug!("resized KV to {allocation:?}"),
         }
         if !allocation.is_in_ram {
-            self.footprint = Footprint::of(&context);
+            self.footprint = Footprint::of(context);
         }
-        Ok(context)
+        (self.rates, self.under_way) = (Rates::of(&context.usage(), allocation.shape), None);
+        Ok(())
     }
-}
 
-/// For a resize that can be done without.
-pub fn if_possible(resized: Result<(), NoRoom>) -> Result<(), NoContext> {
-    match resized {
-        Err(NoRoom::NoContext(reason)) => Err(reason),
-        Ok(()) | Err(NoRoom::Full(_)) => Ok(()),
+    /// Gives back what a failed attempt has taken. The next step sees to its own buffers.
+    fn go_back(&mut self, context: &mut impl KvContext, before: Allocation) {
+        self.under_way = None;
+        // Only a return to the cards can be refused.
+        if context.resize(before, u64::MAX).is_err() {
+            self.is_in_ram =
+                context.resize(Allocation { is_in_ram: true, ..before }, u64::MAX).is_ok();
+        }
+    }
+
+    fn present(&self, context: &impl KvContext) -> Allocation {
+        Allocation { shape: context.shape(), is_in_ram: self.is_in_ram }
     }
 }

@@ -8,8 +8,9 @@ use tracing::warn;
 
 use super::context::{KvContext, SlotId};
 use super::saver::Disk;
-use super::slots::Slots;
-use crate::cache::{Fetch, Fetched, Hit, PromptCache, Record, StoredPrefix};
+use super::slots::{Slot, Slots};
+use crate::cache::{Fetch, Fetched, Hit, Piece, PromptCache, Record, Resumes, StoredPrefix};
+use crate::llama::Layout;
 use crate::protocol::Prompt;
 
 /// A disk that has gone to sleep wakes well within this.
@@ -54,10 +55,26 @@ pub enum Status {
 }
 
 impl Restore {
-    /// `live` is what the slot holds already.
-    pub fn start(disk: &mut Disk, prompt: &Prompt, live: Reuse, needs_checkpoint: bool) -> Self {
+    /// `live` is what `slot` holds already.
+    pub fn start(
+        disk: &mut Disk,
+        prompt: &Prompt,
+        live: Reuse,
+        slot: &Slot,
+        layout: Layout,
+    ) -> Self {
         let cache = Arc::clone(&disk.cache);
-        let fetch = Fetch::new(Arc::clone(&cache), prompt.clone(), live.tokens, needs_checkpoint);
+        let resumes = match layout.needs_checkpoints() {
+            true => Resumes::AtCheckpoints { window: layout.window() },
+            false => Resumes::Anywhere,
+        };
+        let fetch = Fetch {
+            cache: Arc::clone(&cache),
+            prompt: prompt.clone(),
+            held: slot.len(),
+            held_rows: slot.rows(),
+            resumes,
+        };
         Self {
             cache,
             arrivals: (disk.fetcher)(fetch),
@@ -83,7 +100,7 @@ impl Restore {
     ) -> Status {
         let before = self.reuse.read_bytes;
         while self.reuse.read_bytes - before < max_bytes {
-            let (entry, bytes, loaded) = match self
+            let (entries, loaded) = match self
                 .arrivals
                 .try_recv()
                 .inspect(|_| self.last_arrival = Instant::now())
@@ -104,25 +121,29 @@ impl Restore {
                     self.forget(&entry);
                     continue;
                 }
-                // A block is loaded whole and then cut, which a context filled to the brim may not allow.
-                Ok(Fetched::Block(block, _))
-                    if slots.layout().has_rows() && slots.free_cells() < block.stored_tokens =>
-                {
-                    return Status::Finished;
-                }
                 Ok(Fetched::Block(block, rows)) => {
-                    (block, rows.len(), slots.load_rows(slot, &prompt.tokens[..block.end], &rows))
+                    let loaded = slots.load_rows(slot, &prompt.tokens[..block.end], &rows);
+                    (vec![(block, rows)], loaded)
                 }
-                Ok(Fetched::Checkpoint(at, state)) => {
-                    (at, state.len(), slots.load_checkpoint(slot, &prompt.tokens[..at.end], &state))
+                Ok(Fetched::Checkpoint(entries)) => {
+                    let piece = |(entry, state): &(Record, _)| Piece {
+                        range: entry.start..entry.end,
+                        state: Arc::clone(state),
+                    };
+                    let pieces: Vec<_> = entries.iter().map(piece).collect();
+                    let length = pieces.last().map_or(0, |last| last.range.end);
+                    (entries, slots.load_checkpoint(slot, &prompt.tokens[..length], &pieces))
                 }
             };
             if let Err(fault) = loaded {
-                self.cache.discard(entry.key, &fault);
-                self.forget(&entry);
+                for (entry, _) in entries {
+                    self.cache.discard(entry.key, &fault);
+                    self.forget(&entry);
+                }
                 return Status::Finished;
             }
-            self.reuse.read_bytes += bytes as u64;
+            self.reuse.read_bytes +=
+                entries.iter().map(|(_, bytes)| bytes.len() as u64).sum::<u64>();
         }
         Status::Unfinished
     }
@@ -137,7 +158,7 @@ impl Restore {
         let tokens = slots[slot].len();
         let mut reuse = Reuse { tokens, is_from_disk: tokens > self.reuse.tokens, ..self.reuse };
         if let Some(stored) = &self.stored {
-            self.cache.count_reuse(stored, tokens);
+            self.cache.count_reuse(stored, tokens, slots.layout().window());
             reuse.stored_bytes = if slots.layout().has_rows() { stored.bytes() } else { 0 };
         }
         (reuse, self.stored)

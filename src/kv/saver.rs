@@ -3,10 +3,17 @@
 use std::sync::Arc;
 use std::time::Instant;
 
+use super::checkpoints::Checkpoint;
 use super::context::{KvContext, SlotId};
+use super::ledger::Rates;
 use super::slots::Slots;
 use crate::cache::{Fetcher, GRID, PromptCache, StoredPrefix, Urgency};
 use crate::protocol::{Stats, millis};
+
+/// A checkpoint this small is written at every turn.
+const SMALL_CHECKPOINT: u64 = 8 << 20;
+/// A crash loses no more tokens than this, however large their checkpoint.
+const WIDEST_SPACING: u64 = 8192;
 
 /// The prompt cache, and the means to read it without waiting.
 pub struct Disk {
@@ -26,11 +33,29 @@ pub struct Saver {
     cache: Option<Arc<PromptCache>>,
     /// For each slot, what of its tokens the store has, or has been handed.
     saved: Vec<StoredPrefix>,
+    spacing: usize,
 }
 
 impl Saver {
-    pub fn new(cache: Option<Arc<PromptCache>>, slots: usize) -> Self {
-        Self { cache, saved: vec![StoredPrefix::default(); slots] }
+    pub fn new(cache: Option<Arc<PromptCache>>, slots: usize, context: &impl KvContext) -> Self {
+        let rates = Rates::of(&context.usage(), context.shape());
+        // Recurrent state is there once more for each token that it can be taken back by.
+        let copies = context.rollback_limit().checked_add(1).unwrap_or(1);
+        let spacing = match rates.per_sequence / copies as u64 {
+            ..=SMALL_CHECKPOINT => 0,
+            bytes => (bytes / rates.per_token.max(1)).min(WIDEST_SPACING),
+        };
+        Self { cache, saved: vec![StoredPrefix::default(); slots], spacing: spacing as usize }
+    }
+
+    /// After how many tokens a whole checkpoint costs no more than their rows do.
+    pub fn spacing(&self) -> usize {
+        self.spacing
+    }
+
+    /// Whether what is handed to the store will be there later.
+    pub fn is_reliable(&self) -> bool {
+        self.cache.as_ref().is_some_and(|cache| !cache.queue.is_losing_entries())
     }
 
     pub fn saved(&self, slot: SlotId) -> &StoredPrefix {
@@ -44,9 +69,10 @@ impl Saver {
     /// Whether the store can be trusted to give back all that the slot holds.
     pub fn is_stored(&self, slots: &Slots<impl KvContext>, slot: SlotId) -> bool {
         let (saved, length) = (&self.saved[slot], slots[slot].len());
-        let has_state = !slots.layout().needs_checkpoints() || saved.has_checkpoint(length);
-        let is_reliable = self.cache.as_ref().is_some_and(|cache| !cache.queue.is_losing_entries());
-        is_reliable && saved.end() >= length && has_state
+        let layout = slots.layout();
+        let has_state =
+            !layout.needs_checkpoints() || saved.checkpoint_at(length, layout.window()).is_some();
+        self.is_reliable() && saved.end() >= length && has_state
     }
 
     /// After each step: takes a checkpoint if one is due, and saves the blocks that are complete.
@@ -61,6 +87,14 @@ impl Saver {
         if let Some(mark) = marks.iter().find(|mark| mark.length == length) {
             checkpoint(slots, slot, mark.shared, stats);
             self.save_up_to(slots, slot, length, Urgency::Routine, stats);
+        }
+        // A window is copied out as it fills, since all of it at once would be a long pause.
+        let window = slots.layout().window();
+        let next_mark = marks.iter().map(|mark| mark.length).filter(|&mark| mark > length).min();
+        let is_wanted =
+            next_mark.map_or(self.cache.is_some(), |mark| mark + GRID <= length + window);
+        if is_wanted && slots[slot].checkpoints.new_rows(length, window).len() >= GRID {
+            stats.cache_snapshot_bytes += slots.copy_out(slot).1;
         }
         if self.saved[slot].end() < length / GRID * GRID {
             self.save_up_to(slots, slot, length / GRID * GRID, Urgency::Routine, stats);
@@ -77,7 +111,7 @@ impl Saver {
     ) {
         let length = slots[slot].len();
         let needs_one = self.cache.is_some() && slots.layout().needs_checkpoints() && length > 0;
-        if needs_one && !self.saved[slot].has_checkpoint(length) {
+        if needs_one && self.saved[slot].checkpoint_at(length, slots.layout().window()).is_none() {
             checkpoint(slots, slot, false, stats);
         }
         self.save_up_to(slots, slot, length, urgency, stats);
@@ -99,9 +133,15 @@ impl Saver {
     ) {
         let (Some(cache), saved) = (&self.cache, &mut self.saved[slot]) else { return };
         saved.follow(&slots[slot].computed.tokens);
-        let held = slots[slot].checkpoints.iter();
-        let unsaved = held.filter(|held| held.length <= end && !saved.has_checkpoint(held.length));
-        let checkpoints: Vec<_> = unsaved.cloned().collect();
+        let window = slots.layout().window();
+        // Whole checkpoints that come faster than their spacing wait in RAM, for a later one or a pause.
+        let spacing = if urgency == Urgency::Routine && window == 0 { self.spacing } else { 0 };
+        let is_due = |saved: &StoredPrefix, held: &Checkpoint| {
+            let latest = saved.latest_checkpoint(held.length, window).unwrap_or(0);
+            latest < held.length && (held.shared || latest + spacing <= held.length)
+        };
+        let held = slots[slot].checkpoints.all().iter().filter(|held| held.length <= end);
+        let checkpoints: Vec<_> = held.filter(|held| is_due(saved, held)).cloned().collect();
         // Past the cap, the store could take a block only by evicting its ancestors.
         let has_room =
             |saved: &StoredPrefix| saved.bytes() <= cache.cap && cache.queue.has_room(urgency);
@@ -120,15 +160,15 @@ impl Saver {
             cache.add_block(saved, &chain, block_end, rows);
         }
         for checkpoint in checkpoints {
-            if checkpoint.length <= saved.end() && cache.queue.has_room(urgency) {
-                stats.cache_disk_queued_bytes += checkpoint.state.len() as u64;
-                cache.add_checkpoint(
-                    saved,
-                    &chain,
-                    checkpoint.length,
-                    checkpoint.shared,
-                    checkpoint.state,
-                );
+            if checkpoint.length > saved.end() || !is_due(saved, &checkpoint) {
+                continue;
+            }
+            for piece in checkpoint.pieces {
+                if !saved.has_window_rows(&piece.range) && cache.queue.has_room(urgency) {
+                    stats.cache_disk_queued_bytes += piece.state.len() as u64;
+                    let shared = checkpoint.shared && piece.range.end == checkpoint.length;
+                    cache.add_checkpoint(saved, &chain, piece, window, shared);
+                }
             }
         }
         stats.cache_snapshot_ms += copying_ms;

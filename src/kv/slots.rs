@@ -3,35 +3,24 @@
 //! Between calls, a slot's `computed` tokens are exactly those that its sequence can go on from.
 
 use std::ops::{Index, Range};
-use std::sync::Arc;
 
 use anyhow::Result;
 
+use super::checkpoints::{Checkpoint, Checkpoints};
 use super::context::{Chunk, KvContext, SlotId};
+use crate::cache::Piece;
 use crate::llama::{Layout, Shape};
 use crate::protocol::{Prompt, Token};
-
-/// Besides the latest shared one. Older checkpoints are on disk, or not worth their RAM.
-const CHECKPOINTS_IN_RAM: usize = 3;
 
 #[derive(Default)]
 pub struct Slot {
     pub computed: Prompt,
-    /// Rows beyond those tokens, which a restore has loaded and which wait for their checkpoint.
+    /// Rows beyond those tokens, which wait for a restore to bring their checkpoint.
     pub staged_rows: usize,
-    /// By rising length.
-    pub checkpoints: Vec<Checkpoint>,
+    pub checkpoints: Checkpoints,
     /// While a request runs here, the length that it has been promised room for.
     pub reserved: Option<usize>,
     last_used: u64,
-}
-
-#[derive(Clone)]
-pub struct Checkpoint {
-    pub length: usize,
-    /// Taken at a prefix that conversations share.
-    pub shared: bool,
-    pub state: Arc<Vec<u8>>,
 }
 
 /// How a live sequence relates to a prompt.
@@ -41,25 +30,19 @@ pub struct Match {
     pub common: usize,
     /// How many of the common tokens can be kept.
     pub resumable: usize,
+    /// Of how many the rows are worth keeping, which is more if the store has a later checkpoint.
+    pub rows: usize,
 }
 
 /// A sequence's state outside any context.
 pub struct Snapshot {
-    rows: Range<usize>,
-    row_bytes: Vec<u8>,
-    /// `None` for a sequence that has only staged rows.
-    checkpoint: Option<Vec<u8>>,
+    length: usize,
+    rows: Vec<u8>,
+    checkpoint: Vec<Piece>,
 }
 
-/// Every sequence, while one context makes way for another. Rows that sequences have in common are
-/// copied once, so each comes with the slot that has its first rows.
-pub struct Evacuated(Vec<(SlotId, SlotId, Snapshot)>);
-
 pub struct Slots<C> {
-    /// `None` between `evacuate` and `move_in`, when only reservations may be touched.
-    context: Option<C>,
-    shape: Shape,
-    layout: Layout,
+    context: C,
     slots: Vec<Slot>,
     /// Counts uses, to order them.
     clock: u64,
@@ -77,32 +60,35 @@ impl Slot {
 
 impl Snapshot {
     pub fn bytes(&self) -> u64 {
-        (self.row_bytes.len() + self.checkpoint.as_ref().map_or(0, Vec::len)) as u64
+        self.checkpoint.iter().fold(self.rows.len(), |bytes, piece| bytes + piece.state.len())
+            as u64
     }
 }
 
 impl<C: KvContext> Slots<C> {
-    /// Later contexts may have up to `max_slots`.
+    /// The context may grow to `max_slots`.
     pub fn new(context: C, max_slots: usize) -> Self {
-        let slots = std::iter::repeat_with(Slot::default).take(max_slots).collect();
-        let (shape, layout) = (context.shape(), context.layout());
-        Self { context: Some(context), shape, layout, slots, clock: 0 }
+        Self {
+            context,
+            slots: std::iter::repeat_with(Slot::default).take(max_slots).collect(),
+            clock: 0,
+        }
     }
 
     pub fn context(&self) -> &C {
-        self.context.as_ref().expect("nothing is done while the context is being replaced")
+        &self.context
     }
 
     pub fn context_mut(&mut self) -> &mut C {
-        self.context.as_mut().expect("nothing is done while the context is being replaced")
+        &mut self.context
     }
 
     pub fn shape(&self) -> Shape {
-        self.shape
+        self.context.shape()
     }
 
     pub fn layout(&self) -> Layout {
-        self.layout
+        self.context.layout()
     }
 
     /// By their ids, including those that the context has no room for yet.
@@ -111,7 +97,7 @@ impl<C: KvContext> Slots<C> {
     }
 
     pub fn occupied(&self) -> impl Iterator<Item = SlotId> {
-        (0..self.shape.sequences).filter(|&id| self[id].rows() > 0)
+        (0..self.slots.len()).filter(|&id| self[id].rows() > 0)
     }
 
     /// Sequences that no request is using, least recently used first.
@@ -126,20 +112,16 @@ impl<C: KvContext> Slots<C> {
         (self.slots[id].reserved, self.slots[id].last_used) = (length, self.clock);
     }
 
-    /// Cells without a row in them, reserved or not.
-    pub fn free_cells(&self) -> usize {
-        self.shape.cells - self.context().rows_used()
-    }
-
     pub fn matches(&self, prompt: &Prompt) -> Vec<Match> {
         let compare = |slot: SlotId| {
             let common = prompt.common_prefix(&self[slot].computed);
             let limit = common.min(prompt.reusable_length());
-            let checkpoints = self[slot].checkpoints.iter().map(|checkpoint| checkpoint.length);
+            let checkpoints =
+                self[slot].checkpoints.all().iter().map(|checkpoint| checkpoint.length);
             let points = checkpoints.chain([self[slot].len()]).filter(|&length| length <= limit);
             let resumable =
-                if self.layout.needs_checkpoints() { points.max().unwrap_or(0) } else { limit };
-            Match { slot, common, resumable }
+                if self.layout().needs_checkpoints() { points.max().unwrap_or(0) } else { limit };
+            Match { slot, common, resumable, rows: resumable }
         };
         self.occupied().map(compare).collect()
     }
@@ -160,7 +142,7 @@ impl<C: KvContext> Slots<C> {
             Chunk { slot, sequence, start: sequence.len() - tokens.len(), outputs }
         };
         let chunks: Vec<_> = parts.iter().map(chunk).collect();
-        self.context.as_mut().expect("a step has a context").decode(&chunks)
+        self.context.decode(&chunks)
     }
 
     /// Drops all but the first `accepted` of the `drafted` tokens that ended the slot's last step.
@@ -168,58 +150,65 @@ impl<C: KvContext> Slots<C> {
     pub fn reject(&mut self, id: SlotId, drafted: usize, accepted: usize) -> bool {
         let length = self[id].len() - drafted + accepted;
         self.slots[id].computed.tokens.truncate(length);
-        self.context_mut().reject(id, length, accepted + 1)
+        self.context.reject(id, length, accepted + 1)
     }
 
     pub fn clear(&mut self, id: SlotId) {
-        self.context_mut().clear(id);
+        self.context.clear(id);
         let slot = &mut self.slots[id];
         (slot.computed.tokens, slot.staged_rows, slot.checkpoints) = Default::default();
     }
 
-    /// Goes back to a resumable length, or failing that to the start.
-    pub fn rewind(&mut self, id: SlotId, length: usize) {
+    /// Goes back to a resumable length, or failing that to the start. The rows of the first `rows`
+    /// tokens stay, staged where they are beyond that length.
+    pub fn rewind(&mut self, id: SlotId, length: usize, rows: usize) {
         if length == self[id].len() {
             return;
         }
         let state = self.state_at(id, length);
-        self.context_mut().truncate_rows(id, length);
+        self.context.truncate_rows(id, rows);
         self.slots[id].computed.tokens.truncate(length);
-        self.resume_from(id, state);
+        self.resume_from(id, state, rows);
     }
 
-    /// Starts the empty slot `to` from a resumable length of `from`, sharing its rows.
-    pub fn fork(&mut self, from: SlotId, to: SlotId, length: usize) {
+    /// Starts the empty slot `to` as a rewound copy of `from`, sharing its rows.
+    pub fn fork(&mut self, from: SlotId, to: SlotId, length: usize, rows: usize) {
         let state = self.state_at(from, length);
-        self.context_mut().share_rows(from, to, length);
+        self.context.share_rows(from, to, rows);
         let source = &self[from].computed;
         self.slots[to].computed = Prompt::new(source.namespace, source.tokens[..length].to_vec());
         self.slots[to].checkpoints = self[from].checkpoints.clone();
-        self.resume_from(to, state);
+        self.resume_from(to, state, rows);
     }
 
-    /// Remembers the slot's present state, and returns its size.
+    /// Remembers the slot's present state, and returns how many bytes that copied.
     pub fn take_checkpoint(&mut self, id: SlotId, shared: bool) -> u64 {
         let length = self[id].len();
-        if self[id].checkpoints.last().is_some_and(|last| last.length == length) {
+        if self[id].checkpoints.at(length).is_some() {
             return 0;
         }
-        let state = Arc::new(self.context_mut().save_checkpoint(id));
-        let bytes = state.len() as u64;
-        let checkpoints = &mut self.slots[id].checkpoints;
-        checkpoints.push(Checkpoint { length, shared, state });
-        let spared = checkpoints.iter().rfind(|kept| kept.shared).map(|kept| kept.length);
-        let oldest = checkpoints[checkpoints.len().saturating_sub(CHECKPOINTS_IN_RAM)].length;
-        checkpoints.retain(|kept| kept.length >= oldest || Some(kept.length) == spared);
+        let (pieces, bytes) = self.copy_out(id);
+        self.slots[id].checkpoints.add(Checkpoint { length, shared, pieces });
         bytes
+    }
+
+    /// The slot's present state beside its rows, and how many bytes of it had to be copied.
+    pub fn copy_out(&mut self, id: SlotId) -> (Vec<Piece>, u64) {
+        let Slot { checkpoints, computed, .. } = &mut self.slots[id];
+        checkpoints.copy_out(&mut self.context, id, computed.len())
+    }
+
+    /// For a slot whose checkpoints the store has.
+    pub fn forget_checkpoints(&mut self, id: SlotId) {
+        self.slots[id].checkpoints = Checkpoints::default();
     }
 
     /// Extends the slot's rows to all of `tokens`, from saved rows that cover at least what it
     /// lacks. Where the layout has checkpoints, they are staged until `load_checkpoint`.
     pub fn load_rows(&mut self, id: SlotId, tokens: &[Token], rows: &[u8]) -> Result<()> {
         let new = self[id].rows()..tokens.len();
-        self.context_mut().load_rows(id, new.clone(), rows)?;
-        match self.layout.needs_checkpoints() {
+        self.context.load_rows(id, new.clone(), rows)?;
+        match self.layout().needs_checkpoints() {
             true => self.slots[id].staged_rows += new.len(),
             false => self.slots[id].computed.tokens.extend_from_slice(&tokens[new]),
         }
@@ -227,80 +216,71 @@ impl<C: KvContext> Slots<C> {
     }
 
     /// Has the slot go on from the end of `tokens`, whose rows it has. On failure it is cleared.
-    pub fn load_checkpoint(&mut self, id: SlotId, tokens: &[Token], state: &[u8]) -> Result<()> {
+    pub fn load_checkpoint(
+        &mut self,
+        id: SlotId,
+        tokens: &[Token],
+        pieces: &[Piece],
+    ) -> Result<()> {
         let held = self[id].len();
         self.slots[id].computed.tokens.extend_from_slice(&tokens[held..]);
         self.drop_staged_rows(id);
-        self.context_mut().load_checkpoint(id, state).inspect_err(|_| self.clear(id))
+        self.load_state(id, pieces)
     }
 
     pub fn drop_staged_rows(&mut self, id: SlotId) {
-        if std::mem::take(&mut self.slots[id].staged_rows) > 0 {
-            let length = self[id].len();
-            self.context_mut().truncate_rows(id, length);
+        match (std::mem::take(&mut self.slots[id].staged_rows), self[id].len()) {
+            (0, _) => {}
+            // The state from before a rewind may still be there.
+            (_, 0) => self.clear(id),
+            (_, length) => self.context.truncate_rows(id, length),
         }
     }
 
+    /// The slot must not be empty.
     pub fn snapshot(&mut self, id: SlotId) -> Snapshot {
-        self.snapshot_from(id, 0)
-    }
-
-    /// Puts a snapshot of the start of `tokens` into the empty slot.
-    pub fn restore(&mut self, id: SlotId, tokens: &[Token], snapshot: &Snapshot) -> Result<()> {
-        self.slots[id].computed.tokens = tokens[..snapshot.rows.end].to_vec();
-        self.load_snapshot(id, snapshot).inspect_err(|_| self.clear(id))
-    }
-
-    /// Copies every sequence out, and frees the context.
-    pub fn evacuate(&mut self) -> Evacuated {
-        let ids: Vec<_> = self.occupied().collect();
-        let copy_out = |(earlier, &id): (usize, &SlotId)| {
-            let common =
-                |&other: &SlotId| (self[id].computed.common_prefix(&self[other].computed), other);
-            let (shared, donor) = ids[..earlier].iter().map(common).max().unwrap_or((0, id));
-            (id, donor, self.snapshot_from(id, shared))
-        };
-        let sequences = ids.iter().enumerate().map(copy_out).collect();
-        self.context = None;
-        Evacuated(sequences)
-    }
-
-    pub fn move_in(&mut self, context: C, Evacuated(sequences): Evacuated) {
-        (self.shape, self.context) = (context.shape(), Some(context));
-        for (id, donor, snapshot) in sequences {
-            self.context_mut().share_rows(donor, id, snapshot.rows.start);
-            self.load_snapshot(id, &snapshot).expect("a sequence fits the context sized for it");
-        }
-    }
-
-    fn snapshot_from(&mut self, id: SlotId, first_row: usize) -> Snapshot {
-        let (rows, has_state) = (first_row..self[id].rows(), !self[id].computed.is_empty());
-        let context = self.context_mut();
-        let row_bytes = context.save_rows(id, rows.clone());
-        Snapshot { rows, row_bytes, checkpoint: has_state.then(|| context.save_checkpoint(id)) }
-    }
-
-    fn load_snapshot(&mut self, id: SlotId, snapshot: &Snapshot) -> Result<()> {
-        let context = self.context_mut();
-        context.load_rows(id, snapshot.rows.clone(), &snapshot.row_bytes)?;
-        snapshot.checkpoint.iter().try_for_each(|state| context.load_checkpoint(id, state))
-    }
-
-    fn state_at(&mut self, id: SlotId, length: usize) -> Option<Arc<Vec<u8>>> {
-        let held = self[id].checkpoints.iter().find(|checkpoint| checkpoint.length == length);
-        let held = held.map(|checkpoint| Arc::clone(&checkpoint.state));
-        let is_current = length == self[id].len() || !self.layout.needs_checkpoints();
-        held.or_else(|| is_current.then(|| Arc::new(self.context_mut().save_checkpoint(id))))
-    }
-
-    fn resume_from(&mut self, id: SlotId, state: Option<Arc<Vec<u8>>>) {
         let length = self[id].len();
-        self.slots[id].checkpoints.retain(|checkpoint| checkpoint.length <= length);
-        let Some(state) = state else { return self.clear(id) };
-        if let Err(error) = self.context_mut().load_checkpoint(id, &state) {
-            tracing::warn!("recomputing {length} tokens, whose state would not load: {error}");
-            self.clear(id);
+        Snapshot {
+            length,
+            rows: self.context.save_rows(id, 0..length),
+            checkpoint: self.copy_out(id).0,
         }
+    }
+
+    /// Puts a snapshot of the start of `tokens` into the empty slot. On failure it is cleared.
+    pub fn restore(&mut self, id: SlotId, tokens: &[Token], snapshot: &Snapshot) -> Result<()> {
+        let Snapshot { length, rows, checkpoint } = snapshot;
+        self.context.load_rows(id, 0..*length, rows)?;
+        self.load_checkpoint(id, &tokens[..*length], checkpoint)
+    }
+
+    fn state_at(&mut self, id: SlotId, length: usize) -> Option<Vec<Piece>> {
+        match self[id].checkpoints.at(length) {
+            Some(checkpoint) => Some(checkpoint.pieces.clone()),
+            None if length == 0 || !self.layout().needs_checkpoints() => Some(Vec::new()),
+            None => (length == self[id].len()).then(|| self.copy_out(id).0),
+        }
+    }
+
+    fn resume_from(&mut self, id: SlotId, state: Option<Vec<Piece>>, rows: usize) {
+        let length = self[id].len();
+        self.slots[id].staged_rows = rows - length;
+        let Some(state) = state.filter(|_| rows > 0) else { return self.clear(id) };
+        if let Err(error) = self.load_state(id, &state) {
+            tracing::warn!("recomputing {length} tokens, whose state would not load: {error}");
+        }
+    }
+
+    /// On failure the slot is cleared.
+    fn load_state(&mut self, id: SlotId, pieces: &[Piece]) -> Result<()> {
+        let length = self[id].len();
+        let first = length.saturating_sub(self.layout().window());
+        self.slots[id].checkpoints.resume(length, pieces);
+        self.context.cut_window(id, first..length);
+        let load = |Piece { range, state }: &Piece| {
+            self.context.load_checkpoint(id, range.start.max(first)..range.end, state)
+        };
+        pieces.iter().try_for_each(load).inspect_err(|_| self.clear(id))
     }
 }
 

@@ -1,10 +1,11 @@
 //! Process-wide state of llama.cpp: its start-up, its log and its devices.
 
 use std::cell::{Cell, RefCell};
+use std::collections::BTreeSet;
 use std::ffi::{CStr, c_char, c_void};
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{LazyLock, OnceLock};
+use std::sync::{LazyLock, Mutex, OnceLock};
 
 use llama_cpp_2::llama_backend::LlamaBackend;
 use llama_cpp_sys_2 as sys;
@@ -15,6 +16,8 @@ pub const BINDINGS_VERSION: &str = "0.1.161";
 thread_local! {
     /// The model file that this thread opened last.
     pub(super) static MODEL_FILE: RefCell<Option<PathBuf>> = const { RefCell::new(None) };
+    /// That was for a dry run, whose warnings may be about a placement that is not taken.
+    pub(super) static IS_PLANNING: Cell<bool> = const { Cell::new(false) };
     static FIRST_ERROR: RefCell<Option<String>> = const { RefCell::new(None) };
     static WAS_REFUSED_MEMORY: Cell<bool> = const { Cell::new(false) };
 }
@@ -47,9 +50,24 @@ unsafe extern "C" fn log(level: sys::ggml_log_level, text: *const c_char, _: *mu
             WAS_REFUSED_MEMORY.set(true);
         }
     }
-    if text.len() > 1 {
+    if level == sys::GGML_LOG_LEVEL_WARN && !IS_PLANNING.get() && is_news(text) {
+        tracing::warn!("llama.cpp: {text}");
+    } else if text.len() > 1 {
         tracing::debug!("llama.cpp: {text}");
     }
+}
+
+/// Whether a warning is the first of its kind, and not one that is a matter of course here.
+fn is_news(warning: &str) -> bool {
+    // They come of a resize, of an MTP head, and of leaving one unread.
+    const EXPECTED: [&str; 3] =
+        ["does not match expectation", "sharing with layer", "unused tensor"];
+    static SEEN: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
+    // Those about each layer or token differ only from their first number on.
+    let kind = warning.split(|letter: char| letter.is_ascii_digit()).next().unwrap_or_default();
+    warning.len() > 1
+        && !EXPECTED.iter().any(|expected| warning.contains(expected))
+        && SEEN.lock().is_ok_and(|mut seen| seen.insert(kind.trim_end().to_owned()))
 }
 
 /// Runs a call that explains its failures only in the log; the first error there is the cause.

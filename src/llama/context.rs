@@ -1,4 +1,4 @@
-//! A context: KV memory and compute buffers of a fixed size, and the decode step.
+//! A context: KV memory and compute buffers of one shape, and the decode step.
 
 use std::sync::Arc;
 
@@ -28,7 +28,7 @@ pub struct Context {
     pub(super) handle: Handle,
     pub(super) model: Arc<Model>,
     pub(super) layout: Layout,
-    shape: Shape,
+    pub(super) compute: Compute,
 }
 
 impl Context {
@@ -36,12 +36,28 @@ impl Context {
     pub const SPARE_LOGIT_ROWS: usize = 64;
 
     pub fn new(model: &Arc<Model>, compute: &Compute, shape: Shape) -> Result<Self> {
+        Self::with_room_for(model, compute, shape, shape.sequences)
+    }
+
+    pub(super) fn with_room_for(
+        model: &Arc<Model>,
+        compute: &Compute,
+        shape: Shape,
+        max_sequences: usize,
+    ) -> Result<Self> {
         let params = params(compute, shape);
         let handle = Handle::new(model, params)?;
         // SAFETY: the handle was just made.
-        let layout = Layout::from_shim(unsafe { shim::lw_memory_layout(handle.as_ptr()) });
-        let head = model.head().map(|weights| Head::new(weights, &handle, params)).transpose()?;
-        Ok(Self { head, handle, model: Arc::clone(model), layout, shape })
+        let layout =
+            Layout::from_shim(unsafe { shim::lw_memory_layout(handle.as_ptr()) }, model.window());
+        let head = model.head().map(|weights| Head::new(weights, &handle, params, max_sequences));
+        Ok(Self {
+            head: head.transpose()?,
+            handle,
+            model: Arc::clone(model),
+            layout,
+            compute: compute.clone(),
+        })
     }
 
     pub fn head(&self) -> Option<&Head> {
@@ -63,7 +79,18 @@ impl Context {
     }
 
     pub fn shape(&self) -> Shape {
-        self.shape
+        let handle = self.handle.as_ptr();
+        // SAFETY: the handle is alive.
+        let (cells, sequences) =
+            unsafe { (sys::llama_n_ctx(handle), sys::llama_n_seq_max(handle)) };
+        Shape { cells: cells as usize, sequences: sequences as usize }
+    }
+
+    /// The most cells that its devices could compute with, however much memory they had.
+    pub fn max_cells(&self) -> usize {
+        // SAFETY: the handle is alive.
+        let cells = unsafe { shim::lw_max_cells(self.handle.as_ptr()) };
+        cells / Shape::CELL_STEP * Shape::CELL_STEP
     }
 
     /// The most tokens that one `decode` takes.
@@ -75,7 +102,9 @@ impl Context {
     /// Computes the batch, and waits until the device has finished.
     pub fn decode(&mut self, batch: &mut Batch) -> Result<()> {
         assert!(batch.tokens.len() <= self.batch_limit(), "the batch is over its limit");
-        self.handle.decode(batch)?;
+        self.reserve_compute()?;
+        // A step that is refused memory leaves the buffers unusable.
+        self.handle.decode(batch).inspect_err(|_| self.handle.release_compute())?;
         if let Some(head) = &mut self.head {
             head.follow(batch);
         }
@@ -137,7 +166,6 @@ pub(super) fn params(compute: &Compute, shape: Shape) -> sys::llama_context_para
             Some(RopeScaling::Yarn) => sys::LLAMA_ROPE_SCALING_TYPE_YARN,
         },
         rope_freq_scale: compute.rope_scale.map_or(0.0, f32::recip),
-        offload_kqv: !compute.keeps_kv_in_ram,
         kv_unified: true,
         swa_full: false,
         no_perf: true,

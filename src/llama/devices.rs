@@ -23,6 +23,8 @@ pub struct Gpu {
     pub description: String,
     pub total_bytes: u64,
     pub free_bytes: u64,
+    /// Its memory is a part of the RAM.
+    pub is_unified: bool,
 }
 
 fn devices() -> Vec<LlamaBackendDevice> {
@@ -32,6 +34,9 @@ fn devices() -> Vec<LlamaBackendDevice> {
 
 fn describe(device: LlamaBackendDevice) -> Gpu {
     Gpu {
+        // Metal calls every GPU a card, even that of Apple silicon.
+        is_unified: device.device_type == Type::IntegratedGpu
+            || (device.backend == "MTL" && cfg!(target_arch = "aarch64")),
         index: device.index,
         name: device.name,
         description: device.description,
@@ -62,8 +67,8 @@ pub fn gpus() -> Vec<Gpu> {
     remote.into_iter().chain(local.into_iter().filter(like_best)).map(describe).collect()
 }
 
-pub fn free_bytes(name: &str) -> Option<u64> {
-    devices().into_iter().find(|device| device.name == name).map(|device| device.memory_free as u64)
+pub fn gpu(name: &str) -> Option<Gpu> {
+    devices().into_iter().find(|device| device.name == name).map(describe)
 }
 
 /// Adds a card that holds nothing and computes nothing, for a sketched model to be placed on.

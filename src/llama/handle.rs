@@ -7,20 +7,25 @@ use anyhow::Result;
 use llama_cpp_sys_2 as sys;
 
 use super::backend::{count_progress, explained};
-use super::{Model, shim};
+use super::{Model, Reading, shim};
 use crate::protocol::Token;
 
 /// Owns a `llama_context`.
 pub(super) struct Handle {
     pointer: NonNull<sys::llama_context>,
-    pub logits_bytes: u64,
+    vocab_size: usize,
 }
 
 impl Handle {
     /// The result must be dropped before `model`.
     pub fn new(model: &Model, params: sys::llama_context_params) -> Result<Self> {
-        // SAFETY: the model is alive.
-        let make = || NonNull::new(unsafe { sys::llama_init_from_model(model.as_ptr(), params) });
+        // SAFETY: the model is alive. Plans are made before any other thread uses ggml.
+        let make = || unsafe {
+            NonNull::new(match model.reading() {
+                Reading::Whole => sys::llama_init_from_model(model.as_ptr(), params),
+                Reading::DryRun => shim::lw_dry_context(model.as_ptr(), &params),
+            })
+        };
         let pointer = explained(make)?;
         // SAFETY: the pool is never freed, and a `Handle` cannot leave the thread that it belongs to.
         unsafe {
@@ -34,8 +39,14 @@ impl Handle {
         unsafe {
             sys::llama_set_abort_callback(pointer.as_ptr(), Some(count_progress), null_mut())
         };
-        let logits = model.vocab().size() * params.n_outputs_max as usize;
-        Ok(Self { pointer, logits_bytes: (logits * size_of::<f32>()) as u64 })
+        Ok(Self { pointer, vocab_size: model.vocab().size() })
+    }
+
+    /// The most that its buffer for logits grows to.
+    pub fn logits_bytes(&self) -> u64 {
+        // SAFETY: the handle is alive.
+        let rows = unsafe { shim::lw_max_outputs(self.as_ptr()) } as usize;
+        (rows * self.vocab_size * size_of::<f32>()) as u64
     }
 
     /// The batch must be within the context's limit.
@@ -52,11 +63,8 @@ impl Handle {
             logits: batch.wants_logits.as_mut_ptr(),
         };
         // SAFETY: every array in the view has `n_tokens` items and outlives the call.
-        explained(|| unsafe {
-            let status = sys::llama_decode(self.as_ptr(), view);
-            sys::llama_synchronize(self.as_ptr());
-            (status == 0).then_some(())
-        })
+        let decode = || unsafe { shim::lw_decode(self.as_ptr(), &view, batch.sequences.as_ptr()) };
+        explained(|| (decode() == 0).then_some(()))
     }
 
     pub fn as_ptr(&self) -> *mut sys::llama_context {

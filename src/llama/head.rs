@@ -26,23 +26,33 @@ impl Head {
     pub(super) fn new(
         weights: &Model,
         target: &Handle,
-        params: sys::llama_context_params,
+        target_params: sys::llama_context_params,
+        max_sequences: usize,
     ) -> Result<Self> {
-        let sequences = params.n_seq_max;
-        let params = sys::llama_context_params {
-            ctx_type: sys::LLAMA_CONTEXT_TYPE_MTP,
-            ctx_other: target.as_ptr(),
-            n_rs_seq: 0,
-            n_outputs_max: sequences,
-            ..params
-        };
-        let context = Handle::new(weights, params).context("cannot start the MTP head")?;
+        let context = Handle::new(weights, params(target_params, target))
+            .context("cannot start the MTP head")?;
         // SAFETY: both contexts outlive the driver.
         let driver = unsafe {
-            shim::lw_head_new(target.as_ptr(), context.as_ptr(), Self::LONGEST_DRAFT as i32)
+            shim::lw_head_new(
+                target.as_ptr(),
+                context.as_ptr(),
+                max_sequences as i32,
+                Self::LONGEST_DRAFT as i32,
+            )
         };
         let driver = NonNull::new(driver).context("llama.cpp cannot draft with this MTP head")?;
-        Ok(Self { driver, context, followed: vec![0; sequences as usize], is_awake: true })
+        Ok(Self { driver, context, followed: vec![0; max_sequences], is_awake: true })
+    }
+
+    pub(super) fn resize(
+        &mut self,
+        target_params: sys::llama_context_params,
+        target: &Handle,
+    ) -> Result<()> {
+        self.context.resize(&params(target_params, target), u64::MAX)?;
+        // SAFETY: the driver is alive.
+        unsafe { shim::lw_head_refit(self.driver.as_ptr()) };
+        Ok(())
     }
 
     pub fn has_followed(&self, sequence: usize, length: usize) -> bool {
@@ -104,6 +114,17 @@ impl Head {
         self.followed[sequence] = 0;
         // SAFETY: the driver is alive, and indexing has checked the sequence.
         unsafe { shim::lw_head_clear(self.driver.as_ptr(), sequence as i32) }
+    }
+}
+
+/// A head's context follows its target's.
+fn params(of_target: sys::llama_context_params, target: &Handle) -> sys::llama_context_params {
+    sys::llama_context_params {
+        ctx_type: sys::LLAMA_CONTEXT_TYPE_MTP,
+        ctx_other: target.as_ptr(),
+        n_rs_seq: 0,
+        n_outputs_max: of_target.n_seq_max,
+        ..of_target
     }
 }
 

@@ -6,7 +6,9 @@ use super::shim;
 pub enum Layout {
     /// Rows only.
     Plain,
-    /// Rows and a checkpoint: sliding-window and hybrid models.
+    /// Rows, and a checkpoint that is the rows of a sliding window of this many tokens.
+    Windowed(usize),
+    /// Rows, and a checkpoint that can be had only whole: hybrid models.
     Split,
     /// A checkpoint of fixed size only.
     Recurrent,
@@ -15,9 +17,10 @@ pub enum Layout {
 }
 
 impl Layout {
-    pub(super) fn from_shim(layout: shim::lw_layout) -> Self {
+    pub(super) fn from_shim(layout: shim::lw_layout, window: usize) -> Self {
         match layout {
             shim::lw_layout::LW_PLAIN => Self::Plain,
+            shim::lw_layout::LW_WINDOWED => Self::Windowed(window),
             shim::lw_layout::LW_SPLIT => Self::Split,
             shim::lw_layout::LW_RECURRENT => Self::Recurrent,
             shim::lw_layout::LW_OPAQUE => Self::Opaque,
@@ -25,7 +28,12 @@ impl Layout {
     }
 
     pub fn has_rows(self) -> bool {
-        matches!(self, Self::Plain | Self::Split)
+        matches!(self, Self::Plain | Self::Windowed(_) | Self::Split)
+    }
+
+    /// How many tokens' rows a checkpoint is made of; zero if it is not made of rows.
+    pub fn window(self) -> usize {
+        if let Self::Windowed(window) = self { window } else { 0 }
     }
 
     pub fn needs_checkpoints(self) -> bool {

@@ -8,7 +8,7 @@ use llama_cpp_2::model::LlamaModel;
 use llama_cpp_2::model::params::LlamaModelParams;
 use llama_cpp_sys_2 as sys;
 
-use super::backend::{MODEL_FILE, backend, explained};
+use super::backend::{IS_PLANNING, MODEL_FILE, backend, explained};
 use super::{Gpu, Vocab, shim};
 
 /// Which weights go to which device.
@@ -21,6 +21,8 @@ pub struct Placement {
     pub cpu_moe_layers: u32,
     /// Each GPU's share of the layers.
     pub shares: Vec<f32>,
+    /// Metal maps a file from its own first tensor to its last, and so would take the CPU's too.
+    pub avoids_mapping: bool,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -32,6 +34,7 @@ pub enum Reading {
 
 pub struct Model {
     weights: LlamaModel,
+    reading: Reading,
     has_own_head: bool,
     side_head: Option<Box<Model>>,
 }
@@ -49,12 +52,16 @@ impl Model {
             .with_load_mtp(with_head);
         backend();
         MODEL_FILE.set(Some(path.to_owned()));
+        IS_PLANNING.set(reading == Reading::DryRun);
         let layers: Vec<_> = (0..placement.cpu_moe_layers).map(|layer| layer.to_string()).collect();
         let experts = format!(r"blk\.({})\.ffn_(up|down|gate|gate_up)_(ch|)exps", layers.join("|"));
         let experts = CString::new(experts)?;
         let devices: Vec<_> = placement.gpus.iter().map(|gpu| gpu.index).collect();
 
         let mut params = params.with_n_gpu_layers(placement.gpu_layers);
+        if placement.avoids_mapping {
+            params = params.with_use_mmap(false);
+        }
         if !placement.shares.is_empty() {
             params = params.with_tensor_split(&placement.shares)?;
         }
@@ -63,7 +70,7 @@ impl Model {
             params.as_mut().add_cpu_buft_override(&experts);
         }
         explained(|| LlamaModel::load_from_file(backend(), path, &params).ok())
-            .map(|weights| Self { weights, has_own_head: with_head, side_head: None })
+            .map(|weights| Self { weights, reading, has_own_head: with_head, side_head: None })
             .with_context(|| format!("cannot load {}", path.display()))
     }
 
@@ -71,6 +78,10 @@ impl Model {
         const { assert!(size_of::<LlamaModel>() == size_of::<*mut sys::llama_model>()) };
         // SAFETY: in the pinned release `LlamaModel` is a transparent wrapper of this pointer.
         unsafe { std::mem::transmute_copy(&self.weights) }
+    }
+
+    pub(super) fn reading(&self) -> Reading {
+        self.reading
     }
 
     pub fn vocab(&self) -> Vocab<'_> {

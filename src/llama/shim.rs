@@ -4,11 +4,12 @@ use std::ffi::{c_char, c_void};
 
 pub use self::declarations::*;
 
-// Only C++ makes the values of its enums.
+// Only C++ makes the values of some of its enums.
 #[allow(non_camel_case_types, dead_code)]
 mod declarations {
     use llama_cpp_sys_2::{
-        ggml_backend_device, ggml_backend_reg, ggml_threadpool, llama_context, llama_model,
+        ggml_backend_device, ggml_backend_reg, ggml_threadpool, llama_batch, llama_context,
+        llama_context_params, llama_model,
     };
 
     include!(concat!(env!("OUT_DIR"), "/shim.rs"));

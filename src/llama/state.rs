@@ -8,6 +8,7 @@ use anyhow::{Result, ensure};
 use llama_cpp_sys_2 as sys;
 
 use super::backend::explained;
+use super::shim::lw_cache::{self, LW_ROWS, LW_WINDOW};
 use super::{Batch, Context, Layout, shim};
 
 /// Raise this when a new pin of llama.cpp changes what saved state means, so that state from before
@@ -20,71 +21,69 @@ impl Context {
         self.layout
     }
 
+    /// The width of the model's sliding window, whatever the layout makes of it; or zero.
+    pub fn window(&self) -> usize {
+        self.model.window()
+    }
+
     /// Cells that hold a row; a shared one counts once.
     pub fn rows_used(&self) -> usize {
-        // SAFETY: `rows` checked the layout.
-        self.rows().map_or(0, |handle| unsafe { shim::lw_rows_used(handle) as usize })
+        // SAFETY: `having` checked the layout.
+        self.having(LW_ROWS).map_or(0, |handle| unsafe { shim::lw_rows_used(handle) as usize })
     }
 
     /// Lets the empty sequence `to` use the first `count` rows of `from`, without copying them.
     pub fn share_rows(&mut self, from: usize, to: usize, count: usize) {
-        if let Some(handle) = self.rows() {
-            // SAFETY: `rows` checked the layout, and `id` the sequences.
+        if let Some(handle) = self.having(LW_ROWS) {
+            // SAFETY: `having` checked the layout, and `id` the sequences.
             unsafe { shim::lw_rows_share(handle, self.id(from), self.id(to), count as i32) }
         }
     }
 
     pub fn truncate_rows(&mut self, sequence: usize, count: usize) {
-        if let Some(handle) = self.rows() {
-            // SAFETY: `rows` checked the layout, and `id` the sequence.
-            unsafe { shim::lw_rows_truncate(handle, self.id(sequence), count as i32) }
-        }
+        self.keep(LW_ROWS, sequence, 0..count);
+    }
+
+    pub fn cut_window(&mut self, sequence: usize, range: Range<usize>) {
+        self.keep(LW_WINDOW, sequence, range);
     }
 
     pub fn save_rows(&mut self, sequence: usize, range: Range<usize>) -> Vec<u8> {
-        let Some(handle) = self.rows().filter(|_| !range.is_empty()) else { return Vec::new() };
-        let (id, start, end) = (self.id(sequence), range.start as i32, range.end as i32);
-        // SAFETY: a null buffer only measures.
-        let mut rows =
-            vec![0; unsafe { shim::lw_rows_save(handle, id, start, end, null_mut(), 0) }];
-        // SAFETY: the shim writes no more than the given capacity.
-        let written =
-            unsafe { shim::lw_rows_save(handle, id, start, end, rows.as_mut_ptr(), rows.len()) };
-        assert_eq!(written, rows.len(), "rows changed size while they were saved");
-        rows
+        self.save(LW_ROWS, sequence, range)
     }
 
-    /// Appends `range`, a part of the saved `rows`. All of them need a free cell for a moment.
+    /// Appends `range`, a part of the saved `rows`.
     pub fn load_rows(&mut self, sequence: usize, range: Range<usize>, rows: &[u8]) -> Result<()> {
-        let Some(handle) = self.rows().filter(|_| !range.is_empty()) else { return Ok(()) };
-        let (id, start, end) = (self.id(sequence), range.start as i32, range.end as i32);
-        // SAFETY: the shim reads no more than the given size.
-        let loaded =
-            unsafe { shim::lw_rows_load(handle, id, start, end, rows.as_ptr(), rows.len()) };
-        ensure!(loaded, "llama.cpp refused the rows of tokens {range:?}");
-        Ok(())
+        self.load(LW_ROWS, sequence, range, rows)
     }
 
-    pub fn save_checkpoint(&mut self, sequence: usize) -> Vec<u8> {
-        let Some(flags) = self.checkpoint_flags() else { return Vec::new() };
+    pub fn save_checkpoint(&mut self, sequence: usize, range: Range<usize>) -> Vec<u8> {
+        if !range.is_empty() || !self.layout.needs_checkpoints() {
+            return self.save(LW_WINDOW, sequence, range);
+        }
         let (handle, id) = (self.handle.as_ptr(), self.id(sequence));
-        // SAFETY: the handle is alive, and llama.cpp writes no more than the given size.
+        // SAFETY: a null buffer only measures, and llama.cpp writes no more than the given size.
         unsafe {
-            let mut state = vec![0; sys::llama_state_seq_get_size_ext(handle, id, flags)];
-            sys::llama_state_seq_get_data_ext(handle, state.as_mut_ptr(), state.len(), id, flags);
+            let mut state = vec![0; shim::lw_checkpoint_save(handle, id, null_mut(), 0)];
+            shim::lw_checkpoint_save(handle, id, state.as_mut_ptr(), state.len());
             state
         }
     }
 
     /// After a failure the sequence must be cleared.
-    pub fn load_checkpoint(&mut self, sequence: usize, state: &[u8]) -> Result<()> {
-        let Some(flags) = self.checkpoint_flags() else { return Ok(()) };
+    pub fn load_checkpoint(
+        &mut self,
+        sequence: usize,
+        range: Range<usize>,
+        state: &[u8],
+    ) -> Result<()> {
+        if !range.is_empty() || !self.layout.needs_checkpoints() {
+            return self.load(LW_WINDOW, sequence, range, state);
+        }
         let (handle, id) = (self.handle.as_ptr(), self.id(sequence));
         // SAFETY: the handle is alive, and llama.cpp reads no more than the given size.
         explained(|| unsafe {
-            let read =
-                sys::llama_state_seq_set_data_ext(handle, state.as_ptr(), state.len(), id, flags);
-            (read > 0).then_some(())
+            shim::lw_checkpoint_load(handle, id, state.as_ptr(), state.len()).then_some(())
         })
     }
 
@@ -133,7 +132,7 @@ impl Context {
     /// The size of the sequence's whole state, serialised.
     pub fn state_bytes(&self, sequence: usize) -> u64 {
         // SAFETY: the handle is alive.
-        unsafe { sys::llama_state_seq_get_size(self.handle.as_ptr(), self.id(sequence)) as u64 }
+        unsafe { shim::lw_state_bytes(self.handle.as_ptr(), self.id(sequence)) as u64 }
     }
 
     /// Saves and restores two tokens on the empty context, and leaves it empty. The shim reads
@@ -142,33 +141,70 @@ impl Context {
         let (mut batch, all) = (Batch::default(), 0..2.min(self.pass_limit()));
         batch.add(0, 0, &[0, 1][all.clone()], 0);
         self.decode(&mut batch)?;
-        let save =
-            |context: &mut Self| (context.save_rows(0, all.clone()), context.save_checkpoint(0));
+        let piece = 0..all.end.min(self.layout.window());
+        let save = |context: &mut Self| {
+            (context.save_rows(0, all.clone()), context.save_checkpoint(0, piece.clone()))
+        };
         let (rows, checkpoint) = save(self);
         self.clear(0);
         self.load_rows(0, all.clone(), &rows)?;
-        self.load_checkpoint(0, &checkpoint)?;
+        self.load_checkpoint(0, piece.clone(), &checkpoint)?;
         let again = save(self);
         self.clear(0);
         ensure!(again.0 == rows && again.1.len() == checkpoint.len(), "it came back changed");
         Ok(())
     }
 
-    fn rows(&self) -> Option<*mut sys::llama_context> {
-        self.layout.has_rows().then_some(self.handle.as_ptr())
-    }
-
-    fn checkpoint_flags(&self) -> Option<sys::llama_state_seq_flags> {
-        const WHOLE: u32 = 0;
-        const PARTIAL_ONLY: u32 = 1;
-        match self.layout {
-            Layout::Plain => None,
-            Layout::Split => Some(PARTIAL_ONLY),
-            Layout::Recurrent | Layout::Opaque => Some(WHOLE),
+    fn keep(&mut self, cache: lw_cache, sequence: usize, range: Range<usize>) {
+        if let Some(handle) = self.having(cache) {
+            // SAFETY: `having` checked the layout, and `span` the sequence.
+            unsafe { shim::lw_rows_keep(handle, cache, self.span(sequence, &range)) }
         }
     }
 
-    fn id(&self, sequence: usize) -> i32 {
+    fn save(&mut self, cache: lw_cache, sequence: usize, range: Range<usize>) -> Vec<u8> {
+        let Some(handle) = self.having(cache).filter(|_| !range.is_empty()) else {
+            return Vec::new();
+        };
+        let span = self.span(sequence, &range);
+        // SAFETY: a null buffer only measures, and then the shim writes just that much.
+        unsafe {
+            let mut rows = vec![0; shim::lw_rows_save(handle, cache, span, null_mut())];
+            shim::lw_rows_save(handle, cache, span, rows.as_mut_ptr());
+            rows
+        }
+    }
+
+    fn load(
+        &mut self,
+        cache: lw_cache,
+        sequence: usize,
+        range: Range<usize>,
+        rows: &[u8],
+    ) -> Result<()> {
+        let Some(handle) = self.having(cache).filter(|_| !range.is_empty()) else { return Ok(()) };
+        let span = self.span(sequence, &range);
+        // SAFETY: the shim reads no more than the given size.
+        let loaded = unsafe { shim::lw_rows_load(handle, cache, span, rows.as_ptr(), rows.len()) };
+        ensure!(loaded, "the rows of tokens {range:?} do not fit this context");
+        Ok(())
+    }
+
+    fn having(&self, cache: lw_cache) -> Option<*mut sys::llama_context> {
+        let has_it =
+            if cache == LW_WINDOW { self.layout.window() > 0 } else { self.layout.has_rows() };
+        has_it.then_some(self.handle.as_ptr())
+    }
+
+    fn span(&self, sequence: usize, range: &Range<usize>) -> shim::lw_span {
+        shim::lw_span {
+            sequence: self.id(sequence),
+            start: range.start as i32,
+            end: range.end as i32,
+        }
+    }
+
+    pub(super) fn id(&self, sequence: usize) -> i32 {
         assert!(sequence < self.shape().sequences, "sequence {sequence} is not allocated");
         sequence as i32
     }

@@ -39,7 +39,7 @@ impl Handle {
     pub(super) fn usage(&self) -> Vec<DeviceUsage> {
         let mut devices = Vec::new();
         // llama.cpp leaves its buffer for logits out of the account.
-        DeviceUsage::named(&mut devices, HOST).compute_bytes = self.logits_bytes;
+        DeviceUsage::named(&mut devices, HOST).compute_bytes = self.logits_bytes();
         // SAFETY: the handle is alive, and `add` gets the vector that it expects.
         unsafe { shim::lw_memory_usage(self.as_ptr(), Some(add), (&raw mut devices).cast()) };
         devices

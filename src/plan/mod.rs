@@ -1,18 +1,20 @@
 //! Decides everything about memory before any weight is read: placement, context and slots.
 
+mod budget;
 mod models;
 mod placement;
+mod speed;
 
 use anyhow::{Context as _, Result, bail};
 use bytesize::ByteSize;
 use tracing::{info, warn};
 
+pub use self::budget::Budget;
 pub use self::models::{Assistant, Models};
-pub use self::placement::Budget;
-use self::placement::{DryRun, MIN_USEFUL_CONTEXT, place};
+use self::placement::{AGENT_CONTEXT, DryRun, MIN_CONTEXT, place};
 use crate::device;
 use crate::kv::{Rates, first_shape, kv_bytes};
-use crate::llama::{Placement, Shape};
+use crate::llama::{Context, Placement, Shape};
 use crate::protocol::{Compute, DeviceUsage, HOST, KvType, Settings};
 
 const DEFAULT_PARALLEL: usize = 8;
@@ -28,24 +30,38 @@ pub struct Plan {
     pub context_tokens: usize,
     /// The largest shape that the context may grow to.
     pub max_shape: Shape,
+    /// What the devices could compute with, however much memory they had.
+    max_cells: usize,
     /// Why this cannot run, and what to change.
     problem: Option<String>,
 }
 
+/// From the worst to the best.
+#[derive(Debug, Clone, Copy, PartialEq, PartialOrd)]
+pub enum Fit {
+    /// It does not run, has next to no context, or leaves work on the CPU for lack of GPU memory.
+    Poor,
+    /// The context is less than an agent needs.
+    Short,
+    Ample,
+}
+
 impl Plan {
     /// A drafter that nobody asked for is left out if it does not work, or if it is what pushes the
-    /// model off the GPU.
+    /// model off the GPU or leaves an agent too little context.
     pub fn new(settings: &Settings, budget: Budget) -> Result<Self> {
         let assisted = Assistant::choose(settings)
             .and_then(|assistant| Self::with(settings, assistant, budget.clone()));
         if settings.speculation.is_required
-            || assisted.as_ref().is_ok_and(|plan| plan.assistant.is_none() || plan.is_whole())
+            || assisted
+                .as_ref()
+                .is_ok_and(|plan| plan.assistant.is_none() || plan.fit() == Fit::Ample)
         {
             return assisted;
         }
         let alone = Self::with(settings, None, budget)?;
         match assisted {
-            Ok(plan) if plan.problem.is_none() && !alone.is_whole() => return Ok(plan),
+            Ok(plan) if plan.problem.is_none() && plan.fit() >= alone.fit() => return Ok(plan),
             Ok(_) => {
                 info!("drafting by lookup only: the drafter's memory is better spent on the model")
             }
@@ -56,11 +72,13 @@ impl Plan {
 
     fn with(settings: &Settings, assistant: Option<Assistant>, budget: Budget) -> Result<Self> {
         let dry_run = place(settings, assistant.as_ref(), &budget)?;
+        let compute = &dry_run.compute.clone();
         let max_shape =
             Shape { cells: Shape::CELL_STEP, sequences: settings.parallel.unwrap_or(1) };
         let mut plan = Self {
             dry_run,
-            settings: settings.clone(),
+            settings: Settings { compute: compute.clone(), ..settings.clone() },
+            max_cells: 0,
             budget,
             assistant,
             context_tokens: 0,
@@ -68,31 +86,33 @@ impl Plan {
             problem: None,
         };
         // Shows a setting that llama.cpp refuses as such, and not as a lack of memory.
-        plan.dry_run.usage(&settings.compute, max_shape).context("cannot make a context")?;
+        let smallest = Context::new(&plan.dry_run.models.target, compute, max_shape);
+        plan.max_cells = smallest.context("cannot make a context")?.max_cells();
 
         let wanted = settings.ctx_size.unwrap_or_else(|| plan.trained_context());
-        let alone = plan.longest(&settings.compute, wanted, max_shape.sequences);
+        let alone = plan.longest(compute, wanted, max_shape.sequences);
         if alone < settings.ctx_size.unwrap_or(1) {
             plan.context_tokens = settings.ctx_size.unwrap_or(Shape::CELL_STEP);
             plan.problem = Some(plan.explain_problem(alone)?);
             return Ok(plan);
         }
-        // Slots for other requests may cost a quarter of a context that nobody asked for.
-        let enough = if settings.ctx_size.is_some() { wanted } else { alone - alone / 4 };
+        // Slots for other requests may cost a quarter of a context that nobody asked for, but none
+        // of what an agent needs.
+        let enough = match settings.ctx_size {
+            Some(_) => wanted,
+            None if alone >= AGENT_CONTEXT => AGENT_CONTEXT.max(alone - alone / 4),
+            None => alone - alone / 16,
+        };
         let affordable = |&sequences: &usize| {
-            sequences <= settings.compute.batch_size
-                && plan.fits(&settings.compute, enough, sequences)
+            sequences <= compute.batch_size && plan.fits(compute, enough, sequences)
         };
         let parallel = settings
             .parallel
             .or_else(|| [DEFAULT_PARALLEL, 4, 2].into_iter().find(affordable))
             .unwrap_or(1);
         let each = wanted.next_multiple_of(Shape::CELL_STEP);
-        let cells = plan.longest(
-            &settings.compute,
-            (each * parallel).min(MAX_SHARED_CELLS.max(each)),
-            parallel,
-        );
+        let cells =
+            plan.longest(compute, (each * parallel).min(MAX_SHARED_CELLS.max(each)), parallel);
         plan.max_shape = Shape { cells, sequences: parallel };
         plan.context_tokens = wanted.min(cells);
         if let (Some(short), None) =
@@ -103,17 +123,27 @@ impl Plan {
         Ok(plan)
     }
 
-    /// It fits with a useful context, and leaves nothing on the CPU for lack of GPU memory.
-    pub fn is_whole(&self) -> bool {
+    pub fn fit(&self) -> Fit {
         let is_placed_by_flags =
             self.settings.gpu_layers.or(self.settings.cpu_moe_layers).is_some();
         let spills =
             !self.budget.gpus.is_empty() && !is_placed_by_flags && self.cpu_warning().is_some();
-        let useful =
-            self.settings.ctx_size.unwrap_or(MIN_USEFUL_CONTEXT.min(self.trained_context()) / 2);
-        self.problem.is_none()
-            && !spills
-            && (self.context_tokens >= useful || self.settings.kv_budget_bytes.is_some())
+        match () {
+            () if self.problem.is_some() || spills || self.falls_short_of(MIN_CONTEXT) => Fit::Poor,
+            () if self.falls_short_of(AGENT_CONTEXT) => Fit::Short,
+            () => Fit::Ample,
+        }
+    }
+
+    /// With the sizes of a batch that suit the placement.
+    pub fn compute(&self) -> &Compute {
+        &self.settings.compute
+    }
+
+    /// A rough estimate, for one request that has filled a context of `tokens`.
+    pub fn tokens_per_second(&self, tokens: usize) -> Result<f64> {
+        let usage = self.usage(self.compute().kv_type, tokens)?;
+        Ok(self.dry_run.tokens_per_second(&usage, &self.budget))
     }
 
     pub fn check(&self) -> Result<()> {
@@ -194,6 +224,35 @@ impl Plan {
             .then(|| format!("{} run on the CPU, which is slower, {why}", parts.join(" and ")))
     }
 
+    /// Why the context is less than an agent needs, and what would give more.
+    pub fn context_warning(&self) -> Option<String> {
+        let tokens = Some(self.context_tokens).filter(|_| self.falls_short_of(AGENT_CONTEXT))?;
+        let halved =
+            (self.compute().kv_type == KvType::F16).then(|| self.max_context(KvType::Q8_0));
+        let changes = [
+            halved
+                .filter(|&longer| longer > tokens)
+                .map(|longer| format!("--kv-type q8_0 would give {longer}")),
+            (!self.budget.gpus.is_empty())
+                .then(|| "a larger --ctx-size moves layers to the CPU, which is slower".into()),
+        ];
+        let opening = format!(
+            "there is memory for a context of only {tokens} tokens, which is little for a coding agent"
+        );
+        Some(
+            changes.into_iter().flatten().fold(opening, |text, change| format!("{text}; {change}")),
+        )
+    }
+
+    /// For lack of memory, and not by a flag or by what the model was trained for.
+    fn falls_short_of(&self, tokens: usize) -> bool {
+        let is_asked_for =
+            self.settings.ctx_size.is_some() || self.settings.kv_budget_bytes.is_some();
+        !is_asked_for
+            && self.problem.is_none()
+            && self.context_tokens < tokens.min(self.trained_context())
+    }
+
     fn single_shape(&self, tokens: usize) -> Shape {
         first_shape(&self.dry_run.models.target, tokens, self.max_shape.sequences)
     }
@@ -204,11 +263,12 @@ impl Plan {
 
     fn fits(&self, compute: &Compute, tokens: usize, sequences: usize) -> bool {
         let shape = Shape { cells: tokens.next_multiple_of(Shape::CELL_STEP), sequences };
-        self.dry_run.usage(compute, shape).is_ok_and(|usage| {
-            let within_kv_budget =
-                self.settings.kv_budget_bytes.is_none_or(|budget| kv_bytes(&usage) <= budget);
-            within_kv_budget && self.budget.overflow(&usage).is_none()
-        })
+        shape.cells <= self.max_cells
+            && self.dry_run.usage(compute, shape).is_ok_and(|usage| {
+                let within_kv_budget =
+                    self.settings.kv_budget_bytes.is_none_or(|budget| kv_bytes(&usage) <= budget);
+                within_kv_budget && self.budget.overflow(&usage).is_none()
+            })
     }
 
     /// The most tokens that fit, up to `limit`.
@@ -230,15 +290,19 @@ impl Plan {
     fn explain_problem(&self, longest: usize) -> Result<String> {
         let (settings, tokens) = (&self.settings, self.context_tokens);
         let shape = Shape { cells: tokens.next_multiple_of(Shape::CELL_STEP), ..self.max_shape };
+        if shape.cells > self.max_cells {
+            let most = self.max_cells;
+            bail!(
+                "this GPU cannot compute with the KV of more than {most} tokens; try --ctx-size {most}, or --kv-type q8_0"
+            );
+        }
         let usage = self.dry_run.usage(&settings.compute, shape)?;
         let mut changes = Vec::new();
         let (needs, place, has) = match (self.budget.overflow(&usage), settings.kv_budget_bytes) {
-            (Some(device), _) if device.name == HOST => {
-                (Budget::needs(device, &usage), "RAM", self.budget.ram_bytes)
-            }
             (Some(device), _) => {
-                changes.push("fewer --gpu-layers".to_owned());
-                (device.total_bytes(), device.name.as_str(), self.budget.bytes(&device.name))
+                changes.extend((device != HOST).then(|| "fewer --gpu-layers".to_owned()));
+                let place = if device == HOST { "RAM" } else { device };
+                (self.budget.needs(device, &usage), place, self.budget.bytes(device))
             }
             (None, Some(budget)) => {
                 changes.push("a larger --kv-budget".to_owned());

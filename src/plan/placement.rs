@@ -1,87 +1,32 @@
-//! Finds where a model's layers can go, by asking llama.cpp what each attempt would allocate.
+//! Finds where a model's layers go, by asking llama.cpp what each attempt would allocate.
+
+use std::ops::Range;
 
 use anyhow::{Result, ensure};
 
+use super::budget::Budget;
 use super::models::{Assistant, Models};
-use crate::device;
-use crate::kv::{first_shape, kv_bytes};
-use crate::llama::{self, Gpu, Placement, Reading, Shape};
+use super::speed;
+use crate::kv::{Rates, first_shape};
+use crate::llama::{Gpu, Placement, Reading, Shape};
 use crate::protocol::{Compute, DeviceUsage, HOST, Settings};
 
-/// The memory that a model may take.
-#[derive(Debug, Clone)]
-pub struct Budget {
-    pub gpus: Vec<Gpu>,
-    pub utilization: f64,
-    pub ram_bytes: u64,
-}
-
-impl Budget {
-    /// This machine as it is now, with the modules and the nodes in `settings`.
-    pub fn here(settings: &Settings) -> Result<Self> {
-        settings.backend_modules.iter().try_for_each(|file| llama::load_module(file).map(drop))?;
-        settings.nodes.iter().try_for_each(|node| llama::add_node(node))?;
-        Ok(Self::with(llama::gpus(), settings))
-    }
-
-    /// This machine's RAM, with cards of these sizes instead of its own.
-    pub fn imagined(sizes: &[u64], settings: &Settings) -> Result<Self> {
-        let cards = sizes
-            .iter()
-            .enumerate()
-            .map(|(at, &bytes)| llama::imagine_gpu(&format!("GPU{at}"), bytes));
-        Ok(Self::with(cards.collect::<Result<_>>()?, settings))
-    }
-
-    fn with(gpus: Vec<Gpu>, settings: &Settings) -> Self {
-        let ram_bytes =
-            (device::ram().free_bytes / 10 * 9).min(settings.ram_budget_bytes.unwrap_or(u64::MAX));
-        // Mapped weights count as free memory, so the other models' share is taken off here.
-        let ram_bytes =
-            ram_bytes.saturating_sub(settings.neighbours.map_or(0, |others| others.host_bytes));
-        Self { gpus, utilization: settings.gpu_memory_utilization, ram_bytes }
-    }
-
-    /// The most that it could be with the other models unloaded. Their shares of several cards are
-    /// not known, so each card is taken to get them all back.
-    pub fn without_neighbours(&self, settings: &Settings) -> Self {
-        let Some(others) = settings.neighbours else { return self.clone() };
-        let mut budget =
-            Self::with(self.gpus.clone(), &Settings { neighbours: None, ..settings.clone() });
-        let ram_budget = settings.ram_budget_bytes.unwrap_or(u64::MAX);
-        budget.ram_bytes = (budget.ram_bytes + others.host_bytes).min(ram_budget);
-        for gpu in &mut budget.gpus {
-            gpu.free_bytes = (gpu.free_bytes + others.gpu_bytes).min(gpu.total_bytes);
-        }
-        budget
-    }
-
-    /// The rest of a card is for what llama.cpp does not count: the driver, and scratch pools.
-    pub fn bytes(&self, device: &str) -> u64 {
-        self.gpus.iter().find(|gpu| gpu.name == device).map_or(self.ram_bytes, |gpu| {
-            let kept_back = gpu.total_bytes as f64 * (1.0 - self.utilization);
-            gpu.free_bytes.saturating_sub(kept_back as u64)
-        })
-    }
-
-    /// A resize holds a copy of every device's KV in RAM for a moment.
-    pub fn needs(device: &DeviceUsage, all: &[DeviceUsage]) -> u64 {
-        device.total_bytes() + if device.name == HOST { kv_bytes(all) } else { 0 }
-    }
-
-    pub fn overflow<'a>(&self, usage: &'a [DeviceUsage]) -> Option<&'a DeviceUsage> {
-        usage.iter().rfind(|device| Self::needs(device, usage) > self.bytes(&device.name))
-    }
-
-    fn holds_on_gpus(&self, usage: &[DeviceUsage]) -> bool {
-        self.overflow(usage).is_none_or(|device| device.name == HOST)
-    }
-}
+/// A coding agent's first prompt may be over 20,000 tokens. Experts leave the GPU to make room for this.
+pub const AGENT_CONTEXT: usize = 32_768;
+/// Layers leave it only if there would be less than this, and then they make room for twice as much.
+pub const MIN_CONTEXT: usize = 4096;
+/// A longer context is cheap while decoding keeps this share of its speed.
+const CHEAP: f64 = 0.85;
+/// Each pass of a prefill sends all the experts that are in RAM to the GPU, so it should be long.
+const UBATCH_WITH_EXPERTS_IN_RAM: usize = 2048;
+/// A GPU starts on a step's next pass while the next GPU has the last. llama.cpp keeps this many going.
+const PASSES_IN_FLIGHT: usize = 4;
 
 /// A model that is placed without being read, to ask llama.cpp what it would allocate.
 pub struct DryRun {
     pub models: Models,
     pub placement: Placement,
+    pub compute: Compute,
 }
 
 impl DryRun {
@@ -90,19 +35,30 @@ impl DryRun {
         assistant: Option<&Assistant>,
         placement: Placement,
     ) -> Result<Self> {
-        Ok(Self {
-            models: Models::open(&settings.weights[0], assistant, &placement, Reading::DryRun)?,
-            placement,
-        })
+        let models = Models::open(&settings.weights[0], assistant, &placement, Reading::DryRun)?;
+        let (mut compute, given) = (settings.compute.clone(), settings.given);
+        let is_split = placement.gpus.len() > 1 && placement.gpu_layers >= models.target.layers();
+        if placement.cpu_moe_layers > 0 && placement.gpu_layers > 0 {
+            let batch_size = if given.batch { compute.batch_size } else { usize::MAX };
+            if !given.ubatch {
+                compute.ubatch_size = UBATCH_WITH_EXPERTS_IN_RAM.min(batch_size);
+            }
+            compute.batch_size = compute.batch_size.max(compute.ubatch_size);
+        } else if is_split && !given.batch {
+            compute.batch_size = compute.batch_size.max(PASSES_IN_FLIGHT * compute.ubatch_size);
+        }
+        Ok(Self { models, placement, compute })
     }
 
     pub fn usage(&self, compute: &Compute, shape: Shape) -> Result<Vec<DeviceUsage>> {
         self.models.usage(compute, shape, shape.sequences)
     }
-}
 
-/// Without `--ctx-size`, layers leave the GPU only to make room for this much context.
-pub(super) const MIN_USEFUL_CONTEXT: usize = 8192;
+    /// With `usage` in use.
+    pub fn tokens_per_second(&self, usage: &[DeviceUsage], budget: &Budget) -> f64 {
+        speed::tokens_per_second(&self.models.target.weights_read(), usage, budget)
+    }
+}
 
 /// Keeps as much on the GPUs as leaves room for the context. Experts leave first, since few of
 /// them are read for each token; then whole layers. Flags that place layers are taken as given.
@@ -120,54 +76,122 @@ pub fn place(
     if cards == 0 {
         return Ok(on_cpu);
     }
-    let model = &on_cpu.models.target;
-    let cells = settings.ctx_size.unwrap_or(MIN_USEFUL_CONTEXT.min(model.trained_context()));
-    let shape = first_shape(model, cells, 1);
-    let search = Search {
-        settings,
-        assistant,
-        budget,
-        shape: Shape { sequences: settings.parallel.unwrap_or(1), ..shape },
+    let search = Search::new(settings, assistant, budget, &on_cpu)?;
+    let (step, tokens) = match settings.ctx_size {
+        Some(tokens) => (search.first_fitting(0..search.steps.len(), tokens)?, tokens),
+        None => search.choose()?,
     };
-
-    let layers = model.layers();
-    let expert_layers = match (model.has_experts(), settings.cpu_moe_layers) {
-        (false, _) => 0..=0,
-        (true, Some(given)) => given.min(layers - 1)..=given.min(layers - 1),
-        (true, None) => 0..=layers - 1,
-    };
-    let most_layers = settings.gpu_layers.map_or(layers, |given| given.min(layers));
-    let fewer_layers = (0..most_layers).rev().filter(|_| settings.gpu_layers.is_none());
-    let steps: Vec<_> = (expert_layers.clone().map(|experts| (most_layers, experts)))
-        .chain(fewer_layers.map(|layers| (layers, *expert_layers.end())))
-        .collect();
-
-    // Most models fit whole, so the first step is tried first. Each later one needs less.
-    let (mut low, mut high, mut next) = (0, steps.len(), 0);
-    let mut best = None;
-    while low < high {
-        let (dry_run, fits) = search.balance(steps[next])?;
-        if fits || (best.is_none() && next == steps.len() - 1) {
-            best = Some(dry_run);
-        }
-        (low, high) = if fits { (low, next) } else { (next + 1, high) };
-        next = low.midpoint(high);
-    }
-    Ok(best.unwrap_or(on_cpu))
+    Ok(search.attempt(step.min(search.steps.len() - 1), tokens)?.dry_run)
 }
 
 struct Search<'a> {
     settings: &'a Settings,
     assistant: Option<&'a Assistant>,
     budget: &'a Budget,
-    shape: Shape,
+    /// How many layers are on the GPUs, and how many have their experts in RAM. Each step leaves more room.
+    steps: Vec<(u32, u32)>,
+    /// So many of the first steps move only experts.
+    expert_steps: usize,
+    /// No context can be longer than this, whatever the placement.
+    max_tokens: usize,
 }
 
-impl Search<'_> {
+struct Attempt {
+    dry_run: DryRun,
+    usage: Vec<DeviceUsage>,
+    fits_gpus: bool,
+}
+
+impl<'a> Search<'a> {
+    fn new(
+        settings: &'a Settings,
+        assistant: Option<&'a Assistant>,
+        budget: &'a Budget,
+        on_cpu: &DryRun,
+    ) -> Result<Self> {
+        let (model, layers) = (&on_cpu.models.target, on_cpu.models.target.layers());
+        let expert_layers = match (model.has_experts(), settings.cpu_moe_layers) {
+            (false, _) => 0..=0,
+            (true, Some(given)) => given.min(layers - 1)..=given.min(layers - 1),
+            (true, None) => 0..=layers - 1,
+        };
+        let most_layers = settings.gpu_layers.map_or(layers, |given| given.min(layers));
+        let fewer_layers = (0..most_layers).rev().filter(|_| settings.gpu_layers.is_none());
+        let steps = (expert_layers.clone().map(|experts| (most_layers, experts)))
+            .chain(fewer_layers.map(|layers| (layers, *expert_layers.end())));
+        let mut max_tokens = model.trained_context();
+        if let Some(bytes) = settings.kv_budget_bytes {
+            let shape = first_shape(model, 1, 1);
+            let rates = Rates::of(&on_cpu.usage(&on_cpu.compute, shape)?, shape);
+            max_tokens = max_tokens.min((bytes / rates.per_token.max(1)) as usize).max(1);
+        }
+        Ok(Self {
+            settings,
+            assistant,
+            budget,
+            steps: steps.collect(),
+            expert_steps: expert_layers.count(),
+            max_tokens,
+        })
+    }
+
+    /// The step for a context that nobody has set, and the context that it has room for at least.
+    fn choose(&self) -> Result<(usize, usize)> {
+        let [agent, min, ample] =
+            [AGENT_CONTEXT, MIN_CONTEXT, 2 * MIN_CONTEXT].map(|tokens| tokens.min(self.max_tokens));
+        let fits_ram = |attempt: &Attempt| self.budget.holds(HOST, &attempt.usage);
+        let step = self.first_fitting(0..self.expert_steps, agent)?;
+        if step == 0 {
+            return Ok((0, agent));
+        }
+        if step < self.expert_steps {
+            let attempt = self.attempt(step, agent)?;
+            if fits_ram(&attempt) {
+                let speed = |attempt: &Attempt| {
+                    attempt.dry_run.tokens_per_second(&attempt.usage, self.budget)
+                };
+                let slowest = CHEAP * speed(&attempt);
+                let is_cheap = |attempt: &Attempt| fits_ram(attempt) && speed(attempt) >= slowest;
+                let last_cheap =
+                    self.first(step + 1..self.expert_steps, agent, |later| !is_cheap(later))? - 1;
+                return Ok((self.first_fitting(step..last_cheap, self.max_tokens)?, agent));
+            }
+        }
+        // An agent's context is out of reach, so as many experts leave as the RAM holds.
+        let step = self.first(1..self.expert_steps, min, |attempt| !fits_ram(attempt))? - 1;
+        if self.attempt(step, min)?.fits_gpus {
+            return Ok((step, min));
+        }
+        Ok((self.first_fitting(step + 1..self.steps.len(), ample)?, ample))
+    }
+
+    /// The end of `steps` if none fits.
+    fn first_fitting(&self, steps: Range<usize>, tokens: usize) -> Result<usize> {
+        self.first(steps, tokens, |attempt| attempt.fits_gpus)
+    }
+
+    /// The first of `steps` that passes a test which all later ones then pass too, or else their end.
+    fn first(
+        &self,
+        steps: Range<usize>,
+        tokens: usize,
+        passes: impl Fn(&Attempt) -> bool,
+    ) -> Result<usize> {
+        // Most models fit whole, so the very first is tried first.
+        let (Range { start: mut low, end: mut high }, mut next) = (steps.clone(), steps.start);
+        while low < high {
+            (low, high) =
+                if passes(&self.attempt(next, tokens)?) { (low, next) } else { (next + 1, high) };
+            next = low.midpoint(high);
+        }
+        Ok(low)
+    }
+
     /// Shares the layers in proportion to memory, then moves some off any card that overflows.
-    fn balance(&self, (gpu_layers, cpu_moe_layers): (u32, u32)) -> Result<(DryRun, bool)> {
-        const ATTEMPTS: usize = 6;
-        let Self { settings, assistant, budget, shape } = *self;
+    fn attempt(&self, step: usize, tokens: usize) -> Result<Attempt> {
+        const ROUNDS: usize = 6;
+        let (Self { settings, assistant, budget, .. }, (gpu_layers, cpu_moe_layers)) =
+            (self, self.steps[step]);
         let room: Vec<_> =
             budget.gpus.iter().map(|gpu| budget.bytes(&gpu.name).max(1) as f32).collect();
         let is_fixed = !settings.tensor_split.is_empty() || room.len() == 1;
@@ -176,25 +200,36 @@ impl Search<'_> {
         } else {
             settings.tensor_split.clone()
         };
-        for attempt in 1.. {
+        let spills = cpu_moe_layers > 0 || step > 0 || settings.gpu_layers.is_some();
+        let avoids_mapping =
+            spills && gpu_layers > 0 && budget.gpus.iter().any(|gpu| gpu.is_unified);
+        let shape = Shape {
+            cells: tokens.next_multiple_of(Shape::CELL_STEP),
+            sequences: settings.parallel.unwrap_or(1),
+        };
+        for round in 1.. {
             let gpus = if gpu_layers == 0 { Vec::new() } else { budget.gpus.clone() };
-            let placement = Placement { gpus, gpu_layers, cpu_moe_layers, shares: shares.clone() };
-            let dry_run = DryRun::new(settings, assistant, placement)?;
-            let usage = dry_run.usage(&settings.compute, shape)?;
-            let taken = |gpu: &Gpu| {
-                usage.iter().find(|used| used.name == gpu.name).map_or(0, DeviceUsage::total_bytes)
+            let placement = Placement {
+                gpus,
+                gpu_layers,
+                cpu_moe_layers,
+                shares: shares.clone(),
+                avoids_mapping,
             };
-            let taken: Vec<_> = budget.gpus.iter().map(|gpu| taken(gpu) as f32).collect();
+            let dry_run = DryRun::new(settings, *assistant, placement)?;
+            let usage = dry_run.usage(&dry_run.compute, shape)?;
+            let taken = |gpu: &Gpu| budget.needs(&gpu.name, &usage) as f32;
+            let taken: Vec<_> = budget.gpus.iter().map(taken).collect();
             let overall = taken.iter().sum::<f32>() / room.iter().sum::<f32>();
-            let fits = budget.holds_on_gpus(&usage);
-            if fits || is_fixed || overall > 1.0 || attempt == ATTEMPTS {
-                return Ok((dry_run, fits));
+            let fits_gpus = budget.gpus.iter().all(|gpu| budget.holds(&gpu.name, &usage));
+            if fits_gpus || is_fixed || overall > 1.0 || round == ROUNDS {
+                return Ok(Attempt { dry_run, usage, fits_gpus });
             }
             // Half-way steps, because layers differ in size and a full one would overshoot.
             for (at, share) in shares.iter_mut().enumerate() {
                 *share *= (overall * room[at] / taken[at]).clamp(0.25, 4.0).sqrt();
             }
         }
-        unreachable!("the last attempt returns")
+        unreachable!("the last round returns")
     }
 }

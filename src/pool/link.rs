@@ -35,6 +35,7 @@ pub(super) enum Delivery {
 pub(super) struct Link {
     pub status: watch::Sender<Status>,
     pub stop: Notify,
+    pub wants_room: Notify,
     pub restarts: AtomicU64,
     pub is_unresponsive: AtomicBool,
     /// From the latest heartbeat.
@@ -59,10 +60,11 @@ pub(super) fn encode(command: &Command) -> Arc<str> {
 
 impl Link {
     pub fn new() -> Self {
-        let (stop, restarts, is_unresponsive, ledger, routes) = Default::default();
+        let (stop, wants_room, restarts, is_unresponsive, ledger, routes) = Default::default();
         Self {
             status: watch::Sender::new(Status::Loading),
             stop,
+            wants_room,
             restarts,
             is_unresponsive,
             ledger,

@@ -5,6 +5,7 @@
 
 mod link;
 mod process;
+mod room;
 mod watchdog;
 mod worker;
 
@@ -18,7 +19,7 @@ use tracing::info;
 pub use self::link::Status;
 pub use self::worker::{Replies, Worker};
 use crate::llama::Header;
-use crate::protocol::{Error, ErrorKind, ModelInfo, Neighbours, Settings};
+use crate::protocol::{Error, ErrorKind, ModelInfo, Settings};
 
 const IDLE_CHECK: Duration = Duration::from_millis(500);
 
@@ -132,32 +133,27 @@ impl Pool {
             if self.is_closed.load(Ordering::Relaxed) {
                 return Err(Error::shutting_down());
             }
-            let others: Vec<_> =
-                self.models.iter().filter(|other| other.worker().is_some()).collect();
-            let infos: Vec<_> = others.iter().filter_map(|other| other.info()).collect();
-            let neighbours = (!infos.is_empty()).then(|| Neighbours {
-                host_bytes: infos.iter().map(|info| info.host_bytes).sum(),
-                gpu_bytes: infos.iter().map(|info| info.gpu_bytes).sum(),
-            });
-            let worker = Worker::start(Settings { neighbours, ..model.settings.clone() });
+            let (neighbours, shares_machine) =
+                (self.claims_beside(&model).await, self.models.len() > 1);
+            let worker =
+                Worker::start(Settings { neighbours, shares_machine, ..model.settings.clone() });
             model.state().worker = Some(Arc::clone(&worker));
             let error = match worker.ready().await {
                 Ok(info) => {
                     model.state().info = Some(info);
+                    self.tell_of_neighbours(&model).await;
+                    tokio::spawn(
+                        Arc::clone(&self).answer_wants(Arc::clone(&model), Arc::clone(&worker)),
+                    );
                     return Ok(Lease { model, worker, _gate: gate.downgrade() });
                 }
                 Err(error) => error,
             };
-            let least_used =
-                others.iter().min_by_key(|other| (other.is_busy(), other.state().last_used));
-            match (worker.status(), least_used) {
-                (Status::Stopped, Some(other)) => {
-                    other.unload(&format!("to make room for {}", model.name)).await
-                }
-                _ => {
-                    worker.stop().await;
-                    return Err(error);
-                }
+            if !matches!(worker.status(), Status::Stopped)
+                || !self.make_room_for(&model, true).await
+            {
+                worker.stop().await;
+                return Err(error);
             }
         }
     }
@@ -176,6 +172,7 @@ impl Pool {
                 if !model.is_busy() && self.time_left(model) == Some(Duration::ZERO) {
                     model.unload("since it is idle").await;
                 }
+                self.tell_of_neighbours(model).await;
             }
         }
     }

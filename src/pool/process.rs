@@ -147,6 +147,7 @@ impl Run {
             }
             Report::Fatal(reason) => self.last_words = Some(reason),
             Report::NeedsRoom => self.stopping_since = Some(Instant::now()),
+            Report::WantsRoom => link.wants_room.notify_one(),
             Report::WeightsChanged => self.has_changed_weights = true,
         }
     }

@@ -14,8 +14,8 @@ use tokio::sync::mpsc;
 use super::link::{self, Connection, Delivery, Link, Status};
 use super::process;
 use crate::protocol::{
-    Accepted, Call, Detokenize, Embed, Embedding, Error, ErrorKind, Event, Ledger, ModelInfo,
-    PromptInput, ReadLedger, Request, RequestId, Settings, Token, Tokenize,
+    Accepted, Call, Command, Detokenize, Embed, Embedding, Error, ErrorKind, Event, GiveBack,
+    Ledger, ModelInfo, PromptInput, ReadLedger, Request, RequestId, Settings, Token, Tokenize,
 };
 
 /// A worker that takes longer over its ledger is shown as it was at its last heartbeat.
@@ -96,9 +96,33 @@ impl Worker {
         }
     }
 
+    /// Has it give back what memory it can spare. Returns whether there was any.
+    pub async fn give_back(&self) -> bool {
+        matches!(self.status(), Status::Ready(..)) && self.ask(GiveBack).await == Ok(true)
+    }
+
+    /// Waits until its KV needs other models' memory. Returns false if it has stopped instead.
+    pub async fn wants_room(&self) -> bool {
+        tokio::select! {
+            () = self.link.wants_room.notified() => true,
+            () = self.stopped() => false,
+        }
+    }
+
+    /// For a command that has no reply, and that a worker which is not ready can do without.
+    pub fn tell(&self, command: &Command) {
+        if let Status::Ready(_, connection) = self.status() {
+            connection.send(0, link::encode(command));
+        }
+    }
+
     /// Fails what is running, and waits until the worker has saved its sequences and left.
     pub async fn stop(&self) {
         self.link.stop.notify_one();
+        self.stopped().await;
+    }
+
+    async fn stopped(&self) {
         _ = self.link.status.subscribe().wait_for(|status| matches!(status, Status::Stopped)).await;
     }
 

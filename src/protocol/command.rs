@@ -14,6 +14,11 @@ pub enum Command {
     Tokenize(Tokenize),
     Detokenize(Detokenize),
     ReadLedger(ReadLedger),
+    GiveBack(GiveBack),
+    /// Answers `Report::WantsRoom`: whether another model has given anything up.
+    RoomWasMade(bool),
+    /// How much RAM the other models hold now.
+    NeighboursRam(u64),
     /// Stops the request that has this command's id. Nothing answers it.
     Cancel,
 }
@@ -54,6 +59,10 @@ pub struct Detokenize(pub Vec<Token>);
 #[derive(Debug, Serialize, Deserialize)]
 pub struct ReadLedger;
 
+/// Another model wants what memory this one can spare. The reply says whether there was any.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct GiveBack;
+
 macro_rules! calls {
     ($($call:ty => $variant:ident -> $reply:ty),* $(,)?) => {$(
         impl Call for $call {
@@ -72,6 +81,7 @@ calls! {
     Tokenize => Tokenize -> Vec<Token>,
     Detokenize => Detokenize -> String,
     ReadLedger => ReadLedger -> Ledger,
+    GiveBack => GiveBack -> bool,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -84,6 +94,8 @@ pub enum Report {
     Fatal(String),
     /// It is about to exit, and asks to be started again when other models have made room.
     NeedsRoom,
+    /// Its KV cannot grow unless other models make room.
+    WantsRoom,
     /// It is about to exit, since the file that it computes from has been written to.
     WeightsChanged,
 }

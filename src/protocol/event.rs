@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Sampling, Token, Usage};
+use super::{DeviceUsage, Sampling, Token, Usage};
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct ModelInfo {
@@ -16,6 +16,8 @@ pub struct ModelInfo {
     /// What it takes of RAM and of the GPUs once it is loaded.
     pub host_bytes: u64,
     pub gpu_bytes: u64,
+    /// What it takes with a full context, if a flag has set that; or else nothing.
+    pub promised: Vec<DeviceUsage>,
     pub generates: bool,
     pub thinks: bool,
     pub infills: bool,

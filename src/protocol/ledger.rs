@@ -16,6 +16,7 @@ pub struct Ledger {
     pub kv_allocated_tokens: usize,
     pub kv_budget_tokens: usize,
     pub allocated_slots: usize,
+    pub is_growing: bool,
     /// Checkpoints and parked sequences, held in RAM outside the context.
     pub host_state_bytes: u64,
     /// KV that waits in RAM to be written to the prompt cache.
@@ -24,8 +25,21 @@ pub struct Ledger {
     /// Since the model was loaded.
     pub prefilled_tokens: u64,
     pub generated_tokens: u64,
+    /// KV that has been handed to the prompt cache.
+    pub written_bytes: u64,
+    /// The copies of KV to a device, from it and within it.
+    pub device_copies: u64,
+    pub device_copy_bytes: u64,
+    /// The longest that a step has taken beside its computing.
+    pub longest_pause_ms: f64,
     pub sequences: Vec<SequenceUsage>,
     pub devices: Vec<DeviceUsage>,
+}
+
+impl Ledger {
+    pub fn host_bytes(&self) -> u64 {
+        self.devices.iter().filter(|device| device.name == HOST).map(DeviceUsage::total_bytes).sum()
+    }
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]

@@ -13,7 +13,8 @@ mod usage;
 
 pub use chat::{Chat, Message, Role, Thinking, ToolCall, ToolChoice};
 pub use command::{
-    Accepted, Call, Command, Detokenize, Embed, Embedding, Heartbeat, ReadLedger, Report, Tokenize,
+    Accepted, Call, Command, Detokenize, Embed, Embedding, GiveBack, Heartbeat, ReadLedger, Report,
+    Tokenize,
 };
 pub use error::{Error, ErrorKind};
 pub use event::{Delta, Event, FinishReason, Logprob, ModelInfo, Piece, TokenLogprobs};
@@ -21,8 +22,8 @@ pub use ledger::{DeviceUsage, HOST, Ledger, SequenceState, SequenceUsage};
 pub use prompt::{Prompt, common_prefix};
 pub use request::{Constraint, Infill, PromptInput, Request, Rules, Sampling};
 pub use settings::{
-    CacheSettings, Compute, FlashAttention, KvType, Neighbours, RopeScaling, Settings, Speculate,
-    Speculation,
+    CacheSettings, Claim, Compute, FlashAttention, GivenSizes, KvType, RopeScaling, Settings,
+    Speculate, Speculation,
 };
 pub use units::{RequestId, Token, unix_time};
 pub use usage::{Divergence, MissReason, Stats, Usage, millis, per_second};

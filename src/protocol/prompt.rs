@@ -37,10 +37,6 @@ impl Prompt {
         self.tokens.len()
     }
 
-    pub fn is_empty(&self) -> bool {
-        self.tokens.is_empty()
-    }
-
     /// How much of this prompt can be taken from the KV of `other`.
     pub fn common_prefix(&self, other: &Self) -> usize {
         match self.namespace == other.namespace {

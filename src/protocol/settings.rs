@@ -15,6 +15,8 @@ pub struct Settings {
     pub ctx_size: Option<usize>,
     pub parallel: Option<usize>,
     pub compute: Compute,
+    /// Those of its sizes that a plan may not change.
+    pub given: GivenSizes,
     pub gpu_layers: Option<u32>,
     pub cpu_moe_layers: Option<u32>,
     pub tensor_split: Vec<f32>,
@@ -26,11 +28,14 @@ pub struct Settings {
     pub kv_budget_bytes: Option<u64>,
     /// For all models together.
     pub ram_budget_bytes: Option<u64>,
-    /// `None` if no other model is loaded.
-    pub neighbours: Option<Neighbours>,
+    /// What the other loaded models have of each device; empty if there are none.
+    pub neighbours: Vec<Claim>,
+    /// The server has other models, which can be asked for their memory.
+    pub shares_machine: bool,
     /// Tokens of KV that are allocated at the start and kept.
     pub kv_reserve: usize,
-    pub shrink_after: Duration,
+    /// `None` keeps idle sequences until their memory is wanted.
+    pub shrink_after: Option<Duration>,
     /// How long a worker may be silent before it is killed.
     pub hang_timeout: Duration,
     /// `None` keeps prompts in memory only.
@@ -43,11 +48,19 @@ pub struct Settings {
     pub sampling: Sampling,
 }
 
-/// What the other loaded models take, and would give back if they were unloaded.
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]
-pub struct Neighbours {
-    pub host_bytes: u64,
-    pub gpu_bytes: u64,
+pub struct GivenSizes {
+    pub batch: bool,
+    pub ubatch: bool,
+}
+
+/// A loaded model's share of a device.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Claim {
+    pub device: String,
+    pub held_bytes: u64,
+    /// At least as much. The rest is free now, but is kept for the context that a flag has asked for.
+    pub promised_bytes: u64,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -105,8 +118,6 @@ pub struct Compute {
     pub rope_scale: Option<f32>,
     /// How many tokens recurrent state can be taken back by.
     pub rollback: usize,
-    /// The KV lies in RAM, even that of layers on a GPU.
-    pub keeps_kv_in_ram: bool,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, ValueEnum)]

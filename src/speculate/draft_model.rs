@@ -155,7 +155,11 @@ impl Predictor<Context> for DraftModel {
         for pass in 0..length {
             if pass == 1 && self.context.layout().needs_checkpoints() {
                 let mut mark = |slot: usize| {
-                    (slot, self.mirrors[slot].tokens.len(), self.context.save_checkpoint(slot))
+                    (
+                        slot,
+                        self.mirrors[slot].tokens.len(),
+                        self.context.save_checkpoint(slot, 0..0),
+                    )
                 };
                 marks = requests.iter().map(|request| mark(request.slot)).collect();
             }
@@ -169,7 +173,7 @@ impl Predictor<Context> for DraftModel {
         }
         for (slot, length, state) in marks {
             self.truncate(slot, length);
-            self.context.load_checkpoint(slot, &state)?;
+            self.context.load_checkpoint(slot, 0..0, &state)?;
         }
         Ok(drafts)
     }

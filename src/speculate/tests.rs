@@ -5,7 +5,6 @@ use anyhow::bail;
 use super::assistant::Predictor;
 use super::*;
 use crate::kv::fake::{FakeContext, FakeModel};
-use crate::kv::{Allocation, Allocator};
 use crate::llama::{Layout, Shape};
 
 const PROMPT: usize = 100;
@@ -62,10 +61,10 @@ impl Predictor<FakeContext> for Oracle {
 /// Generates `length` tokens, in steps that cost 10 ms and 0.5 for each token. Returns how many were
 /// drafted, and how many of those were accepted.
 fn generate(oracle: Oracle, is_in_prompt: bool, length: usize) -> (usize, usize) {
-    let mut model =
+    let model =
         FakeModel { layout: Layout::Plain, batch_limit: 64, window: 0, faults: Default::default() };
     let shape = Shape { cells: 256, sequences: 1 };
-    let mut target = model.allocate(Allocation { shape, is_in_ram: false }).unwrap();
+    let mut target = FakeContext::new(model, shape);
     let assistant = Box::new(Assistant::new(oracle).unwrap());
     let mut speculator = Speculator::new(vec![Box::new(Copier::new(true)), assistant], None);
     let mut tokens: Vec<_> =

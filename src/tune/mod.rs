@@ -50,14 +50,14 @@ pub fn run(settings: &Settings, before: Tuning, options: &Options) -> Result<(Tu
         flash_attention: before.flash_attention.filter(|_| must_keep_layout),
         ..Tuning::default()
     };
-    let compute = |tuning: Tuning| options.given.or(tuning).apply(&settings.compute);
+    let compute = |tuning: Tuning| options.given.or(tuning).apply(plan.compute());
     let depth = options.depth.min(plan.context_tokens / 2);
     let mut rig =
         Rig::new(model, &compute(best), depth, plan.max_shape.sequences.min(8), options.time)?;
     info!("tuning at a depth of {} tokens", rig.depth);
 
     let mut rows = Vec::new();
-    for (setting, value, change) in candidates(&settings.compute, options.given, rig.prefill) {
+    for (setting, value, change) in candidates(plan.compute(), options.given, rig.prefill) {
         let mut row = vec![Cell::text(setting), Cell::Text(value)];
         let verdict = match () {
             () if must_keep_layout && change.flash_attention.is_some() => {

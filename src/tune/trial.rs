@@ -64,7 +64,7 @@ impl Rig {
         self.decode(&mut slots, 1, 1)?;
         let alone = self.decode(&mut slots, 1, STEPS)?;
         for client in 1..self.clients {
-            slots.fork(0, client, slots[0].len());
+            slots.fork(0, client, slots[0].len(), slots[0].len());
         }
         let together = self.decode(&mut slots, self.clients, STEPS / 2)?;
         Ok([alone, self.extend(&mut slots, self.prefill)?, together])

@@ -6,7 +6,9 @@ use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
+use tracing::info;
 
+use super::machine::Machine;
 use super::outbox::Outbox;
 use super::pulse::Pulse;
 use crate::engine::Pace;
@@ -14,13 +16,16 @@ use crate::kv::Patience;
 
 /// So that a backend notices when what it waits for is overdue.
 const LONGEST_SLEEP: Duration = Duration::from_secs(2);
+const LONG_PAUSE: Duration = Duration::from_secs(60);
 
 /// One kind of work. It has an inbox of its own, which `Intake` fills, and knows no other kind.
 pub trait Backend {
     /// Does a bounded piece of its work, and waits for nothing. An error ends the worker.
     fn step(&mut self, outbox: &Outbox) -> Result<Pace>;
-    /// Gives back the memory that it does not need while it is idle.
-    fn shrink(&mut self);
+    /// If it is idle, gives back what memory it can. Returns whether there was any.
+    fn shrink(&mut self) -> bool;
+    /// For a long pause: does what can be done without making the next request slower.
+    fn rest(&mut self);
     /// Ends its requests, since the worker is about to leave.
     fn fail_all(&mut self, outbox: &Outbox);
 }
@@ -53,14 +58,21 @@ pub fn run(
     outbox: &Outbox,
     stop: &Stop,
     pulse: &Pulse,
-    shrink_after: Duration,
+    machine: &Machine,
+    shrink_after: Option<Duration>,
 ) -> Result<()> {
     let mut retry_at: Vec<Option<Instant>> = vec![None; backends.len()];
-    let mut shrink_at: Option<Instant> = None;
+    let (mut idle_since, mut shrink_at, mut rest_at) = (Instant::now(), None, None);
     while !stop.is_requested.load(Ordering::Relaxed) {
         let (working, now, mut is_busy) = (pulse.work(), Instant::now(), false);
-        if shrink_at.take_if(|at| *at <= now).is_some() {
-            backends.iter_mut().for_each(|backend| backend.shrink());
+        let is_due = |at: &mut Option<Instant>| at.take_if(|at| *at <= now).is_some();
+        let wishes = machine.take_wishes();
+        if is_due(&mut shrink_at) || !wishes.is_empty() {
+            let has_shrunk = shrink(backends);
+            wishes.into_iter().for_each(|id| outbox.reply(id, Ok(has_shrunk)));
+        }
+        if is_due(&mut rest_at) {
+            backends.iter_mut().for_each(|backend| backend.rest());
         }
         for (backend, retry_at) in backends.iter_mut().zip(&mut retry_at) {
             if retry_at.is_none_or(|at| at <= now) {
@@ -69,11 +81,18 @@ pub fn run(
                 is_busy |= pace == Pace::Busy;
             }
         }
-        drop(working);
         if is_busy {
-            shrink_at = Instant::now().checked_add(shrink_after);
+            idle_since = Instant::now();
+            shrink_at = shrink_after.and_then(|after| idle_since.checked_add(after));
+            rest_at = Some(idle_since + LONG_PAUSE);
             continue;
         }
+        if machine.is_short_after(idle_since.elapsed()) && shrink(backends) {
+            info!(
+                "gave back the memory of idle conversations, since another program seems to want it"
+            );
+        }
+        drop(working);
         let due = retry_at
             .iter()
             .chain([&shrink_at])
@@ -82,4 +101,8 @@ pub fn run(
         thread::park_timeout(due.saturating_duration_since(Instant::now()));
     }
     Ok(())
+}
+
+fn shrink(backends: &mut [Box<dyn Backend>]) -> bool {
+    backends.iter_mut().fold(false, |has_shrunk, backend| backend.shrink() | has_shrunk)
 }

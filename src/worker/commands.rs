@@ -8,13 +8,13 @@ use std::sync::{Arc, Mutex};
 use std::thread::{self, Thread};
 
 use super::intake::Intake;
-use super::ledgers::Ledgers;
+use super::machine::Machine;
 use super::outbox::Outbox;
 use super::pulse::Pulses;
 use crate::cache::PromptCache;
 use crate::engine::Cancellation;
 use crate::protocol::{
-    Call, Command, Detokenize, Error, ErrorKind, Ledger, ReadLedger, Request, RequestId, Tokenize,
+    Call, Command, Detokenize, Error, ErrorKind, ReadLedger, Request, RequestId, Tokenize,
 };
 
 const MAX_THREADS: usize = 4;
@@ -26,7 +26,7 @@ type Task = Box<dyn FnOnce(&Intake, &Outbox) + Send>;
 pub struct Commands {
     intake: Arc<Intake>,
     outbox: Outbox,
-    ledgers: Ledgers,
+    machine: Machine,
     cache: Option<Arc<PromptCache>>,
     engine: Thread,
     under_way: HashMap<RequestId, Cancellation>,
@@ -47,7 +47,7 @@ impl Commands {
     pub fn new(
         intake: Intake,
         outbox: Outbox,
-        ledgers: Ledgers,
+        machine: Machine,
         pulses: Pulses,
         cache: Option<Arc<PromptCache>>,
     ) -> Self {
@@ -60,7 +60,7 @@ impl Commands {
             pulses,
         };
         let (intake, engine) = (Arc::new(intake), thread::current());
-        Self { intake, outbox, ledgers, cache, engine, under_way: HashMap::new(), threads }
+        Self { intake, outbox, machine, cache, engine, under_way: HashMap::new(), threads }
     }
 
     pub fn read(mut self, lines: impl Iterator<Item = String>) {
@@ -110,12 +110,19 @@ impl Commands {
                 answer::<Detokenize>(outbox, id, intake.detokenize(&tokens))
             }),
             Command::ReadLedger(_) => {
-                let write_queue_bytes =
-                    self.cache.as_ref().map_or(0, |cache| cache.queue.bytes() as u64);
-                let ledger =
-                    Ledger { write_queue_bytes, ..self.ledgers.current().unwrap_or_default() };
+                let mut ledger = self.machine.ledgers.current().unwrap_or_default();
+                if let Some(queue) = self.cache.as_ref().map(|cache| &cache.queue) {
+                    (ledger.write_queue_bytes, ledger.written_bytes) =
+                        (queue.bytes() as u64, queue.total_bytes());
+                }
                 answer::<ReadLedger>(&self.outbox, id, Ok(ledger));
             }
+            Command::GiveBack(_) => {
+                self.machine.hear_wish(id);
+                self.engine.unpark();
+            }
+            Command::RoomWasMade(was_made) => self.machine.hear_answer(was_made),
+            Command::NeighboursRam(bytes) => self.machine.hear_ram(bytes),
             Command::Cancel => {
                 self.under_way.remove(&id).inspect(|cancellation| cancellation.set());
                 self.engine.unpark();

@@ -9,10 +9,10 @@ use super::backend::Backend;
 use super::generator::TextGenerator;
 use super::outbox::Outbox;
 use crate::engine::{Engine, Pace, Sequence};
-use crate::kv::LlamaAllocator;
+use crate::llama::Context;
 use crate::protocol::{Error, Event, RequestId, Usage, per_second};
 
-pub type LlamaEngine = Engine<LlamaAllocator, TextGenerator>;
+pub type LlamaEngine = Engine<Context, TextGenerator>;
 
 pub struct Decoder {
     pub engine: LlamaEngine,
@@ -35,8 +35,12 @@ impl Backend for Decoder {
         pace
     }
 
-    fn shrink(&mut self) {
-        self.engine.shrink();
+    fn shrink(&mut self) -> bool {
+        self.engine.shrink()
+    }
+
+    fn rest(&mut self) {
+        self.engine.save_everything();
     }
 
     fn fail_all(&mut self, outbox: &Outbox) {

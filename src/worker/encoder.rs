@@ -108,11 +108,15 @@ impl Backend for Encoder {
         Ok(Pace::Busy)
     }
 
-    fn shrink(&mut self) {
-        if self.pooled.tokens == 0 {
-            self.embedder = None;
-            self.publish();
-        }
+    fn shrink(&mut self) -> bool {
+        let has_shrunk = self.embedder.take_if(|_| self.pooled.tokens == 0).is_some();
+        self.publish();
+        has_shrunk
+    }
+
+    /// Its context holds nothing that the next text needs.
+    fn rest(&mut self) {
+        self.shrink();
     }
 
     fn fail_all(&mut self, outbox: &Outbox) {

@@ -2,8 +2,8 @@
 
 use std::sync::{Arc, Mutex, MutexGuard};
 
-use crate::device;
 use crate::protocol::{DeviceUsage, Ledger};
+use crate::{device, llama};
 
 #[derive(Clone, Default)]
 pub struct Ledgers(Arc<Mutex<Published>>);
@@ -20,6 +20,7 @@ impl Ledgers {
         for node in ledger.devices.iter_mut().filter(|device| is_node(device)) {
             node.free_bytes = device::free_bytes(&node.name);
         }
+        (ledger.device_copies, ledger.device_copy_bytes) = llama::device_copies();
         self.lock().model = Some(ledger);
     }
 

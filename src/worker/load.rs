@@ -11,14 +11,16 @@ use super::decoder::{Decoder, LlamaEngine};
 use super::encoder::Encoder;
 use super::generator::SpecialTokens;
 use super::intake::Intake;
-use super::ledgers::Ledgers;
+use super::machine::Machine;
 use crate::cache::{self, KvFormat, Notes, PromptCache, StoreWriter};
 use crate::chat::Tokenizer;
 use crate::engine::{Engine, Limits};
-use crate::kv::{Disk, Growth, KvManager, LlamaAllocator, Patience, Rates, first_shape};
+use crate::kv::{Disk, KvManager, Patience, Rates, first_shape};
 use crate::llama::{self, Context, Model, Reading, Shape};
-use crate::plan::{Assistant, Budget, Models, Plan};
-use crate::protocol::{DeviceUsage, HOST, Ledger, ModelInfo, Sampling, Settings, Speculate};
+use crate::plan::{Assistant, Budget, Fit, Models, Plan};
+use crate::protocol::{
+    Compute, DeviceUsage, HOST, Ledger, ModelInfo, Sampling, Settings, Speculate,
+};
 use crate::speculate::{self, Copier, DraftModel, Drafter, MtpHead, Speculator};
 
 /// A CPU takes about as long over this many prompt tokens as a reader will wait for the next word.
@@ -42,7 +44,9 @@ struct Decisions {
     trained_context_tokens: usize,
     placement: llama::Placement,
     assistant: Option<Assistant>,
+    compute: Compute,
     max_shape: Shape,
+    promised: Vec<DeviceUsage>,
     kv_budget_bytes: u64,
     long_rope_cells: Option<usize>,
 }
@@ -53,12 +57,12 @@ struct Decisions {
 /// Nothing is saved to the prompt cache unless `are_weights_unchanged`.
 pub fn load(
     settings: &Settings,
-    ledgers: &Ledgers,
+    machine: &Machine,
     are_weights_unchanged: impl Fn() -> bool + Send + 'static,
 ) -> Result<Loaded> {
     let mut patience = Patience::default();
     let loaded = loop {
-        match decide(settings).and_then(|decisions| load_as_decided(settings, &decisions, ledgers))
+        match decide(settings).and_then(|decisions| load_as_decided(settings, &decisions, machine))
         {
             Err(error) if patience.allows_retry(&error) => thread::sleep(Patience::PAUSE),
             loaded => break loaded?,
@@ -73,19 +77,27 @@ pub fn load(
 
 fn decide(settings: &Settings) -> Result<Decisions> {
     let plan = Plan::new(settings, Budget::here(settings)?)?;
-    if settings.neighbours.is_some() && !plan.is_whole() {
+    if !settings.neighbours.is_empty() && plan.fit() != Fit::Ample {
+        let alone = Plan::new(settings, plan.budget.without_neighbours())?;
         // No other model is unloaded for one that would not fit even then.
-        Plan::new(settings, plan.budget.without_neighbours(settings))?.check()?;
-        return Err(NeedsRoom.into());
+        alone.check()?;
+        if plan.fit() == Fit::Poor || alone.context_tokens > plan.context_tokens * 4 / 3 {
+            return Err(NeedsRoom.into());
+        }
     }
     plan.check()?;
-    explain(&plan, settings)?;
+    explain(&plan)?;
     Ok(Decisions {
         context_tokens: plan.context_tokens,
         trained_context_tokens: plan.trained_context(),
         placement: plan.placement().clone(),
         assistant: plan.assistant.clone(),
+        compute: plan.compute().clone(),
         max_shape: plan.max_shape,
+        promised: match settings.ctx_size {
+            Some(tokens) => plan.usage(settings.compute.kv_type, tokens)?,
+            None => Vec::new(),
+        },
         kv_budget_bytes: plan.kv_budget_bytes()?,
         long_rope_cells: plan.long_rope_cells(),
     })
@@ -94,14 +106,14 @@ fn decide(settings: &Settings) -> Result<Decisions> {
 fn load_as_decided(
     settings: &Settings,
     decisions: &Decisions,
-    ledgers: &Ledgers,
+    machine: &Machine,
 ) -> Result<Loaded> {
-    let (models, cache) = open(settings, decisions)?;
+    let ((models, cache), ledgers) = (open(settings, decisions)?, &machine.ledgers);
     let model = &models.target;
     let ((to_decoder, sequences), (to_encoder, texts)) = (mpsc::channel(), mpsc::channel());
     let mut encoder =
         Encoder::new(Arc::clone(model), settings.compute.clone(), texts, ledgers.clone());
-    let start = || start_engine(settings, decisions, &models, cache.clone(), ledgers);
+    let start = || start_engine(settings, decisions, &models, cache.clone(), machine);
     let engine = model.generates().then(start).transpose()?;
     if engine.is_none() {
         let usage = encoder.warm_up().context("the model cannot compute a first step")?;
@@ -152,39 +164,40 @@ fn start_engine(
     decisions: &Decisions,
     models: &Models,
     cache: Option<Arc<PromptCache>>,
-    ledgers: &Ledgers,
+    machine: &Machine,
 ) -> Result<LlamaEngine> {
     let Decisions { max_shape, kv_budget_bytes, long_rope_cells, .. } = *decisions;
     let reserved = settings.kv_reserve.max(long_rope_cells.unwrap_or(0)).min(max_shape.cells);
-    let allocator =
-        LlamaAllocator { model: Arc::clone(&models.target), compute: settings.compute.clone() };
     let min_shape = first_shape(&models.target, reserved, max_shape.sequences);
-    let (growth, mut slots) = Growth::new(allocator, min_shape, max_shape)?;
-    let (context, is_on_gpu) = (slots.context_mut(), decisions.placement.gpu_layers > 0);
+    let mut context =
+        Context::elastic(&models.target, &decisions.compute, min_shape, max_shape.sequences)
+            .context("cannot allocate a context")?;
+    let is_on_gpu = decisions.placement.gpu_layers > 0;
     context.warm_up(is_on_gpu).context("the model cannot compute a first step")?;
     context.check_round_trip().context("this build cannot save and restore the model's KV")?;
 
     let speculator = Speculator::new(
-        drafters(settings, decisions, models, context)?,
+        drafters(settings, decisions, models, &context)?,
         settings.speculation.length,
     );
     let limits = Limits {
         parallel: max_shape.sequences,
         prefill_beside_decode: if is_on_gpu {
-            settings.compute.ubatch_size
+            decisions.compute.ubatch_size
         } else {
             CPU_PREFILL_BESIDE_DECODE
         },
         spare_logit_rows: Context::SPARE_LOGIT_ROWS,
     };
-    let rates = Rates::of(&slots.context().usage(), min_shape);
+    let rates = Rates::of(&context.usage(), min_shape);
     let disk = cache.map(|cache| Disk {
         cache,
         fetcher: cache::on_threads(thread::current(), rates.per_token),
     });
-    let ledgers = ledgers.clone();
+    let ledgers = machine.ledgers.clone();
     let publish = move |ledger| ledgers.publish(Ledger { kv_budget_bytes, ..ledger });
-    Ok(Engine::new(KvManager::new(growth, slots, disk), speculator, limits, publish))
+    let kv = KvManager::new(context, max_shape, Box::new(machine.clone()), disk);
+    Ok(Engine::new(kv, speculator, limits, publish))
 }
 
 /// The cheapest first.
@@ -206,7 +219,7 @@ fn drafters(
         .assistant
         .iter()
         .for_each(|assistant| info!("{} drafts whenever that pays", assistant.name()));
-    let assistant = match models.draft_context(&settings.compute, decisions.max_shape.sequences)? {
+    let assistant = match models.draft_context(&decisions.compute, decisions.max_shape.sequences)? {
         Some(context) => {
             Some(speculate::Assistant::new(DraftModel::new(context, target.vocab_size()))?)
         }
@@ -267,6 +280,7 @@ fn describe(
         embedding_width: model.embedding_width(),
         host_bytes: bytes(true),
         gpu_bytes: bytes(false),
+        promised: decisions.promised.clone(),
         generates: model.generates(),
         thinks: tokenizer.conversations.probe.reply.thinks,
         infills: model.vocab().infill_marks().is_some(),
@@ -276,10 +290,10 @@ fn describe(
     }
 }
 
-fn explain(plan: &Plan, settings: &Settings) -> Result<()> {
-    let compute = &settings.compute;
+fn explain(plan: &Plan) -> Result<()> {
+    let compute = plan.compute();
     for usage in plan.usage(compute.kv_type, plan.context_tokens)? {
-        let gpu = plan.budget.gpus.iter().find(|gpu| gpu.name == usage.name);
+        let gpu = plan.budget.gpu(&usage.name);
         let about = gpu
             .map_or_else(|| format!("{} threads", compute.threads), |gpu| gpu.description.clone());
         let weights = ByteSize(usage.weights_bytes);
@@ -300,7 +314,13 @@ fn explain(plan: &Plan, settings: &Settings) -> Result<()> {
         compute.kv_type.name(),
         ByteSize(plan.kv_bytes_per_token()?),
     );
-    if let Some(warning) = plan.cpu_warning() {
+    if plan.context_tokens > plan.trained_context() {
+        warn!(
+            "the model was trained for {} tokens, and may lose the thread beyond them",
+            plan.trained_context()
+        );
+    }
+    for warning in [plan.cpu_warning(), plan.context_warning()].into_iter().flatten() {
         warn!("{warning}");
     }
     Ok(())

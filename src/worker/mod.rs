@@ -13,6 +13,7 @@ mod generator;
 mod intake;
 mod ledgers;
 mod load;
+mod machine;
 mod outbox;
 mod pulse;
 mod weights;
@@ -31,10 +32,10 @@ use self::backend::Stop;
 use self::commands::Commands;
 pub use self::decoder::LlamaEngine;
 pub use self::intake::Intake;
-pub use self::ledgers::Ledgers;
 use self::load::Loaded;
 use self::load::NeedsRoom;
 pub use self::load::load;
+pub use self::machine::Machine;
 use self::outbox::Outbox;
 use self::pulse::Pulses;
 use self::weights::Weights;
@@ -53,13 +54,13 @@ pub fn run() -> Result<()> {
     let settings: Settings =
         serde_json::from_str(&lines.next().context("only the server starts workers")?)?;
 
-    let (weights, pulses, ledgers) =
-        (Arc::new(Weights::watch(&settings.weights)), Pulses::default(), Ledgers::default());
+    let (weights, pulses) = (Arc::new(Weights::watch(&settings.weights)), Pulses::default());
     let outbox = Outbox::open(socket, Arc::clone(&weights));
     report_crashes(&outbox);
-    pulses.beat(settings.hang_timeout, outbox.clone(), ledgers.clone());
-    let served = load(&settings, &ledgers, move || weights.are_unchanged())
-        .and_then(|loaded| serve(loaded, &settings, lines, &outbox, &pulses, ledgers));
+    let machine = Machine::new(&settings, &outbox);
+    pulses.beat(settings.hang_timeout, outbox.clone(), machine.ledgers.clone());
+    let served = load(&settings, &machine, move || weights.are_unchanged())
+        .and_then(|loaded| serve(loaded, &settings, lines, &outbox, &pulses, &machine));
     match served {
         Ok(()) => {}
         Err(error) if error.is::<NeedsRoom>() => outbox.send(&Report::NeedsRoom),
@@ -76,7 +77,7 @@ fn serve(
     lines: impl Iterator<Item = String> + Send + 'static,
     outbox: &Outbox,
     pulses: &Pulses,
-    ledgers: Ledgers,
+    machine: &Machine,
 ) -> Result<()> {
     let Loaded { intake, decoder, encoder, cache } = loaded;
     let stop = Stop::of_this_thread(settings.shutdown_deadline());
@@ -84,7 +85,8 @@ fn serve(
     let signalled = stop.clone();
     signals::on_termination(move || signalled.request())?;
     outbox.send(&Report::Ready(Box::new(intake.info.clone())));
-    let commands = Commands::new(intake, outbox.clone(), ledgers, pulses.clone(), cache.clone());
+    let commands =
+        Commands::new(intake, outbox.clone(), machine.clone(), pulses.clone(), cache.clone());
     let closed = stop.clone();
     thread::spawn(move || {
         commands.read(lines);
@@ -93,7 +95,14 @@ fn serve(
 
     let mut backends: Vec<Box<dyn backend::Backend>> = vec![Box::new(encoder)];
     backends.extend(decoder.map(|decoder| Box::new(decoder) as _));
-    backend::run(&mut backends, outbox, &stop, &pulses.add_engine(), settings.shrink_after)?;
+    backend::run(
+        &mut backends,
+        outbox,
+        &stop,
+        &pulses.add_engine(),
+        machine,
+        settings.shrink_after,
+    )?;
 
     // Each round hands the queue what it had no room for in the round before.
     backends.iter_mut().for_each(|backend| backend.fail_all(outbox));

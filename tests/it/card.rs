@@ -38,27 +38,25 @@ fn a_save_and_a_restore_copy_each_tensor_once_for_each_block() {
         };
         // 600 tokens are three blocks.
         assert_eq!(copies(), [3 * TENSORS, 600 * BYTES_A_TOKEN, 0, 0]);
-        assert_eq!(copies(), [0, 0, 3 * TENSORS, 600 * BYTES_A_TOKEN]);
+        assert_eq!(copies(), [0, 0, 3 * TENSORS, 599 * BYTES_A_TOKEN]);
     }
 }
 
 #[test]
-fn a_growth_copies_each_tensor_out_once_and_back_once() {
-    // The hybrid model has two layers of attention, and four with one tensor of state.
-    for (family, tensors) in [(Family::Plain, TENSORS), (Family::Hybrid, 4 + 4)] {
+fn a_growth_copies_each_tensor_once_within_the_card_and_has_only_one_of_them_twice() {
+    // The hybrid model has two layers of attention, and its recurrent state stays where it is.
+    for (family, tensors) in [(Family::Plain, TENSORS), (Family::Hybrid, 4)] {
         let home = Machine::OneCard.of(family);
-        let server = home.serve("--kv-reserve 256 --speculate off");
-        let request = with(completion(250, 20), json!({"cache_prompt": false}));
-        let [downloads, bytes_down, uploads, bytes_up, allocations] = home.card(0).count(
-            [StateDownloads, StateDownloadBytes, StateUploads, StateUploadBytes, Allocations],
-            || _ = server.post(COMPLETIONS, &request),
-        );
-        assert_eq!(server.ledger()["kv_allocated_tokens"], 512);
-        assert_eq!([downloads, uploads, bytes_down], [tensors, tensors, bytes_up], "{family:?}");
-        match family {
-            Family::Plain => assert_eq!([bytes_up, allocations], [256 * BYTES_A_TOKEN, 2]),
-            _ => assert_eq!(allocations, 3),
-        }
+        let (server, card) = (home.serve("--kv-reserve 2048 --speculate off"), home.card(0));
+        let request = with(completion(2000, 100), json!({"cache_prompt": false}));
+        let [downloads, uploads, copies, bytes] = card
+            .count([StateDownloads, StateUploads, InnerCopies, InnerCopyBytes], || {
+                _ = server.post(COMPLETIONS, &request)
+            });
+        let cells = number(&server.ledger()["kv_allocated_tokens"]);
+        assert_eq!([cells, downloads, uploads, copies], [3328, 0, 0, tensors], "{family:?}");
+        assert!(bytes <= 2048 * 128 * tensors, "{family:?} copied {bytes} bytes");
+        assert!(card.get(PeakBytes) <= card.get(AllocatedBytes) + 2048 * 128, "{family:?}");
     }
 }
 
@@ -178,15 +176,24 @@ fn kv_moves_to_ram_while_a_neighbour_has_the_card_and_then_moves_back() {
     }
 }
 
+/// The long prompt has whole blocks before any logits are asked for.
 #[test]
-fn a_card_that_returns_nan_gives_an_error_and_no_tokens() {
-    let home = Machine::OneCard.of(Family::Plain);
-    let (server, request) = (home.serve(""), chat(&["", "hello"], 4));
-    let expected = cold(&server, &request);
-    home.card(0).set(ReturnsNan, 1);
-    assert_has(server.refusal(CHAT, &request, 500)["message"].as_str().unwrap(), "not numbers");
-    home.card(0).set(ReturnsNan, 0);
-    server.assert_equivalent(&cold(&server, &request), &expected);
+fn a_faulted_card_gives_an_error_saves_nothing_and_has_its_worker_restarted() {
+    for (family, fault, cause) in [
+        (Family::Plain, ReturnsNan, "not numbers"),
+        (Family::Window, ReturnsNan, "not numbers"),
+        (Family::Hybrid, Fails, "could not compute a step"),
+    ] {
+        let home = Machine::OneCard.of(family);
+        let (server, request) = (home.serve(""), chat(&["", &letters(0, 1500)], 4));
+        let (expected, workers) = (cold(&server, &request), server.worker_pids());
+        home.card(0).set(fault, 1);
+        assert_has(server.refusal(CHAT, &request, 500)["message"].as_str().unwrap(), cause);
+        home.card(0).set(fault, 0);
+        wait_until("it is well again", || server.get_with("/health", &[]).status() == 200);
+        assert!(home.entries().is_empty() && server.worker_pids() != workers, "{family:?}");
+        server.assert_equivalent(&server.post(CHAT, &request), &expected);
+    }
 }
 
 #[test]

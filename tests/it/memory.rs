@@ -188,3 +188,16 @@ fn replies_that_share_a_prompt_each_get_room_for_a_wide_window(machine: Machine)
     server.assert_equivalent(&json!({"choices": [reply["choices"][2]]}), &reply);
     assert_eq!(server.ledger()["prefilled_tokens"], prompt_tokens(&reply) + 2);
 }
+
+#[test]
+fn a_warning_of_llama_cpp_is_logged_once() {
+    let home = Home::of(Family::Plain).set("LLAMA_GRAPH_REUSE_DISABLE", "1");
+    let server = home.serve("--draft tiny.gguf");
+    server.post(CHAT, &chat(&["", &letters(0, 1000)], 2));
+    let log = server.stop();
+    assert_eq!(
+        log.lines().filter(|line| line.contains("WARN") && line.contains("graph reuse")).count(),
+        1,
+        "{log}"
+    );
+}

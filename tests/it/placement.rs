@@ -3,6 +3,7 @@
 use std::net::{TcpListener, TcpStream};
 use std::process::{Child, Stdio};
 
+use crate::support::card::Panel;
 use crate::support::*;
 
 /// The shape of a real model, in a sparse file.
@@ -48,6 +49,78 @@ fn experts_leave_a_card_before_any_layer_does() {
     let error = home.fail("plan tiny.gguf --vram 8GB --gpu-layers all --n-cpu-moe 0");
     assert_has(&error, "does not fit");
     assert_eq!(error.lines().count(), 1);
+}
+
+#[test]
+fn experts_leave_a_card_to_make_room_for_an_agent_and_then_take_long_passes() {
+    // It would fit whole on the smaller card, with a context of 20,000 tokens.
+    let home = hollow(Family::Experts, 9, 6144);
+    let [small, large] = ["14.1GB", "24GB"].map(|vram| plan(&home, vram));
+    let sizes = |plan: &Value| ["n_cpu_moe", "ubatch_size"].map(|key| number(&plan[key]));
+    assert!(number(&small["ctx_size"]) >= 32_768, "{small}");
+    assert_eq!([sizes(&small), sizes(&large)], [[1, 2048], [0, 512]]);
+    assert_eq!(sizes(&plan(&home, "14.1GB --ubatch-size 256")), [1, 256]);
+    assert_eq!(sizes(&plan(&home, "14.1GB --batch-size 1024")), [1, 1024]);
+
+    let trade = items(&small["trade"]);
+    let column = |name: &str| trade.iter().map(|row| number(&row[name])).collect::<Vec<_>>();
+    assert_eq!(column("n_cpu_moe")[..3], [0, 0, 1]);
+    assert!(column("estimated_tokens_per_second").is_sorted_by(|a, b| a >= b), "{trade:?}");
+
+    let short_of_ram = plan(&home, "14.1GB --ram-budget 500MB");
+    assert!(short_of_ram["n_cpu_moe"] == 0 && number(&short_of_ram["ctx_size"]) < 32_768);
+}
+
+#[test]
+fn a_dense_model_stays_whole_with_a_short_context_and_the_plan_says_what_would_give_more() {
+    let home = hollow(Family::Plain, 24, 14_336);
+    let [full, halved] = ["f16", "q8_0"]
+        .map(|kind| home.json(&format!("plan tiny.gguf --vram 12.4GB --kv-type {kind}")));
+    assert!(full["gpu_layers"] == 25 && number(&full["ctx_size"]) < 8192, "{full}");
+    let advice = format!("--kv-type q8_0 would give {}", halved["max_ctx_tokens"]);
+    assert_has(full["context_warning"].as_str().unwrap(), &advice);
+}
+
+#[test]
+fn a_plan_allocates_nothing_not_even_recurrent_state() {
+    for family in Family::MEMORIES {
+        let home = Machine::OneCard.of(family);
+        home.run("plan tiny.gguf");
+        assert_eq!(home.card(0).get(Panel::Allocations), 0, "{family:?}");
+    }
+}
+
+#[test]
+fn two_cards_get_steps_of_several_passes_so_that_they_can_overlap() {
+    for (machine, flags, longest) in [
+        (Machine::OneCard, "", 512),
+        (Machine::TwoCards, "", 2048),
+        (Machine::TwoCards, "--batch-size 512", 512),
+    ] {
+        let home = machine.of(Family::Plain);
+        let reply = home.serve(flags).post(CHAT, &chat(&["", &letters(0, 2100)], 1));
+        assert_eq!(figures(&reply)["max_prefill_chunk_tokens"], longest, "{machine:?} {flags}");
+    }
+}
+
+#[test]
+fn unified_memory_counts_once_and_a_mixture_that_spills_in_it_runs() {
+    let model = Tiny { feed_forward: 512, ..Tiny::of(Family::Experts) };
+    let home = Home::with(&model).with_cards(&[20]).set("LONGWICK_SIMULATED_KIND", "unified");
+    let flags = "--ctx-size 2048 --parallel 1 --ubatch-size 64";
+    let plan = home.json(&format!("plan tiny.gguf {flags}"));
+    assert!(number(&plan["n_cpu_moe"]) > 0);
+    let total: u64 =
+        items(&plan["devices"]).iter().map(|device| number(&device["total_bytes"])).sum();
+    assert_has(&home.fail(&format!("plan tiny.gguf {flags} --ram-budget {}", total - 1)), "of RAM");
+
+    let (server, request) =
+        (home.serve(&format!("{flags} --ram-budget {total}")), chat(&["", &letters(0, 1900)], 4));
+    server.assert_equivalent(
+        &server.post(CHAT, &request),
+        &cold(&Home::with(&model).serve(""), &request),
+    );
+    assert!(!server.stop().contains("moved to RAM"));
 }
 
 /// The cards are too small for the model and its context, so that parts of it stay in RAM.

@@ -153,7 +153,7 @@ fn a_slow_disk_delays_only_the_request_that_reads_it() {
         fs::write(&entry, bytes).unwrap();
         let reply = delayed.join().unwrap();
         assert_eq!(cached(&reply), prompt_tokens(&reply) - 1);
-        assert_same_reply(&reply, &expected);
+        server.assert_equivalent(&reply, &expected);
     });
 }
 

@@ -23,7 +23,7 @@ use crate::engine::{Origin, Pace};
 use crate::kv::Patience;
 use crate::plan::{Budget, Plan};
 use crate::protocol::{Event, PromptInput, Request, Sampling, Settings, Token, millis};
-use crate::worker::{self, Intake, Ledgers, LlamaEngine};
+use crate::worker::{self, Intake, LlamaEngine, Machine};
 use crate::{files, progress};
 
 const WARM_UP_TOKENS: usize = 64;
@@ -50,7 +50,7 @@ pub fn run(mut settings: Settings, options: &Options) -> Result<Sweep> {
         logs_requests: false,
         ..settings
     };
-    let loaded = worker::load(&settings, &Ledgers::default(), || true)?;
+    let loaded = worker::load(&settings, &Machine::alone(&settings), || true)?;
     let decoder =
         loaded.decoder.context("this model makes embeddings, so there is no decoding to sweep")?;
     let (mut engine, intake) = (decoder.engine, loaded.intake);

@@ -4,13 +4,14 @@ mod local;
 mod servers;
 
 use std::path::PathBuf;
+use std::time::Duration;
 
 use anyhow::{Result, anyhow, ensure};
 use clap::ValueEnum;
 
 use super::flags::{BackendModules, EngineFlags, MAX_TOKENS, MODEL_HELP, Output};
 use super::models::installed_models;
-use super::values::{count, plot_path};
+use super::values::{count, plot_path, seconds};
 use crate::bench::speculation;
 use crate::paths::Paths;
 use crate::{bench, device, files, signals};
@@ -19,6 +20,8 @@ use crate::{bench, device, files, signals};
 pub enum Command {
     /// Time to the first token: cold, live, from disk and after a restart
     Cache(CacheArgs),
+    /// An agent's day: what is computed twice, written and copied, and the longest pause
+    Agent(AgentArgs),
     /// Plain against assisted decoding, for each drafter
     Speculation(SpeculationArgs),
     /// Throughput and latency with 1, 2, 4 ... 128 prompts at once
@@ -31,6 +34,24 @@ pub enum Command {
     Overhead(OverheadArgs),
     /// How fast each device moves its memory, which limits decoding
     Bandwidth(BandwidthArgs),
+}
+
+#[derive(clap::Args)]
+pub struct AgentArgs {
+    #[arg(help = MODEL_HELP)]
+    model: String,
+    /// The length that the conversation reaches
+    #[arg(long, value_name = "TOKENS", default_value_t = 100_000, value_parser = count(1000, MAX_TOKENS))]
+    tokens: usize,
+    #[arg(long, value_name = "N", default_value_t = 200, value_parser = count(8, 10_000))]
+    turns: usize,
+    /// The length of each of its two pauses
+    #[arg(long, value_name = "SECONDS", default_value = "75", value_parser = seconds)]
+    pause: Duration,
+    #[command(flatten)]
+    output: Output,
+    #[command(flatten)]
+    engine: EngineFlags,
 }
 
 #[derive(clap::Args)]
@@ -121,6 +142,7 @@ pub struct CacheArgs {
 pub fn run(command: &Command, paths: &Paths) -> Result<()> {
     match command {
         Command::Cache(args) => cache(args, paths),
+        Command::Agent(args) => agent(args, paths),
         Command::Speculation(args) => speculation(args, paths),
         Command::Concurrency(args) => servers::concurrency(args, paths),
         Command::Requests(args) => servers::requests(args, paths),
@@ -128,6 +150,18 @@ pub fn run(command: &Command, paths: &Paths) -> Result<()> {
         Command::Overhead(args) => overhead(args, paths),
         Command::Bandwidth(args) => bandwidth(args),
     }
+}
+
+fn agent(args: &AgentArgs, paths: &Paths) -> Result<()> {
+    let (name, settings) = args.engine.resolve(&args.model, paths)?;
+    let (report, folder) = (bench::describe_run(&name, &settings), args.engine.cache.path(paths));
+    let options =
+        bench::agent::Options { tokens: args.tokens, turns: args.turns, pause: args.pause };
+    bench::print(
+        &measure(bench::agent::run(settings, &folder, &options))?,
+        report,
+        args.output.format,
+    )
 }
 
 fn bandwidth(args: &BandwidthArgs) -> Result<()> {

@@ -40,7 +40,7 @@ impl Tally {
             "failures",
             "retries",
             "steps in RAM",
-            "steps without a context",
+            "faulted devices",
         ];
         for what in expected {
             assert!(self.of(what) > 0, "there were no {what}");

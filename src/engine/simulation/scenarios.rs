@@ -11,7 +11,8 @@ use crate::kv::fake::FakeModel;
 use crate::llama::{Layout, Shape};
 use crate::protocol::{Prompt, Request, RequestId, Token};
 
-const LAYOUTS: [Layout; 4] = [Layout::Plain, Layout::Split, Layout::Recurrent, Layout::Opaque];
+const LAYOUTS: [Layout; 5] =
+    [Layout::Plain, Layout::Windowed(300), Layout::Split, Layout::Recurrent, Layout::Opaque];
 
 fn setup(layout: Layout, cells: usize, sequences: usize) -> Setup {
     Setup {
@@ -57,7 +58,7 @@ fn a_read_that_never_ends_delays_only_its_own_request() {
     for layout in LAYOUTS {
         let mut world = with_a_stored_prompt(setup(layout, 4096, 2));
         world.submit(request(1, "", 5, 900, 4));
-        world.step();
+        while world.step() == Pace::Busy {}
         world.read_all_but(None);
         // It has the same opening, as chats do.
         world.submit(request(2, "", 5, 100, 4));
@@ -96,7 +97,7 @@ fn a_read_that_fails_once_is_one_miss() {
 
 #[test]
 fn a_parked_sequence_computes_nothing_twice_with_the_disk_or_without() {
-    for (layout, has_disk) in [Layout::Plain, Layout::Split]
+    for (layout, has_disk) in [Layout::Plain, Layout::Windowed(300), Layout::Split]
         .into_iter()
         .flat_map(|layout| [(layout, true), (layout, false)])
     {

@@ -17,8 +17,8 @@ use super::requests::{FakeGenerator, FakeRequest};
 use crate::cache::fake::{Faulty, InRam, Storage};
 use crate::cache::{Fetch, Fetched, PromptCache, Store, StoreWriter};
 use crate::engine::{Engine, Limits, Pace};
-use crate::kv::fake::{FakeModel, next_hash};
-use crate::kv::{Disk, Growth, KvManager};
+use crate::kv::fake::{FakeContext, FakeModel, next_hash};
+use crate::kv::{Disk, KvManager};
 use crate::llama::{Layout, Shape};
 use crate::protocol::{Error, Event, MissReason, Prompt, RequestId, Token, TokenLogprobs, Usage};
 use crate::speculate::{Copier, Drafter, Speculator};
@@ -44,7 +44,7 @@ pub struct Setup {
 
 /// What dies with the process.
 struct Worker {
-    engine: Engine<FakeModel, FakeGenerator>,
+    engine: Engine<FakeContext, FakeGenerator>,
     writer: Option<StoreWriter>,
     readers: Rc<RefCell<Vec<Reader>>>,
 }
@@ -84,9 +84,12 @@ impl Worker {
             .storage
             .clone()
             .map(|storage| Arc::new(PromptCache::over(storage, u64::MAX, setup.queue_bytes)));
-        let (growth, slots) =
-            Growth::new(setup.model.clone(), setup.min_shape, setup.max_shape).unwrap();
-        let kv = KvManager::new(growth, slots, cache.clone().map(|cache| Disk { cache, fetcher }));
+        let (context, devices) = (
+            FakeContext::new(setup.model.clone(), setup.min_shape),
+            Box::new(Rc::clone(&setup.model.faults)),
+        );
+        let disk = cache.clone().map(|cache| Disk { cache, fetcher });
+        let kv = KvManager::new(context, setup.max_shape, devices, disk);
         let copier = setup.draft_length.map(|_| Box::new(Copier::new(true)) as Box<dyn Drafter<_>>);
         let speculator = Speculator::new(copier.into_iter().collect(), setup.draft_length);
         let limits = Limits {
@@ -106,8 +109,9 @@ impl World {
     pub fn new(seed: u64) -> Self {
         let mut random = ChaCha8Rng::seed_from_u64(seed);
         let mut pick = |choices: &[usize]| *choices.choose(&mut random).unwrap();
-        let layout = [Layout::Plain, Layout::Split, Layout::Recurrent, Layout::Opaque]
-            [pick(&[0, 0, 1, 1, 2, 3])];
+        let windowed = Layout::Windowed(pick(&[8, 100, 300]));
+        let layout = [Layout::Plain, windowed, Layout::Split, Layout::Recurrent, Layout::Opaque]
+            [pick(&[0, 0, 1, 1, 2, 2, 3, 4])];
         let window = if layout == Layout::Split { pick(&[0, 64]) } else { 0 };
         let max_shape =
             Shape { cells: pick(&[512, 768, 1024, 4096]), sequences: pick(&[1, 2, 3, 4, 8]) };
@@ -214,14 +218,18 @@ impl World {
 
     pub fn step(&mut self) -> Pace {
         let faults = &self.setup.model.faults;
-        let is_unwell =
-            faults.decodes.get() > 0 || faults.is_ram_full.get() || faults.allocations.get() > 1000;
+        let is_unwell = faults.decodes.get() + faults.nans.get() > 0
+            || faults.is_ram_full.get()
+            || faults.allocations.get() > 1000;
         self.open.values_mut().for_each(|open| open.may_fail |= is_unwell);
         let Ok(pace) = self.worker.engine.step() else {
             assert!(
                 is_unwell || self.tally.of("long refusals") > 0,
                 "the context was lost for no reason"
             );
+            // Whatever the step handed to the store gets there.
+            while self.write() {}
+            self.tally.count("faulted devices", 1);
             self.crash();
             return Pace::Busy;
         };
@@ -230,15 +238,12 @@ impl World {
         let events = self.worker.engine.take_events();
         let has_failures = events.iter().any(|(_, event)| event.is_err());
         events.into_iter().for_each(|(id, event)| self.receive(id, event));
-        match self.worker.engine.ledger() {
-            None => self.tally.count("steps without a context", 1),
-            // A failed request's other choices leave at the next step.
-            Some(_) if has_failures => {}
-            Some(ledger) => {
-                let unfinished = self.open.values().map(|open| open.due.len()).sum();
-                assert_adds_up(&ledger, self.setup.model.layout, self.setup.max_shape, unfinished);
-                self.tally.count("steps in RAM", u64::from(ledger.devices[0].kv_bytes > 0));
-            }
+        // A failed request's other choices leave at the next step.
+        if !has_failures {
+            let ledger = self.worker.engine.ledger();
+            let unfinished = self.open.values().map(|open| open.due.len()).sum();
+            assert_adds_up(&ledger, self.setup.model.layout, self.setup.max_shape, unfinished);
+            self.tally.count("steps in RAM", u64::from(ledger.devices[0].kv_bytes > 0));
         }
         pace
     }
@@ -283,13 +288,15 @@ impl World {
             (6, _) if self.random.random_ratio(1, 3) => {
                 faults.is_ram_full.set(!faults.is_ram_full.get())
             }
-            (7, _) if self.random.random_ratio(1, 3) => faults.decodes.set(1),
+            (7, _) if self.random.random_ratio(1, 4) => faults.decodes.set(1),
+            (7, _) if self.random.random_ratio(1, 3) => faults.nans.set(1),
+            (7, _) => faults.yielding_neighbours.set(1),
             (8, _) if self.random.random_ratio(1, 30) => {
                 faults.allocations.set(self.random.random_range(1500..12_000));
                 self.tally.count("long refusals", 1);
             }
             (9, _) => self.crash(),
-            (10, _) => self.worker.engine.shrink(),
+            (10, _) => _ = self.worker.engine.shrink(),
             (11..13, _) => {
                 let ids: Vec<_> = self.open.keys().copied().collect();
                 if let Some(open) = ids.choose(&mut self.random).and_then(|id| self.open.remove(id))

@@ -8,14 +8,17 @@
 // sooner takes its own class, which only this source file declares.
 #include "speculative.cpp"
 
+#include "packing.h"
 #include "shim.h"
 
 struct lw_head {
     common_speculative_impl_draft_mtp driver;
-    // Null if the head reads the target's KV, and so has none to keep in step.
-    llama_memory_t memory;
+    llama_context *context;
+    // It then has no KV of its own to keep in step.
+    bool reads_targets_kv;
 
     void continue_at(llama_seq_id sequence, llama_pos position) const {
+        const llama_memory_t memory = reads_targets_kv ? nullptr : llama_get_memory(context);
         llama_memory_seq_rm(memory, sequence, position, -1);
         if (memory && llama_memory_seq_pos_max(memory, sequence) != position - 1) {
             llama_memory_seq_rm(memory, sequence, -1, -1);
@@ -29,7 +32,8 @@ bool lw_vocabularies_match(const llama_model *target, const llama_model *draft) 
     return common_speculative_are_compatible(target, draft);
 }
 
-lw_head *lw_head_new(llama_context *target, llama_context *head, int32_t longest) noexcept {
+lw_head *lw_head_new(llama_context *target, llama_context *head, int32_t sequences,
+                     int32_t longest) noexcept {
     common_log_set_verbosity_thold(-1);
     common_params_speculative params;
     params.types = {COMMON_SPECULATIVE_TYPE_DRAFT_MTP};
@@ -38,14 +42,17 @@ lw_head *lw_head_new(llama_context *target, llama_context *head, int32_t longest
     params.draft.n_max = longest;
     params.draft.backend_sampling = false;
     try {
-        return new lw_head{{params, llama_n_seq_max(target)},
-                           llama_get_ctx_other(head) == target ? nullptr : llama_get_memory(head)};
+        return new lw_head{
+            {params, static_cast<uint32_t>(sequences)}, head, llama_get_ctx_other(head) == target};
     } catch (const std::exception &) {
         return nullptr;
     }
 }
 
 void lw_head_free(lw_head *head) noexcept { delete head; }
+
+// After a resize: its batch has the limits that the context had when it was made.
+void lw_head_refit(lw_head *head) noexcept { head->driver.batch = common_batch(head->context); }
 
 void lw_head_clear(lw_head *head, llama_seq_id sequence) noexcept {
     head->continue_at(sequence, 0);
@@ -62,6 +69,7 @@ bool lw_head_follow(lw_head *head, const llama_token *tokens, const llama_pos *p
             }
             batch.add(tokens[at], positions[at], sequences[at], false);
         }
+        const Focus focus(head->context, set_of(sequences, count));
         return head->driver.process(batch);
     } catch (const std::exception &) {
         return false;
@@ -86,6 +94,7 @@ void lw_head_draft(lw_head *head, const llama_token *tokens, const llama_pos *po
                                tokens[at], &unused_prompt, &drafts[at]};
     }
     head->driver.params.n_max = std::min(length, head->driver.n_max);
+    const Focus focus(head->context, set_of(sequences, count));
     head->driver.draft(asks);
     for (size_t at = 0; at < count; at++) {
         std::copy_n(drafts[at].begin(), std::min<size_t>(drafts[at].size(), length),

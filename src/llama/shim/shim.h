@@ -16,7 +16,9 @@ extern "C" {
 struct ggml_backend_device;
 struct ggml_backend_reg;
 struct ggml_threadpool;
+struct llama_batch;
 struct llama_context;
+struct llama_context_params;
 struct llama_model;
 
 struct lw_head;
@@ -65,31 +67,67 @@ ptrdiff_t lw_pattern_find(const struct lw_pattern *pattern, const char *text,
                           size_t size) LW_NOEXCEPT;
 
 // memory.cpp
-enum lw_layout { LW_PLAIN, LW_SPLIT, LW_RECURRENT, LW_OPAQUE };
+enum lw_layout { LW_PLAIN, LW_WINDOWED, LW_SPLIT, LW_RECURRENT, LW_OPAQUE };
 typedef void (*lw_usage_report)(void *target, const char *device, size_t weights, size_t kv,
                                 size_t rows, size_t compute);
 enum lw_layout lw_memory_layout(const struct llama_context *context) LW_NOEXCEPT;
+size_t lw_max_cells(const struct llama_context *context) LW_NOEXCEPT;
+uint32_t lw_max_outputs(const struct llama_context *context) LW_NOEXCEPT;
 bool lw_is_causal(const struct llama_model *model) LW_NOEXCEPT;
 uint32_t lw_short_rope_cells(const struct llama_model *model) LW_NOEXCEPT;
 void lw_memory_usage(const struct llama_context *context, lw_usage_report report,
                      void *target) LW_NOEXCEPT;
 void lw_weights_read(const struct llama_model *model, lw_usage_report report,
                      void *target) LW_NOEXCEPT;
+
+// state.cpp. A function for rows needs a layout that has them, or that has that window.
+enum lw_cache { LW_ROWS, LW_WINDOW };
+struct lw_span {
+    int32_t sequence;
+    int32_t start;
+    int32_t end;
+};
 uint32_t lw_rows_used(const struct llama_context *context) LW_NOEXCEPT;
 void lw_rows_share(struct llama_context *context, int32_t from, int32_t to,
                    int32_t end) LW_NOEXCEPT;
-void lw_rows_truncate(struct llama_context *context, int32_t sequence, int32_t end) LW_NOEXCEPT;
-size_t lw_rows_save(struct llama_context *context, int32_t sequence, int32_t start, int32_t end,
-                    uint8_t *out, size_t capacity) LW_NOEXCEPT;
-bool lw_rows_load(struct llama_context *context, int32_t sequence, int32_t start, int32_t end,
+void lw_rows_keep(struct llama_context *context, enum lw_cache which,
+                  struct lw_span span) LW_NOEXCEPT;
+size_t lw_rows_save(struct llama_context *context, enum lw_cache which, struct lw_span span,
+                    uint8_t *out) LW_NOEXCEPT;
+bool lw_rows_load(struct llama_context *context, enum lw_cache which, struct lw_span span,
                   const uint8_t *data, size_t size) LW_NOEXCEPT;
+size_t lw_checkpoint_save(struct llama_context *context, int32_t sequence, uint8_t *out,
+                          size_t size) LW_NOEXCEPT;
+bool lw_checkpoint_load(struct llama_context *context, int32_t sequence, const uint8_t *data,
+                        size_t size) LW_NOEXCEPT;
+size_t lw_state_bytes(struct llama_context *context, int32_t sequence) LW_NOEXCEPT;
+
+// packing.cpp and transfers.cpp
+struct lw_copies {
+    uint64_t count;
+    uint64_t bytes;
+};
+void lw_pack(struct llama_context *context, const int32_t *running, size_t count, uint32_t incoming,
+             size_t max_bytes) LW_NOEXCEPT;
+int32_t lw_decode(struct llama_context *context, const struct llama_batch *batch,
+                  const int32_t *sequences) LW_NOEXCEPT;
+struct lw_copies lw_device_copies(void) LW_NOEXCEPT;
+
+// resize.cpp
+enum lw_resizing { LW_UNFINISHED, LW_RESIZED, LW_REFUSED };
+enum lw_resizing lw_resize(struct llama_context *context, const struct llama_context_params *params,
+                           size_t max_bytes) LW_NOEXCEPT;
+void lw_forget_graphs(struct llama_context *context) LW_NOEXCEPT;
+void lw_release_compute(struct llama_context *context) LW_NOEXCEPT;
+bool lw_reserve_compute(struct llama_context *context) LW_NOEXCEPT;
 
 // head.cpp
 bool lw_vocabularies_match(const struct llama_model *target,
                            const struct llama_model *draft) LW_NOEXCEPT;
 struct lw_head *lw_head_new(struct llama_context *target, struct llama_context *head,
-                            int32_t longest) LW_NOEXCEPT;
+                            int32_t sequences, int32_t longest) LW_NOEXCEPT;
 void lw_head_free(struct lw_head *head) LW_NOEXCEPT;
+void lw_head_refit(struct lw_head *head) LW_NOEXCEPT;
 void lw_head_clear(struct lw_head *head, int32_t sequence) LW_NOEXCEPT;
 void lw_head_keep(struct lw_head *head, int32_t sequence, int32_t kept) LW_NOEXCEPT;
 bool lw_head_follow(struct lw_head *head, const int32_t *tokens, const int32_t *positions,
@@ -98,8 +136,10 @@ void lw_head_draft(struct lw_head *head, const int32_t *tokens, const int32_t *p
                    const int32_t *sequences, size_t count, int32_t length,
                    int32_t *out) LW_NOEXCEPT;
 
-// bandwidth.cpp, imagined_gpu.cpp and threads.cpp
+// bandwidth.cpp, dry_run.cpp and threads.cpp
 double lw_bandwidth(struct ggml_backend_device *device, size_t bytes, int32_t threads) LW_NOEXCEPT;
+struct llama_context *lw_dry_context(struct llama_model *model,
+                                     const struct llama_context_params *params) LW_NOEXCEPT;
 void lw_imagine_gpu(const char *name, size_t bytes) LW_NOEXCEPT;
 struct ggml_threadpool *lw_threads(int32_t count) LW_NOEXCEPT;
 

@@ -38,6 +38,11 @@ pub enum Panel {
     StateUploadBytes,
     StateDownloads,
     StateDownloadBytes,
+    InnerCopies,
+    InnerCopyBytes,
+    PeakBytes,
+    AttendedCells,
+    Fails,
 }
 
 /// One card, which every process of a home shares.

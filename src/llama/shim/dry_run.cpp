@@ -1,10 +1,13 @@
-// A ggml device for a card that is not here. It holds nothing and computes nothing, but llama.cpp
-// places a model on it and sizes its buffers as on a real one, so a plan needs no formula.
+// What a plan is made with: contexts that allocate nothing, and cards that are not here. llama.cpp
+// places a model on such a card and sizes its buffers as on a real one, so a plan needs no formula.
 
 #include "ggml-backend-impl.h"
+#include "llama-model.h"
 #include "shim.h"
 
+#include <map>
 #include <string>
+#include <utility>
 
 namespace {
 
@@ -27,7 +30,7 @@ ggml_backend_reg_t registry() {
     return &entry;
 }
 
-// Recurrent state is allocated even in a dry run; it gets an address that nothing follows.
+// The buffer has an address that nothing follows.
 ggml_backend_buffer_t allocate(ggml_backend_buffer_type_t type, size_t size) {
     ggml_backend_buffer_i buffer{};
     buffer.get_base = [](ggml_backend_buffer_t) { return reinterpret_cast<void *>(0x1000); };
@@ -59,6 +62,25 @@ bool wants(ggml_backend_dev_t, const ggml_tensor *op) {
 }
 
 } // namespace
+
+// llama.cpp allocates recurrent state even for a model that it has not read, so meanwhile no device
+// really allocates. No other thread may use ggml during this.
+extern "C" llama_context *lw_dry_context(llama_model *model,
+                                         const llama_context_params *params) noexcept {
+    std::map<ggml_backend_buffer_type_t, decltype(&allocate)> real{
+        {ggml_backend_cpu_buffer_type(), nullptr}};
+    for (const auto &device : model->devices) {
+        real[ggml_backend_dev_buffer_type(device.dev)];
+    }
+    for (auto &[type, function] : real) {
+        function = std::exchange(type->iface.alloc_buffer, allocate);
+    }
+    llama_context *context = llama_init_from_model(model, *params);
+    for (const auto &[type, function] : real) {
+        type->iface.alloc_buffer = function;
+    }
+    return context;
+}
 
 // The card is registered for the life of the process.
 extern "C" void lw_imagine_gpu(const char *name, size_t bytes) noexcept {

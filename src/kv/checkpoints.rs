@@ -1,0 +1,90 @@
+//! The checkpoints that a live sequence keeps in RAM.
+//!
+//! Those of a sliding window are made of pieces, which they share: each row is copied out once.
+
+use std::collections::HashMap;
+use std::ops::Range;
+use std::sync::Arc;
+
+use super::context::{KvContext, SlotId};
+use crate::cache::Piece;
+
+/// Besides the latest shared one. Older checkpoints are on disk, or not worth their RAM.
+const KEPT: usize = 3;
+
+#[derive(Clone)]
+pub struct Checkpoint {
+    pub length: usize,
+    /// Taken at a prefix that conversations share.
+    pub shared: bool,
+    /// By rising position.
+    pub pieces: Vec<Piece>,
+}
+
+#[derive(Clone, Default)]
+pub struct Checkpoints {
+    /// By rising length.
+    kept: Vec<Checkpoint>,
+    /// The latest rows of the window that have been copied out, whether or not a checkpoint has them.
+    window_rows: Vec<Piece>,
+}
+
+impl Checkpoints {
+    pub fn all(&self) -> &[Checkpoint] {
+        &self.kept
+    }
+
+    pub fn at(&self, length: usize) -> Option<&Checkpoint> {
+        self.kept.iter().find(|checkpoint| checkpoint.length == length)
+    }
+
+    /// The rows of the window of a sequence of `length` tokens that have not been copied out.
+    pub fn new_rows(&self, length: usize, window: usize) -> Range<usize> {
+        let copied = self.window_rows.last().map_or(0, |piece| piece.range.end);
+        copied.max(length.saturating_sub(window))..length
+    }
+
+    /// The state of the sequence, which has `length` tokens. Also returns how many bytes that copied.
+    pub fn copy_out(
+        &mut self,
+        context: &mut impl KvContext,
+        slot: SlotId,
+        length: usize,
+    ) -> (Vec<Piece>, u64) {
+        let window = context.layout().window();
+        let range = self.new_rows(length, window);
+        if window > 0 && range.is_empty() {
+            return (self.window_rows.clone(), 0);
+        }
+        let state = Arc::new(context.save_checkpoint(slot, range.clone()));
+        let (bytes, piece) = (state.len() as u64, Piece { range, state });
+        if window == 0 {
+            return (vec![piece], bytes);
+        }
+        self.window_rows.retain(|earlier| earlier.range.end + window > length);
+        self.window_rows.push(piece);
+        (self.window_rows.clone(), bytes)
+    }
+
+    pub fn add(&mut self, checkpoint: Checkpoint) {
+        self.kept.push(checkpoint);
+        let spared = self.kept.iter().rfind(|kept| kept.shared).map(|kept| kept.length);
+        let oldest = self.kept[self.kept.len().saturating_sub(KEPT)].length;
+        self.kept.retain(|kept| kept.length >= oldest || Some(kept.length) == spared);
+    }
+
+    /// The sequence now goes on from `length`, where its state is `pieces`.
+    pub fn resume(&mut self, length: usize, pieces: &[Piece]) {
+        self.kept.retain(|checkpoint| checkpoint.length <= length);
+        self.window_rows = pieces.iter().filter(|piece| !piece.range.is_empty()).cloned().collect();
+    }
+}
+
+/// A piece that several have counts once.
+pub fn bytes<'a>(of_slots: impl Iterator<Item = &'a Checkpoints>) -> u64 {
+    let pieces = of_slots
+        .flat_map(|slot| slot.kept.iter().flat_map(|kept| &kept.pieces).chain(&slot.window_rows));
+    let sizes: HashMap<_, _> =
+        pieces.map(|piece| (Arc::as_ptr(&piece.state), piece.state.len() as u64)).collect();
+    sizes.values().sum()
+}

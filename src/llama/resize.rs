@@ -1,0 +1,120 @@
+//! Changing a context's size in place, and the order of its cells. No sequence is lost by either.
+
+use std::sync::Arc;
+
+use anyhow::Result;
+use llama_cpp_sys_2 as sys;
+
+use super::backend::explained;
+use super::context::params;
+use super::handle::Handle;
+use super::shim::lw_resizing::{LW_REFUSED, LW_RESIZED, LW_UNFINISHED};
+use super::{Context, Model, OutOfMemory, Shape, shim};
+use crate::protocol::Compute;
+
+/// A context's size, and where its KV lies.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub struct Allocation {
+    pub shape: Shape,
+    /// Otherwise each layer's KV is on the layer's own device.
+    pub is_in_ram: bool,
+}
+
+impl Context {
+    /// For one that will be resized, to no more than `max_sequences`. It is made tiny and then
+    /// grown, since the buffer that llama.cpp makes can be freed only as a whole.
+    pub fn elastic(
+        model: &Arc<Model>,
+        compute: &Compute,
+        shape: Shape,
+        max_sequences: usize,
+    ) -> Result<Self> {
+        let tiny = Shape { cells: Shape::CELL_STEP, ..shape };
+        let mut context = Self::with_room_for(model, compute, tiny, max_sequences)?;
+        context.resize(Allocation { shape, is_in_ram: false }, u64::MAX)?;
+        context.reserve_compute().map(|()| context)
+    }
+
+    /// Returns whether it has got there. `kv::KvContext` has the rules.
+    pub fn resize(&mut self, allocation: Allocation, max_bytes: u64) -> Result<bool> {
+        let params = sys::llama_context_params {
+            offload_kqv: !allocation.is_in_ram,
+            ..params(&self.compute, allocation.shape)
+        };
+        let is_resized = self.handle.resize(&params, max_bytes);
+        let Some(head) = &mut self.head else { return is_resized };
+        // It may read the target's KV.
+        head.context.forget_graphs();
+        if is_resized? { head.resize(params, &self.handle).map(|()| true) } else { Ok(false) }
+    }
+
+    /// Allocates the buffers that a step computes in, if a resize or a refusal has taken them.
+    pub fn reserve_compute(&mut self) -> Result<()> {
+        self.handle.reserve_compute()?;
+        self.head.as_mut().map_or(Ok(()), |head| head.context.reserve_compute())
+    }
+
+    /// Moves up to about `max_bytes` of rows, so that a step of `incoming` tokens for the `running`
+    /// sequences need not attend over those of the others.
+    pub fn pack(&mut self, running: &[usize], incoming: usize, max_bytes: u64) {
+        let running: Vec<_> = running.iter().map(|&sequence| self.id(sequence)).collect();
+        let head = self.head.as_ref().map(|head| &head.context);
+        for handle in [&self.handle].into_iter().chain(head) {
+            // SAFETY: the handle is alive, and `id` has checked the sequences.
+            unsafe {
+                shim::lw_pack(
+                    handle.as_ptr(),
+                    running.as_ptr(),
+                    running.len(),
+                    incoming as u32,
+                    max_bytes as usize,
+                )
+            }
+        }
+    }
+}
+
+impl Handle {
+    pub(super) fn resize(
+        &mut self,
+        params: &sys::llama_context_params,
+        max_bytes: u64,
+    ) -> Result<bool> {
+        // SAFETY: the handle is alive, and the parameters outlive the call.
+        let attempt =
+            |handle: &Self| unsafe { shim::lw_resize(handle.as_ptr(), params, max_bytes as usize) };
+        let mut outcome = attempt(self);
+        // A tensor needs its old buffer and its new one at once, and no step is waiting to run.
+        if outcome == LW_REFUSED && max_bytes == u64::MAX {
+            self.release_compute();
+            outcome = attempt(self);
+        }
+        match outcome {
+            LW_RESIZED => Ok(true),
+            LW_UNFINISHED => Ok(false),
+            LW_REFUSED => Err(OutOfMemory("a device has refused memory for the KV".into()).into()),
+        }
+    }
+
+    fn reserve_compute(&mut self) -> Result<()> {
+        // SAFETY: the handle is alive.
+        explained(|| unsafe { shim::lw_reserve_compute(self.as_ptr()) }.then_some(()))
+    }
+
+    pub(super) fn release_compute(&mut self) {
+        // SAFETY: the handle is alive, and `decode` is only called after `reserve_compute`.
+        unsafe { shim::lw_release_compute(self.as_ptr()) }
+    }
+
+    fn forget_graphs(&mut self) {
+        // SAFETY: the handle is alive.
+        unsafe { shim::lw_forget_graphs(self.as_ptr()) }
+    }
+}
+
+/// How many copies of KV this process has made to, from and within devices, and their bytes.
+pub fn device_copies() -> (u64, u64) {
+    // SAFETY: this only reads two counters.
+    let copies = unsafe { shim::lw_device_copies() };
+    (copies.count, copies.bytes)
+}

@@ -1,0 +1,358 @@
+// Resizes a context in place.
+//
+// Each tensor gets a buffer of its own, and is moved to a larger one within its device. So growth
+// needs room for one more tensor and not for a second cache, and steps may run between two moves.
+// Only when every tensor has its room does the context change its size, which cannot fail.
+
+#include "ggml-backend-impl.h"
+#include "llama-impl.h"
+#include "packing.h"
+#include "shim.h"
+#include "transfers.h"
+
+#include <algorithm>
+
+namespace {
+
+using Buffers = std::vector<std::pair<ggml_context_ptr, ggml_backend_buffer_ptr>>;
+using Params = llama_context_params;
+
+// A tensor of KV or of recurrent state, and what is to become of it.
+struct Move {
+    ggml_tensor *tensor;
+    // A cache also keeps a view of all of it.
+    ggml_tensor *view;
+    // llama.cpp frees and counts these. One that has no ggml context is a single tensor's.
+    Buffers *buffers;
+    ggml_backend_buffer_type_t memory;
+    int64_t rows;
+    // Those after these hold nothing.
+    size_t live_bytes;
+};
+
+ggml_tensor with_rows(ggml_tensor tensor, int64_t rows) {
+    tensor.ne[1] = rows;
+    tensor.nb[2] = tensor.nb[3] = tensor.nb[1] * rows;
+    return tensor;
+}
+
+size_t bytes_for(const Move &move, int64_t rows) {
+    const ggml_tensor sized = with_rows(*move.tensor, rows);
+    return GGML_PAD(ggml_backend_buft_get_alloc_size(move.memory, &sized),
+                    ggml_backend_buft_get_alignment(move.memory));
+}
+
+Buffers::iterator own_buffer(Buffers &buffers, const ggml_tensor *tensor) {
+    return std::find_if(buffers.begin(), buffers.end(), [&](const auto &entry) {
+        return !entry.first && entry.second.get() == tensor->buffer;
+    });
+}
+
+size_t room_of(const Move &move) {
+    const bool is_alone = own_buffer(*move.buffers, move.tensor) != move.buffers->end();
+    return is_alone ? move.tensor->buffer->size : bytes_for(move, move.tensor->ne[1]);
+}
+
+uint32_t batch_of(const Params &params) { return std::min(params.n_ctx, params.n_batch); }
+uint32_t ubatch_of(const Params &params) { return std::min(batch_of(params), params.n_ubatch); }
+
+// As llama.cpp sizes it in a new context, so that a plan holds.
+uint32_t cells_for(const llama_kv_cache &cache, const Params &params) {
+    const uint32_t windows = cache.n_swa * params.n_seq_max + ubatch_of(params);
+    return cache.n_swa > 0 ? GGML_PAD(std::min(params.n_ctx, windows), 256) : params.n_ctx;
+}
+
+std::vector<Move> moves_for(const llama_context *context, const Params &params) {
+    const auto memory_of = [&](int layer) {
+        return params.offload_kqv ? ggml_backend_dev_buffer_type(context->model.dev_layer(layer))
+                                  : ggml_backend_cpu_buffer_type();
+    };
+    const Parts parts(context);
+    std::vector<Move> moves;
+    for (llama_kv_cache *cache : parts.own_caches()) {
+        const auto add = [&](int layer, ggml_tensor *tensor, ggml_tensor *view, uint32_t live) {
+            moves.push_back({tensor, view, &cache->ctxs_bufs, memory_of(layer),
+                             cells_for(*cache, params), live * tensor->nb[1]});
+        };
+        const uint32_t used = cells_of(*cache).used_max_p1();
+        for (const auto &layer : cache->layers) {
+            add(layer.il, layer.k, layer.k_stream[0], used);
+            if (layer.v) {
+                add(layer.il, layer.v, layer.v_stream[0], cache->v_trans ? layer.v->ne[1] : used);
+            }
+        }
+    }
+    // Recurrent state has a group of rows for each token that it can be taken back by.
+    llama_memory_recurrent *state = parts.recurrent;
+    for (size_t layer = 0; state && layer < state->r_l.size(); layer++) {
+        const size_t groups = 1 + *std::max_element(state->rs_idx.begin(), state->rs_idx.end());
+        for (ggml_tensor *tensor : {state->r_l[layer], state->s_l[layer], state->p_l[layer]}) {
+            if (tensor && !ggml_is_empty(tensor)) {
+                moves.push_back({tensor, nullptr, &state->ctxs_bufs, memory_of(layer),
+                                 tensor->ne[1] / state->size * params.n_seq_max,
+                                 groups * state->size * tensor->nb[1]});
+            }
+        }
+    }
+    return moves;
+}
+
+// The buffer that llama.cpp made for all of them goes when the last has left it.
+void release_if_unused(Buffers &buffers, ggml_backend_buffer_type_t memory) {
+    for (auto &[tensors, buffer] : buffers) {
+        if (!tensors || buffer->buft != memory) {
+            continue;
+        }
+        std::vector<ggml_tensor *> left;
+        for (ggml_tensor *tensor = ggml_get_first_tensor(tensors.get()); tensor;
+             tensor = ggml_get_next_tensor(tensors.get(), tensor)) {
+            if (own_buffer(buffers, tensor) == buffers.end()) {
+                left.push_back(tensor);
+            }
+        }
+        if (std::all_of(left.begin(), left.end(), ggml_is_empty)) {
+            buffer.reset(ggml_backend_buft_alloc_buffer(memory, 0));
+            for (ggml_tensor *tensor : left) {
+                tensor->buffer = buffer.get();
+            }
+        }
+    }
+}
+
+// Moves the tensor, as it is, to a buffer of this size. Returns false if that is refused.
+bool rehouse(const Move &move, size_t bytes) {
+    ggml_backend_buffer_ptr buffer(ggml_backend_buft_alloc_buffer(move.memory, bytes));
+    if (!buffer) {
+        return false;
+    }
+    // Attention reads free cells too, and a NaN there would spread.
+    ggml_backend_buffer_clear(buffer.get(), 0);
+    ggml_tensor moved = *move.tensor;
+    moved.buffer = nullptr;
+    moved.data = nullptr;
+    ggml_backend_tensor_alloc(buffer.get(), &moved, ggml_backend_buffer_get_base(buffer.get()));
+    copy_bytes(move.tensor, 0, &moved, 0, std::min(move.live_bytes, ggml_nbytes(&moved)));
+
+    const Buffers::iterator own = own_buffer(*move.buffers, move.tensor);
+    const ggml_backend_buffer_type_t left = move.tensor->buffer->buft;
+    *move.tensor = moved;
+    if (move.view) {
+        move.view->buffer = moved.buffer;
+        move.view->data = moved.data;
+    }
+    if (own != move.buffers->end()) {
+        own->second = std::move(buffer);
+    } else {
+        move.buffers->emplace_back(nullptr, std::move(buffer));
+        release_if_unused(*move.buffers, left);
+    }
+    return true;
+}
+
+void set_rows(const Move &move) {
+    for (ggml_tensor *tensor : {move.tensor, move.view}) {
+        if (tensor) {
+            *tensor = with_rows(*tensor, move.rows);
+        }
+    }
+}
+
+// Its tensors must have room, and get their new sizes afterwards.
+void resize_cache(llama_kv_cache &cache, const Params &params) {
+    const_cast<uint32_t &>(cache.n_seq_max) = params.n_seq_max;
+    llama_kv_cells &cells = cells_of(cache);
+    const uint32_t size = cells_for(cache, params);
+    if (size == cells.size()) {
+        return;
+    }
+    drop_rows_behind_windows(cache);
+    // Only an MTP head can have too many, since it shares none. It does without.
+    if (cells.get_used() > size) {
+        cache.clear(false);
+    }
+    if (cells.used_max_p1() > size) {
+        pack_below(cache, size);
+    }
+    // The lanes of transposed values are as far apart as the cache is long.
+    std::vector<Place> places(cache.v_trans ? cells.used_max_p1() : 0);
+    for (uint32_t cell = 0; cell < places.size(); cell++) {
+        places[cell] = {cell, cell};
+    }
+    for (const Plane &plane : planes_of(cache)) {
+        if (plane.is_transposed) {
+            std::vector<uint8_t> lanes(places.size() * plane.row_bytes());
+            download(plane, places, lanes.data(), places.size());
+            *plane.tensor = with_rows(*plane.tensor, size);
+            upload(plane, places, lanes.data(), places.size());
+        }
+    }
+    cells.pos.resize(size, -1);
+    cells.ext.resize(size);
+    cells.shift.resize(size);
+    cells.seq.resize(size);
+    cache.v_heads[0] = 0;
+}
+
+// Sequences' states on the host, while their places in the context change.
+class SetAside {
+public:
+    explicit SetAside(llama_context *context) : context(context) {}
+
+    void add(llama_seq_id sequence) {
+        std::vector<uint8_t> state(lw_checkpoint_save(context, sequence, nullptr, 0));
+        lw_checkpoint_save(context, sequence, state.data(), state.size());
+        states.emplace_back(sequence, std::move(state));
+    }
+
+    void put_back() {
+        for (const auto &[sequence, state] : states) {
+            GGML_ASSERT(lw_checkpoint_load(context, sequence, state.data(), state.size()));
+        }
+    }
+
+private:
+    llama_context *context;
+    std::vector<std::pair<llama_seq_id, std::vector<uint8_t>>> states;
+};
+
+// Only the states in the first group of rows, below the new size, stay where they are.
+void resize_recurrent(llama_memory_recurrent &state, uint32_t size, SetAside &aside) {
+    for (uint32_t sequence = 0; size != state.size && sequence < state.size; sequence++) {
+        const int32_t cell = state.cells[sequence].tail;
+        if (cell >= 0 && (state.rs_idx[sequence] > 0 ||
+                          std::max(cell, state.cells[cell].src) >= static_cast<int32_t>(size))) {
+            aside.add(sequence);
+            state.seq_rm(sequence, -1, -1);
+        }
+    }
+    state.cells.resize(size);
+    state.rs_idx.resize(size);
+    state.head = 0;
+    state.size = const_cast<uint32_t &>(state.n_seq_max) = size;
+}
+
+void set_params(llama_context *context, const Params &params) {
+    llama_cparams &own = context->cparams;
+    own.n_ctx = own.n_ctx_seq = params.n_ctx;
+    own.n_seq_max = params.n_seq_max;
+    own.n_batch = batch_of(params);
+    own.n_ubatch = ubatch_of(params);
+    own.n_outputs_max = params.n_outputs_max;
+    own.offload_kqv = params.offload_kqv;
+    context->output_ids.assign(own.n_batch, -1);
+    lw_release_compute(context);
+}
+
+// Memory whose parts are not known is made anew, with every sequence in RAM meanwhile.
+lw_resizing replace_memory(llama_context *context, const Params &params) {
+    SetAside aside(context);
+    for (uint32_t sequence = 0; sequence < context->n_seq_max(); sequence++) {
+        if (context->memory->seq_pos_max(sequence) >= 0) {
+            aside.add(sequence);
+        }
+    }
+    const auto create = [&] {
+        context->memory.reset();
+        context->memory.reset(context->model.create_memory(
+            {params.type_k, params.type_v, params.swa_full, context->cparams.ctx_type,
+             llama_get_memory(context->cparams.ctx_other)},
+            context->cparams));
+    };
+    const llama_cparams before = context->cparams;
+    lw_resizing outcome = LW_RESIZED;
+    set_params(context, params);
+    try {
+        create();
+    } catch (const std::exception &) {
+        outcome = LW_REFUSED;
+        context->cparams = before;
+        context->output_ids.assign(before.n_batch, -1);
+        // If even this is refused, the exception ends the worker.
+        create();
+    }
+    aside.put_back();
+    return outcome;
+}
+
+} // namespace
+
+extern "C" {
+
+// Goes on towards the size and the place that `params` give, and returns after it has filled about
+// `max_bytes` of new buffers. Unless it is then resized, it has its old size and all its sequences.
+// Resizing it to that size gives back what a growth that was broken off has taken.
+lw_resizing lw_resize(llama_context *context, const Params *params, size_t max_bytes) noexcept {
+    const llama_cparams &now = context->cparams;
+    const bool is_changed = now.n_ctx != params->n_ctx || now.n_seq_max != params->n_seq_max ||
+                            now.offload_kqv != params->offload_kqv;
+    const Parts parts(context);
+    if (parts.is_opaque()) {
+        return is_changed ? replace_memory(context, *params) : LW_RESIZED;
+    }
+    lw_forget_graphs(context);
+    size_t filled = 0;
+    for (const Move &move : moves_for(context, *params)) {
+        const size_t bytes = bytes_for(move, std::max(move.rows, move.tensor->ne[1]));
+        if (move.tensor->buffer->buft == move.memory && room_of(move) >= bytes) {
+            continue;
+        }
+        if (filled >= max_bytes) {
+            return LW_UNFINISHED;
+        }
+        if (!rehouse(move, bytes)) {
+            return LW_REFUSED;
+        }
+        filled += bytes;
+    }
+    if (is_changed) {
+        const std::vector<Move> moves = moves_for(context, *params);
+        SetAside aside(context);
+        if (parts.recurrent) {
+            resize_recurrent(*parts.recurrent, params->n_seq_max, aside);
+        }
+        for (llama_kv_cache *cache : parts.own_caches()) {
+            resize_cache(*cache, *params);
+        }
+        std::for_each(moves.begin(), moves.end(), set_rows);
+        set_params(context, *params);
+        aside.put_back();
+    }
+    for (const Move &move : moves_for(context, *params)) {
+        if (room_of(move) > bytes_for(move, move.rows)) {
+            rehouse(move, bytes_for(move, move.rows));
+        }
+    }
+    return LW_RESIZED;
+}
+
+// A graph that is kept for the next step has the old addresses of the tensors.
+void lw_forget_graphs(llama_context *context) noexcept {
+    for (auto &graph : context->gf_res_prev) {
+        if (graph) {
+            graph->reset();
+        }
+    }
+    context->gf_res_prev_active = nullptr;
+}
+
+// No step may run until `lw_reserve_compute` has succeeded.
+void lw_release_compute(llama_context *context) noexcept {
+    lw_forget_graphs(context);
+    context->synchronize();
+    context->sched.reset(ggml_backend_sched_new(context->backend_ptrs.data(),
+                                                context->backend_buft.data(),
+                                                context->backend_ptrs.size(), 1, false, false));
+    context->sched_need_reserve = true;
+}
+
+bool lw_reserve_compute(llama_context *context) noexcept {
+    try {
+        context->sched_reserve();
+        return true;
+    } catch (const std::exception &error) {
+        LLAMA_LOG_ERROR("%s\n", error.what());
+        lw_release_compute(context);
+        return false;
+    }
+}
+}

@@ -1,0 +1,105 @@
+//! The memory that a model may take of each device.
+
+use anyhow::Result;
+
+use crate::device;
+use crate::llama::{self, Gpu};
+use crate::protocol::{Claim, DeviceUsage, HOST, Settings};
+
+#[derive(Debug, Clone)]
+pub struct Budget {
+    pub gpus: Vec<Gpu>,
+    utilization: f64,
+    ram: Ram,
+    neighbours: Vec<Claim>,
+}
+
+#[derive(Debug, Clone, Copy)]
+struct Ram {
+    usable_bytes: u64,
+    /// For all models together.
+    limit_bytes: u64,
+}
+
+impl Budget {
+    /// This machine as it is now, with the modules and the nodes in `settings`.
+    pub fn here(settings: &Settings) -> Result<Self> {
+        settings.backend_modules.iter().try_for_each(|file| llama::load_module(file).map(drop))?;
+        settings.nodes.iter().try_for_each(|node| llama::add_node(node))?;
+        Ok(Self::with(llama::gpus(), settings))
+    }
+
+    /// This machine's RAM, with cards of these sizes instead of its own.
+    pub fn imagined(sizes: &[u64], settings: &Settings) -> Result<Self> {
+        let cards = sizes
+            .iter()
+            .enumerate()
+            .map(|(at, &bytes)| llama::imagine_gpu(&format!("GPU{at}"), bytes));
+        Ok(Self::with(cards.collect::<Result<_>>()?, settings))
+    }
+
+    fn with(gpus: Vec<Gpu>, settings: &Settings) -> Self {
+        let ram = Ram {
+            usable_bytes: device::ram().free_bytes / 10 * 9,
+            limit_bytes: settings.ram_budget_bytes.unwrap_or(u64::MAX),
+        };
+        Self {
+            gpus,
+            utilization: settings.gpu_memory_utilization,
+            ram,
+            neighbours: settings.neighbours.clone(),
+        }
+    }
+
+    /// The most that it could be with the other models unloaded.
+    pub fn without_neighbours(&self) -> Self {
+        let mut budget = Self { neighbours: Vec::new(), ..self.clone() };
+        for Claim { device, held_bytes, .. } in &self.neighbours {
+            budget.ram.usable_bytes += if self.is_in_ram(device) { *held_bytes } else { 0 };
+            for gpu in budget.gpus.iter_mut().filter(|gpu| gpu.name == *device) {
+                gpu.free_bytes = (gpu.free_bytes + held_bytes).min(gpu.total_bytes);
+            }
+        }
+        budget
+    }
+
+    /// The rest of a card is for what llama.cpp does not count: the driver, and scratch pools.
+    pub fn bytes(&self, device: &str) -> u64 {
+        let claims = self.neighbours.iter();
+        let Some(gpu) = self.gpu(device) else {
+            // Mapped weights count as free memory, so all of the others' share is taken off.
+            let in_ram = claims.filter(|claim| self.is_in_ram(&claim.device));
+            let promised = in_ram.map(|claim| claim.promised_bytes).sum();
+            return self.ram.usable_bytes.min(self.ram.limit_bytes).saturating_sub(promised);
+        };
+        let on_it = claims.filter(|claim| claim.device == device);
+        let to_come: u64 = on_it.map(|claim| claim.promised_bytes - claim.held_bytes).sum();
+        let kept_back = gpu.total_bytes as f64 * (1.0 - self.utilization);
+        gpu.free_bytes.saturating_sub(kept_back as u64 + to_come)
+    }
+
+    /// Unified memory has a limit of its own, and is a part of the RAM too.
+    pub fn needs(&self, device: &str, usage: &[DeviceUsage]) -> u64 {
+        let counts = |part: &&DeviceUsage| {
+            part.name == device || (device == HOST && self.is_in_ram(&part.name))
+        };
+        usage.iter().filter(counts).map(DeviceUsage::total_bytes).sum()
+    }
+
+    /// A device that cannot hold its part: a GPU, if any of them cannot.
+    pub fn overflow<'a>(&self, usage: &'a [DeviceUsage]) -> Option<&'a str> {
+        usage.iter().map(|device| device.name.as_str()).rfind(|device| !self.holds(device, usage))
+    }
+
+    pub fn holds(&self, device: &str, usage: &[DeviceUsage]) -> bool {
+        self.needs(device, usage) <= self.bytes(device)
+    }
+
+    pub fn gpu(&self, name: &str) -> Option<&Gpu> {
+        self.gpus.iter().find(|gpu| gpu.name == name)
+    }
+
+    fn is_in_ram(&self, device: &str) -> bool {
+        device == HOST || self.gpu(device).is_some_and(|gpu| gpu.is_unified)
+    }
+}
