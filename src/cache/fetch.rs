@@ -12,7 +12,7 @@ use super::key::{Chain, GRID};
 use super::lookup::{self, Hit, Tree};
 use super::prompt_cache::PromptCache;
 use super::queue::{Overlay, Unwritten};
-use super::storage::{Change, Payload};
+use super::storage::{Change, Payload, Piece};
 use crate::protocol::Prompt;
 
 /// How far reading gets ahead of an engine that is busy with a batch.
@@ -26,8 +26,8 @@ pub enum Fetched {
     },
     /// The rows of the tokens up to the record's `end`, and perhaps of more.
     Block(Record, Payload),
-    /// Its entries, by rising position.
-    Checkpoint(Vec<(Record, Payload)>),
+    /// Its entries and what they hold, by rising position.
+    Checkpoint(Vec<Record>, Vec<Piece>),
     /// It is being dropped from the store, and the fetch does without.
     Corrupt(Record),
 }
@@ -154,14 +154,14 @@ impl Iterator for Reading {
         };
         let fetched = match self.blocks.front() {
             Some(&block) => read(block).map(|(block, rows)| Fetched::Block(block, rows)),
-            None => self
-                .checkpoints
-                .last()?
-                .iter()
-                .copied()
-                .map(read)
-                .collect::<Result<_, _>>()
-                .map(Fetched::Checkpoint),
+            None => {
+                let entries = self.checkpoints.last()?;
+                let piece =
+                    |(entry, state): (Record, _)| Piece { range: entry.start..entry.end, state };
+                let pieces: Result<_, _> =
+                    entries.iter().map(|&entry| read(entry).map(piece)).collect();
+                pieces.map(|pieces| Fetched::Checkpoint(entries.clone(), pieces))
+            }
         };
         match fetched {
             Ok(fetched) => {

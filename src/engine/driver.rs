@@ -94,9 +94,12 @@ impl<C: KvContext, G: Generator> Engine<C, G> {
 
     /// After an error nothing that the context holds can be trusted, so no step may follow.
     pub fn step(&mut self) -> Result<Pace> {
-        let (started, mut computing) = (Instant::now(), Duration::ZERO);
+        let (started, mut computing, is_awaited) =
+            (Instant::now(), Duration::ZERO, !self.is_idle());
         let pace = self.try_step(&mut computing);
-        self.longest_pause = self.longest_pause.max(started.elapsed() - computing);
+        if is_awaited {
+            self.longest_pause = self.longest_pause.max(started.elapsed() - computing);
+        }
         self.publish_if_due();
         pace.context("the model could not compute a step")
     }

@@ -4,12 +4,13 @@ use std::sync::Arc;
 use std::sync::mpsc::{Receiver, TryRecvError};
 use std::time::{Duration, Instant};
 
+use anyhow::Result;
 use tracing::warn;
 
 use super::context::{KvContext, SlotId};
 use super::saver::Disk;
 use super::slots::{Slot, Slots};
-use crate::cache::{Fetch, Fetched, Hit, Piece, PromptCache, Record, Resumes, StoredPrefix};
+use crate::cache::{Fetch, Fetched, GRID, Hit, Piece, PromptCache, Record, Resumes, StoredPrefix};
 use crate::llama::Layout;
 use crate::protocol::Prompt;
 
@@ -43,6 +44,14 @@ pub struct Restore {
     /// `None` until the lookup has answered.
     stored: Option<StoredPrefix>,
     is_reading: bool,
+    checkpoint: Option<ArrivedCheckpoint>,
+}
+
+struct ArrivedCheckpoint {
+    entries: Vec<Record>,
+    pieces: Vec<Piece>,
+    /// The slot has the rows of the window up to here.
+    staged_to: usize,
 }
 
 #[derive(PartialEq)]
@@ -82,6 +91,7 @@ impl Restore {
             reuse: live,
             stored: None,
             is_reading: false,
+            checkpoint: None,
         }
     }
 
@@ -98,13 +108,17 @@ impl Restore {
         prompt: &Prompt,
         max_bytes: u64,
     ) -> Status {
-        let before = self.reuse.read_bytes;
-        while self.reuse.read_bytes - before < max_bytes {
-            let (entries, loaded) = match self
-                .arrivals
-                .try_recv()
-                .inspect(|_| self.last_arrival = Instant::now())
-            {
+        let mut copied = 0;
+        while copied < max_bytes {
+            if let Some(mut arrived) = self.checkpoint.take() {
+                match arrived.load_more(slots, slot, prompt) {
+                    Ok(Some(bytes)) => (copied, self.checkpoint) = (copied + bytes, Some(arrived)),
+                    Ok(None) => return Status::Finished,
+                    Err(fault) => return self.reject(&arrived.entries, &fault),
+                }
+                continue;
+            }
+            match self.arrivals.try_recv().inspect(|_| self.last_arrival = Instant::now()) {
                 Err(TryRecvError::Empty) if self.last_arrival.elapsed() > LONGEST_SILENCE => {
                     warn!(
                         "computing the rest of a prompt: the cache's disk has not answered for {LONGEST_SILENCE:?}"
@@ -113,37 +127,21 @@ impl Restore {
                 }
                 Err(TryRecvError::Empty) => return Status::Waiting,
                 Err(TryRecvError::Disconnected) => return Status::Finished,
-                Ok(Fetched::Found { hit, has_news }) => {
-                    self.note_hit(hit, has_news);
-                    continue;
-                }
-                Ok(Fetched::Corrupt(entry)) => {
-                    self.forget(&entry);
-                    continue;
-                }
+                Ok(Fetched::Found { hit, has_news }) => self.note_hit(hit, has_news),
+                Ok(Fetched::Corrupt(entry)) => self.forget(&entry),
                 Ok(Fetched::Block(block, rows)) => {
-                    let loaded = slots.load_rows(slot, &prompt.tokens[..block.end], &rows);
-                    (vec![(block, rows)], loaded)
+                    if let Err(fault) = slots.load_rows(slot, &prompt.tokens[..block.end], &rows) {
+                        return self.reject(&[block], &fault);
+                    }
+                    copied += rows.len() as u64;
+                    self.reuse.read_bytes += rows.len() as u64;
                 }
-                Ok(Fetched::Checkpoint(entries)) => {
-                    let piece = |(entry, state): &(Record, _)| Piece {
-                        range: entry.start..entry.end,
-                        state: Arc::clone(state),
-                    };
-                    let pieces: Vec<_> = entries.iter().map(piece).collect();
-                    let length = pieces.last().map_or(0, |last| last.range.end);
-                    (entries, slots.load_checkpoint(slot, &prompt.tokens[..length], &pieces))
+                Ok(Fetched::Checkpoint(entries, pieces)) => {
+                    self.reuse.read_bytes +=
+                        pieces.iter().map(|piece| piece.state.len() as u64).sum::<u64>();
+                    self.checkpoint = Some(ArrivedCheckpoint { entries, pieces, staged_to: 0 });
                 }
-            };
-            if let Err(fault) = loaded {
-                for (entry, _) in entries {
-                    self.cache.discard(entry.key, &fault);
-                    self.forget(&entry);
-                }
-                return Status::Finished;
             }
-            self.reuse.read_bytes +=
-                entries.iter().map(|(_, bytes)| bytes.len() as u64).sum::<u64>();
         }
         Status::Unfinished
     }
@@ -170,8 +168,41 @@ impl Restore {
         (self.stored, self.is_reading) = (Some(hit.prefix), has_news);
     }
 
+    /// For entries that the context would not take.
+    fn reject(&mut self, entries: &[Record], fault: &anyhow::Error) -> Status {
+        for entry in entries {
+            self.cache.discard(entry.key, fault);
+            self.forget(entry);
+        }
+        Status::Finished
+    }
+
     fn forget(&mut self, entry: &Record) {
         self.reuse.met_corruption = true;
         self.stored.iter_mut().for_each(|stored| stored.remove(entry));
+    }
+}
+
+impl ArrivedCheckpoint {
+    /// A window is too large for one step. Returns the bytes of it that this has loaded, or `None`
+    /// once the slot can go on from the checkpoint.
+    fn load_more(
+        &mut self,
+        slots: &mut Slots<impl KvContext>,
+        slot: SlotId,
+        prompt: &Prompt,
+    ) -> Result<Option<u64>> {
+        let length = self.pieces.last().map_or(0, |last| last.range.end);
+        let start = self.staged_to.max(length.saturating_sub(slots.layout().window()));
+        let Some(Piece { range, state }) =
+            self.pieces.iter().find(|piece| piece.range.contains(&start))
+        else {
+            return slots
+                .load_checkpoint(slot, &prompt.tokens[..length], &self.pieces)
+                .map(|()| None);
+        };
+        self.staged_to = range.end.min(start + GRID);
+        slots.stage_window(slot, length, start..self.staged_to, state)?;
+        Ok(Some((state.len() / range.len() * (self.staged_to - start)) as u64))
     }
 }

@@ -228,6 +228,21 @@ impl<C: KvContext> Slots<C> {
         self.load_state(id, pieces)
     }
 
+    /// Loads some of the window of the checkpoint at `length`, ahead of `load_checkpoint`. Until that,
+    /// the slot has only staged rows. On failure it is cleared.
+    pub fn stage_window(
+        &mut self,
+        id: SlotId,
+        length: usize,
+        range: Range<usize>,
+        state: &[u8],
+    ) -> Result<()> {
+        self.slots[id].staged_rows = self[id].rows();
+        self.slots[id].computed.tokens.clear();
+        self.context.cut_window(id, length.saturating_sub(self.layout().window())..length);
+        self.context.load_checkpoint(id, range, state).inspect_err(|_| self.clear(id))
+    }
+
     pub fn drop_staged_rows(&mut self, id: SlotId) {
         match (std::mem::take(&mut self.slots[id].staged_rows), self[id].len()) {
             (0, _) => {}

@@ -30,7 +30,7 @@ pub struct Ledger {
     /// The copies of KV to a device, from it and within it.
     pub device_copies: u64,
     pub device_copy_bytes: u64,
-    /// The longest that a step has taken beside its computing.
+    /// The longest that a step with requests has taken beside its computing.
     pub longest_pause_ms: f64,
     pub sequences: Vec<SequenceUsage>,
     pub devices: Vec<DeviceUsage>,

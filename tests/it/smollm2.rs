@@ -78,12 +78,12 @@ fn its_kv_takes_23040_bytes_a_token() {
 
 #[test]
 #[cfg(target_os = "linux")]
-fn a_short_chat_takes_under_110_mib_of_private_memory() {
+fn a_short_chat_takes_under_50_mib_of_private_memory() {
     let home = home("q8_0");
     let server = home.serve("--ctx-size 8192");
     server.post(CHAT, &with(ask("Tell me about lighthouses."), json!({"max_tokens": 40})));
     let total = server.private_kib();
-    assert!(total < 110 << 10, "{total} KiB");
+    assert!(total < 50 << 10, "{total} KiB");
 }
 
 #[test]

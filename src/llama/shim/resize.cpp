@@ -11,6 +11,9 @@
 #include "transfers.h"
 
 #include <algorithm>
+#ifdef __GLIBC__
+#include <malloc.h>
+#endif
 
 namespace {
 
@@ -322,6 +325,10 @@ lw_resizing lw_resize(llama_context *context, const Params *params, size_t max_b
             rehouse(move, bytes_for(move, move.rows));
         }
     }
+#ifdef __GLIBC__
+    // Tensors in RAM may be small enough for the heap, which would keep what they have left.
+    malloc_trim(0);
+#endif
     return LW_RESIZED;
 }
 
