@@ -49,18 +49,17 @@ impl Growth {
         self.may_grow_gradually = true;
     }
 
-    /// Begins a growth that can be foreseen, and takes the one under way further by about
+    /// Begins a growth that can be foreseen, or takes the one under way further by about
     /// `max_bytes`. Returns whether it did anything.
     pub fn advance(&mut self, slots: &mut Slots<impl KvContext>, max_bytes: u64) -> bool {
-        if let Some(shape) = self.foreseen(slots) {
-            self.begin(slots, &[shape]);
+        if !self.resizer.is_under_way() {
+            return self.foreseen(slots).is_some_and(|shape| self.begin(slots, &[shape]));
         }
-        let is_under_way = self.resizer.is_under_way();
         if let Err(error) = self.resizer.advance(slots.context_mut(), max_bytes) {
             debug!("gave up growing the KV cache ahead of need: {error}");
             self.may_grow_gradually = false;
         }
-        is_under_way
+        true
     }
 
     /// An empty slot that no request has, after adding slots if that is needed and possible.

@@ -29,6 +29,8 @@ pub struct Context {
     pub(super) model: Arc<Model>,
     pub(super) layout: Layout,
     pub(super) compute: Compute,
+    /// Sequences for which packing has found nothing to move, and for how many more steps it is skipped.
+    pub(super) hopeless: (Vec<i32>, usize),
 }
 
 impl Context {
@@ -57,6 +59,7 @@ impl Context {
             model: Arc::clone(model),
             layout,
             compute: compute.clone(),
+            hopeless: Default::default(),
         })
     }
 

@@ -14,6 +14,8 @@ use crate::protocol::Token;
 pub(super) struct Handle {
     pointer: NonNull<sys::llama_context>,
     vocab_size: usize,
+    /// On several GPUs. llama.cpp gives that up for good when it is once refused memory.
+    pub can_overlap_passes: bool,
 }
 
 impl Handle {
@@ -39,7 +41,9 @@ impl Handle {
         unsafe {
             sys::llama_set_abort_callback(pointer.as_ptr(), Some(count_progress), null_mut())
         };
-        Ok(Self { pointer, vocab_size: model.vocab().size() })
+        // SAFETY: the handle is alive.
+        let can_overlap_passes = unsafe { shim::lw_overlaps_passes(pointer.as_ptr()) };
+        Ok(Self { pointer, vocab_size: model.vocab().size(), can_overlap_passes })
     }
 
     /// The most that its buffer for logits grows to.

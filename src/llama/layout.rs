@@ -6,7 +6,7 @@ use super::shim;
 pub enum Layout {
     /// Rows only.
     Plain,
-    /// Rows, and a checkpoint that is the rows of a sliding window of this many tokens.
+    /// Rows, and a checkpoint that is a sliding window: the rows of this many last tokens.
     Windowed(usize),
     /// Rows, and a checkpoint that can be had only whole: hybrid models.
     Split,
@@ -20,7 +20,8 @@ impl Layout {
     pub(super) fn from_shim(layout: shim::lw_layout, window: usize) -> Self {
         match layout {
             shim::lw_layout::LW_PLAIN => Self::Plain,
-            shim::lw_layout::LW_WINDOWED => Self::Windowed(window),
+            // The next token counts as one of those that it sees, so the oldest cell is free for reuse.
+            shim::lw_layout::LW_WINDOWED => Self::Windowed(window - 1),
             shim::lw_layout::LW_SPLIT => Self::Split,
             shim::lw_layout::LW_RECURRENT => Self::Recurrent,
             shim::lw_layout::LW_OPAQUE => Self::Opaque,

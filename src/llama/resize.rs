@@ -9,8 +9,11 @@ use super::backend::explained;
 use super::context::params;
 use super::handle::Handle;
 use super::shim::lw_resizing::{LW_REFUSED, LW_RESIZED, LW_UNFINISHED};
-use super::{Context, Model, OutOfMemory, Shape, shim};
+use super::{Context, Layout, Model, OutOfMemory, Shape, shim};
 use crate::protocol::Compute;
+
+/// For rows that are too scattered to move.
+const STEPS_BETWEEN_SEARCHES: usize = 64;
 
 /// A context's size, and where its KV lies.
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -31,6 +34,10 @@ impl Context {
     ) -> Result<Self> {
         let tiny = Shape { cells: Shape::CELL_STEP, ..shape };
         let mut context = Self::with_room_for(model, compute, tiny, max_sequences)?;
+        // Some state that is not understood loads only into as many slots as it was saved from.
+        let sequences =
+            if context.layout == Layout::Opaque { max_sequences } else { shape.sequences };
+        let shape = Shape { sequences, ..shape };
         context.resize(Allocation { shape, is_in_ram: false }, u64::MAX)?;
         context.reserve_compute().map(|()| context)
     }
@@ -58,19 +65,18 @@ impl Context {
     /// sequences need not attend over those of the others.
     pub fn pack(&mut self, running: &[usize], incoming: usize, max_bytes: u64) {
         let running: Vec<_> = running.iter().map(|&sequence| self.id(sequence)).collect();
-        let head = self.head.as_ref().map(|head| &head.context);
-        for handle in [&self.handle].into_iter().chain(head) {
-            // SAFETY: the handle is alive, and `id` has checked the sequences.
-            unsafe {
-                shim::lw_pack(
-                    handle.as_ptr(),
-                    running.as_ptr(),
-                    running.len(),
-                    incoming as u32,
-                    max_bytes as usize,
-                )
-            }
+        if self.hopeless.0 == running && self.hopeless.1 > 0 {
+            self.hopeless.1 -= 1;
+            return;
         }
+        let (count, incoming, max_bytes) = (running.len(), incoming as u32, max_bytes as usize);
+        // SAFETY: the handle is alive, and `id` has checked the sequences.
+        let pack = |handle: &Handle| unsafe {
+            shim::lw_pack(handle.as_ptr(), running.as_ptr(), count, incoming, max_bytes)
+        };
+        let is_hopeful = pack(&self.handle);
+        self.head.iter().for_each(|head| _ = pack(&head.context));
+        self.hopeless = (running, if is_hopeful { 0 } else { STEPS_BETWEEN_SEARCHES });
     }
 }
 
@@ -90,7 +96,12 @@ impl Handle {
             outcome = attempt(self);
         }
         match outcome {
-            LW_RESIZED => Ok(true),
+            LW_RESIZED => {
+                let overlaps = self.can_overlap_passes && params.offload_kqv;
+                // SAFETY: the handle is alive.
+                unsafe { shim::lw_overlap_passes(self.as_ptr(), overlaps) };
+                Ok(true)
+            }
             LW_UNFINISHED => Ok(false),
             LW_REFUSED => Err(OutOfMemory("a device has refused memory for the KV".into()).into()),
         }

@@ -139,3 +139,24 @@ fn an_agents_day_computes_nothing_twice_and_writes_little_more_than_it_computes(
         );
     }
 }
+
+/// llama.cpp may give the oldest cell of a window to another sequence, since no later token sees it.
+#[test]
+fn an_idle_window_can_still_be_forked_after_others_have_run() {
+    let home = Home::of(Family::Window);
+    let server = home.serve("--cache-size 0");
+    let completion = |prompt: Value, max_tokens| {
+        with(greedy(max_tokens), json!({"prompt": prompt, "logprobs": null, "top_logprobs": null}))
+    };
+    // So that neither has to wait for a slot.
+    server.post(
+        COMPLETIONS,
+        &with(completion(json!(letters(2, 200)), 100), json!({"n": 4, "cache_prompt": false})),
+    );
+    let first = server.post(COMPLETIONS, &completion(json!(letters(0, 100)), 200));
+    server.post(COMPLETIONS, &completion(json!(letters(1, 600)), 1));
+    let text = letters(0, 100) + first["choices"][0]["text"].as_str().unwrap();
+    let both =
+        server.post(COMPLETIONS, &completion(json!([format!("{text}a"), format!("{text}b")]), 1));
+    assert_eq!(cached(&both), 2 * all_of(&first));
+}

@@ -30,7 +30,9 @@ lw_layout lw_memory_layout(const llama_context *context) noexcept {
         return LW_SPLIT;
     }
     if (parts.window) {
-        return parts.window->swa_type == LLAMA_SWA_TYPE_STANDARD ? LW_WINDOWED : LW_SPLIT;
+        const bool slides =
+            parts.window->swa_type == LLAMA_SWA_TYPE_STANDARD && parts.window->n_swa > 1;
+        return slides ? LW_WINDOWED : LW_SPLIT;
     }
     return LW_PLAIN;
 }

@@ -11,8 +11,10 @@ namespace {
 constexpr uint32_t PADDING = 256;
 // A step may attend over this fraction more than its own cells before any row is moved.
 constexpr uint32_t TOLERATED_SHARE = 16;
-// Each copy makes the host wait some microseconds.
-constexpr size_t COPIES_IN_A_STEP = 4096;
+// Each copy makes the host wait, on Vulkan for tens of microseconds. Replies that were decoded
+// together lie in runs of one cell, which cost more to move than to attend over.
+constexpr size_t COPIES_IN_A_STEP = 1024;
+constexpr size_t SHORTEST_RUN = 16;
 
 using Cells = std::vector<uint32_t>;
 
@@ -49,15 +51,21 @@ size_t move_rows(llama_kv_cache &cache, Cells from, Cells to, Allowance &allowan
     return moved;
 }
 
-// Brings the rows of `running` below the boundary, and the others above it.
-void sort_out(llama_kv_cache &cache, const Sequences &running, uint32_t boundary,
-              Allowance allowance) {
+// Brings the rows of `running` below the boundary, and the others above it. Returns whether it
+// moved any.
+bool sort_out(llama_kv_cache &cache, const Sequences &running, uint32_t boundary,
+              size_t shortest_run, Allowance allowance) {
     const llama_kv_cells &cells = cells_of(cache);
+    const size_t allowed_rows = allowance.rows;
     const auto find = [&](uint32_t begin, uint32_t end, auto matches) {
         Cells found;
-        for (uint32_t cell = begin; cell < end; cell++) {
-            if (matches(cell)) {
+        for (uint32_t cell = begin, run = 0; cell <= end; cell++) {
+            if (cell < end && matches(cell)) {
                 found.push_back(cell);
+                run++;
+            } else {
+                found.resize(found.size() - (run < shortest_run ? run : 0));
+                run = 0;
             }
         }
         return found;
@@ -79,9 +87,11 @@ void sort_out(llama_kv_cache &cache, const Sequences &running, uint32_t boundary
         strays.erase(strays.begin(), strays.end() - count);
         moved += move_rows(cache, strays, room, allowance);
     }
+    return allowance.rows < allowed_rows;
 }
 
-void pack(llama_kv_cache &cache, const Sequences &running, uint32_t incoming, size_t max_bytes) {
+// Returns false if there is something to gain, and no move that gains it.
+bool pack(llama_kv_cache &cache, const Sequences &running, uint32_t incoming, size_t max_bytes) {
     drop_rows_behind_windows(cache);
     const llama_kv_cells &cells = cells_of(cache);
     const uint32_t free = cells.size() - cells.get_used();
@@ -93,7 +103,7 @@ void pack(llama_kv_cache &cache, const Sequences &running, uint32_t incoming, si
         return span <= own + incoming + PADDING + own / TOLERATED_SHARE;
     };
     if (!has_idle && is_tolerable(cells.used_max_p1(), cells.get_used())) {
-        return;
+        return true;
     }
     uint32_t own = 0, span = 0;
     for (uint32_t cell = 0, placed = 0; cell < cells.size(); cell++) {
@@ -104,7 +114,7 @@ void pack(llama_kv_cache &cache, const Sequences &running, uint32_t incoming, si
         }
     }
     if (is_tolerable(span, own)) {
-        return;
+        return true;
     }
     const std::vector<Plane> planes = planes_of(cache);
     size_t row_bytes = 1;
@@ -113,8 +123,8 @@ void pack(llama_kv_cache &cache, const Sequences &running, uint32_t incoming, si
     }
     // It must keep up with the step itself, whatever that comes to.
     const size_t rows = std::max<size_t>(max_bytes / row_bytes, 2 * incoming);
-    sort_out(cache, running, own + std::min(incoming + PADDING, free),
-             {rows, std::max<size_t>(COPIES_IN_A_STEP / (planes.size() + 1), 8)});
+    return sort_out(cache, running, own + std::min(incoming + PADDING, free), SHORTEST_RUN,
+                    {rows, std::max<size_t>(COPIES_IN_A_STEP / (planes.size() + 1), 8)});
 }
 
 } // namespace
@@ -132,7 +142,7 @@ void drop_rows_behind_windows(llama_kv_cache &cache) {
 }
 
 void pack_below(llama_kv_cache &cache, uint32_t size) {
-    sort_out(cache, Sequences().set(), size, {SIZE_MAX, SIZE_MAX});
+    sort_out(cache, Sequences().set(), size, 1, {SIZE_MAX, SIZE_MAX});
 }
 
 // llama.cpp takes the number of cells from its set of those in use, and from nothing else.
@@ -176,12 +186,19 @@ Focus::~Focus() {
 extern "C" {
 
 // Before a step of `incoming` tokens. It moves about `max_bytes` at most, so it may take several
-// steps to finish.
-void lw_pack(llama_context *context, const llama_seq_id *running, size_t count, uint32_t incoming,
+// steps to finish. Returns false if the next step need not try.
+bool lw_pack(llama_context *context, const llama_seq_id *running, size_t count, uint32_t incoming,
              size_t max_bytes) noexcept {
-    for (llama_kv_cache *cache : Parts(context).own_caches()) {
-        pack(*cache, set_of(running, count), incoming, max_bytes);
+    // An MTP head may still be computing.
+    context->synchronize();
+    const Parts parts(context);
+    bool is_hopeful = true;
+    for (llama_kv_cache *cache : parts.own_caches()) {
+        // A window is small, and so is soon searched.
+        is_hopeful &=
+            pack(*cache, set_of(running, count), incoming, max_bytes) || cache == parts.window;
     }
+    return is_hopeful;
 }
 
 // `sequences` has each token's.

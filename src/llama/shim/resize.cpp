@@ -288,6 +288,8 @@ lw_resizing lw_resize(llama_context *context, const Params *params, size_t max_b
     const llama_cparams &now = context->cparams;
     const bool is_changed = now.n_ctx != params->n_ctx || now.n_seq_max != params->n_seq_max ||
                             now.offload_kqv != params->offload_kqv;
+    // An MTP head may still be computing.
+    context->synchronize();
     const Parts parts(context);
     if (parts.is_opaque()) {
         return is_changed ? replace_memory(context, *params) : LW_RESIZED;
@@ -330,6 +332,15 @@ lw_resizing lw_resize(llama_context *context, const Params *params, size_t max_b
     malloc_trim(0);
 #endif
     return LW_RESIZED;
+}
+
+bool lw_overlaps_passes(const llama_context *context) noexcept {
+    return context->cparams.pipeline_parallel;
+}
+
+// It holds from the next time that the compute buffers are reserved.
+void lw_overlap_passes(llama_context *context, bool overlaps) noexcept {
+    context->cparams.pipeline_parallel = overlaps;
 }
 
 // A graph that is kept for the next step has the old addresses of the tensors.

@@ -107,7 +107,7 @@ struct lw_copies {
     uint64_t count;
     uint64_t bytes;
 };
-void lw_pack(struct llama_context *context, const int32_t *running, size_t count, uint32_t incoming,
+bool lw_pack(struct llama_context *context, const int32_t *running, size_t count, uint32_t incoming,
              size_t max_bytes) LW_NOEXCEPT;
 int32_t lw_decode(struct llama_context *context, const struct llama_batch *batch,
                   const int32_t *sequences) LW_NOEXCEPT;
@@ -117,6 +117,8 @@ struct lw_copies lw_device_copies(void) LW_NOEXCEPT;
 enum lw_resizing { LW_UNFINISHED, LW_RESIZED, LW_REFUSED };
 enum lw_resizing lw_resize(struct llama_context *context, const struct llama_context_params *params,
                            size_t max_bytes) LW_NOEXCEPT;
+bool lw_overlaps_passes(const struct llama_context *context) LW_NOEXCEPT;
+void lw_overlap_passes(struct llama_context *context, bool overlaps) LW_NOEXCEPT;
 void lw_forget_graphs(struct llama_context *context) LW_NOEXCEPT;
 void lw_release_compute(struct llama_context *context) LW_NOEXCEPT;
 bool lw_reserve_compute(struct llama_context *context) LW_NOEXCEPT;
