@@ -99,6 +99,15 @@ mod tests {
     }
 
     #[test]
+    fn the_first_rows_of_a_window_wait_for_the_rest() {
+        let mut prefix = after_a_long_chat(1024, 16 * MIB, 160 * MIB);
+        let last = prefix.checkpoints[prefix.checkpoints.len() - 1];
+        let first_rows = Record { key: Key([0; 16]), start: 110_000, end: 110_500, ..last };
+        prefix.checkpoints.push(first_rows);
+        assert!(!surplus(&prefix, 1024).contains(&first_rows));
+    }
+
+    #[test]
     fn a_window_keeps_every_row_of_the_checkpoints_that_remain_and_no_other() {
         let prefix = after_a_long_chat(1024, 16 * MIB, 160 * MIB);
         let ends = ends(&prefix, 1024);

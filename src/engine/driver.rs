@@ -127,8 +127,8 @@ impl<C: KvContext, G: Generator> Engine<C, G> {
             });
         }
         let incoming = batch.iter().map(|part| part.tokens.len()).sum();
-        if let Err(error) = self.kv.prepare_step(incoming, COPIED_IN_A_STEP) {
-            return self.patience.allows_retry(&error).then_some(Pace::Retry).ok_or(error);
+        if !self.kv.prepare_step(incoming, COPIED_IN_A_STEP)? {
+            return Ok(Pace::Retry);
         }
         let ready = Instant::now();
         self.add_drafts(&mut batch);

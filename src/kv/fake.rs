@@ -284,7 +284,7 @@ impl KvContext for FakeContext {
         let (Shape { cells, sequences }, now) = (allocation.shape, self.allocation);
         let allocates = cells > now.shape.cells
             || sequences > now.shape.sequences
-            || allocation.is_in_ram < now.is_in_ram;
+            || (now.is_in_ram && !allocation.is_in_ram);
         if allocates && strikes(&self.model.faults.allocations) {
             return Err(refused());
         }

@@ -11,6 +11,7 @@ use tracing::warn;
 
 use super::context::{Devices, KvContext, SlotId};
 use super::growth::{Growth, cells_needed};
+use super::patience::Patience;
 use super::resize::{NoRoom, Wait};
 use super::restore::{Restore, Reuse, Status};
 use super::saver::{Disk, Mark, Saver};
@@ -32,6 +33,8 @@ pub struct KvManager<C> {
     restores: Vec<Option<Restore>>,
     /// For each slot: its request neither reads the cache nor leaves anything in it.
     is_private: Vec<bool>,
+    /// With a device that refuses a step its buffers.
+    patience: Patience,
 }
 
 pub struct Admitted {
@@ -64,6 +67,7 @@ impl<C: KvContext> KvManager<C> {
             saver: Saver::new(cache, count, &context),
             restores: std::iter::repeat_with(|| None).take(count).collect(),
             is_private: vec![false; count],
+            patience: Patience::default(),
             slots: Slots::new(context, count),
             growth,
             disk,
@@ -188,11 +192,17 @@ impl<C: KvContext> KvManager<C> {
     }
 
     /// Readies the context for a step of `incoming` tokens, moving about `max_bytes` of rows at most.
-    /// After an `OutOfMemory` error nothing is lost, and it may be asked again.
-    pub fn prepare_step(&mut self, incoming: usize, max_bytes: u64) -> Result<()> {
+    /// Returns false if a device has refused the memory for it, and is worth asking again.
+    pub fn prepare_step(&mut self, incoming: usize, max_bytes: u64) -> Result<bool> {
         let running = self.running();
         self.context_mut().pack(&running, incoming, max_bytes);
-        self.context_mut().reserve_compute()
+        match self.context_mut().reserve_compute() {
+            Err(refusal) if self.patience.allows_retry(&refusal) => Ok(false),
+            reserved => {
+                self.patience = Patience::default();
+                reserved.map(|()| true)
+            }
+        }
     }
 
     /// Each part continues a slot, and asks for logits after its last few tokens. Returns where
@@ -313,8 +323,13 @@ impl<C: KvContext> KvManager<C> {
     fn start_from(&mut self, slot: SlotId, source: Option<Match>, prompt: &Prompt) {
         match source {
             Some(source) if source.slot == slot => {
-                if source.resumable < self.computed(slot) {
-                    self.save_before_loss(slot);
+                // A checkpoint that is not worth writing yet is not worth it for a dropped reply either.
+                match self.computed(slot) - source.resumable {
+                    0 => {}
+                    lost if lost < self.saver.spacing() => {
+                        self.saver.save_rest(&mut self.slots, slot, Urgency::Routine)
+                    }
+                    _ => self.save_before_loss(slot),
                 }
                 self.slots.rewind(slot, source.resumable, source.rows);
             }

@@ -125,6 +125,19 @@ fn a_busy_client_neither_blocks_nor_parks_a_quiet_one() {
 }
 
 #[test]
+fn a_busy_client_is_parked_before_a_quiet_one_that_came_later() {
+    let mut world = World::with(setup(Layout::Plain, 1024, 3));
+    (0..2).for_each(|id| world.submit(request(id, "busy", 5 + id as Token, 20, 450)));
+    for _ in 0..20 {
+        world.step();
+        world.read_all_but(None);
+    }
+    world.submit(request(2, "quiet", 9, 20, 450));
+    run_until_idle(&mut world, None);
+    assert_eq!([0, 1, 2].map(|id| world.finished[&id].stats.times_parked), [0, 1, 0]);
+}
+
+#[test]
 fn a_stream_of_short_prompts_does_not_starve_a_long_one() {
     let mut world = World::with(setup(Layout::Plain, 4096, 4));
     world.submit(request(0, "", 5, 1000, 1));
