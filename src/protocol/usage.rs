@@ -18,6 +18,8 @@ pub struct Usage {
     pub reasoning_tokens: usize,
     pub draft_tokens: usize,
     pub draft_tokens_accepted: usize,
+    /// `/activity` shows it by this name.
+    #[serde(rename = "figures")]
     pub stats: Stats,
 }
 
