@@ -59,9 +59,13 @@ unsafe extern "C" fn log(level: sys::ggml_log_level, text: *const c_char, _: *mu
 
 /// Whether a warning is the first of its kind, and not one that is a matter of course here.
 fn is_news(warning: &str) -> bool {
-    // They come of a resize, of an MTP head, and of leaving one unread.
-    const EXPECTED: [&str; 3] =
-        ["does not match expectation", "sharing with layer", "unused tensor"];
+    // They come of a resize, of an MTP head, of leaving one unread, and of embedding with a chat model.
+    const EXPECTED: [&str; 4] = [
+        "does not match expectation",
+        "sharing with layer",
+        "unused tensor",
+        "default pooling_type",
+    ];
     static SEEN: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
     // Those about each layer or token differ only from their first number on.
     let kind = warning.split(|letter: char| letter.is_ascii_digit()).next().unwrap_or_default();

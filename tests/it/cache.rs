@@ -214,25 +214,23 @@ fn two_servers_share_one_cap_and_a_common_system_prompt_outlives_single_chats() 
     );
 }
 
-/// tests/data/cache-v1 was written by version 0.1.0, and every later version must open it.
+/// These were written by version 0.1.0, which stored windows whole. Every later version must open them.
 fn a_stored_cache_of_format_1_opens_whole(machine: Machine) {
-    let home = machine.with(&Tiny {
-        layers: 3,
-        width: 32,
-        heads: 1,
-        kv_heads: 1,
-        ..Tiny::of(Family::Hybrid)
-    });
-    let stored = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/data/cache-v1");
-    for file in fs::read_dir(stored).unwrap().map(Result::unwrap) {
-        home.write(
-            &format!("cache/v1/{}", file.file_name().display()),
-            fs::read(file.path()).unwrap(),
-        );
+    for (family, folder) in [(Family::Hybrid, "cache-v1"), (Family::Window, "cache-v1-window")] {
+        let narrow = Tiny { width: 32, heads: 1, kv_heads: 1, window: 16, ..Tiny::of(family) };
+        let home =
+            machine.with(&Tiny { layers: if family == Family::Hybrid { 3 } else { 6 }, ..narrow });
+        let stored = format!("{}/tests/data/{folder}", env!("CARGO_MANIFEST_DIR"));
+        for file in fs::read_dir(stored).unwrap().map(Result::unwrap) {
+            home.write(
+                &format!("cache/v1/{}", file.file_name().display()),
+                fs::read(file.path()).unwrap(),
+            );
+        }
+        let (server, request) = (home.serve(""), chat(&[&letters(1, 200), &letters(2, 100)], 4));
+        let reply = server.post(CHAT, &request);
+        assert_eq!(cached(&reply), prompt_tokens(&reply) - OPENING, "{family:?}");
+        assert_same_reply(&reply, &cold(&server, &request));
+        assert!(!server.log().contains("corrupt"));
     }
-    let (server, request) = (home.serve(""), chat(&[&letters(1, 200), &letters(2, 100)], 4));
-    let reply = server.post(CHAT, &request);
-    assert_eq!(cached(&reply), prompt_tokens(&reply) - OPENING);
-    assert_same_reply(&reply, &cold(&server, &request));
-    assert!(!server.log().contains("corrupt"));
 }
