@@ -109,10 +109,11 @@ impl<C: KvContext, G: Generator> Engine<C, G> {
             if self.scheduler.has_prefill() { COPIED_BESIDE_PREFILL } else { COPIED_IN_A_STEP };
         self.drop_cancelled();
         let is_growing = self.grow(max_bytes);
+        let is_loading = self.continue_restores(max_bytes);
+        // After the restores, since one that fails gives up rows that it shared, and then needs its own.
         if self.make_room().is_err() {
             return Ok(Pace::Retry);
         }
-        let is_loading = self.continue_restores(max_bytes);
         let admitted = self.admit();
         self.kv.save_idle(self.urgency);
         self.publish_if_due();

@@ -52,6 +52,12 @@ fn every_reply_is_right_and_none_starves_whatever_goes_wrong() {
     total.assert_covers_everything();
 }
 
+/// A restore failed in a fork, whose context then overflowed.
+#[test]
+fn a_seed_that_once_failed_passes() {
+    assert!(simulate(31_535).of("replies") > 0);
+}
+
 #[test]
 fn a_seed_replays_exactly() {
     for seed in 0..200 {
