@@ -93,7 +93,10 @@ impl Storage for InRam {
 
     fn read(&self, part: &Record, _: &Chain) -> Result<Payload, ReadError> {
         let entries = self.entries.lock().unwrap();
-        let payload = entries.by_key.get(&part.key.0).map(|(_, payload, _)| Arc::clone(payload));
+        // As in the store, less of a window may have taken the place of more.
+        let entry =
+            entries.by_key.get(&part.key.0).filter(|(header, ..)| header.start <= part.start);
+        let payload = entry.map(|(_, payload, _)| Arc::clone(payload));
         payload.ok_or(ReadError::Corrupt("it is missing"))
     }
 

@@ -2,6 +2,7 @@
 //! delay drawn from one seed.
 //!
 //! `LONGWICK_SEEDS=1000000` tries more seeds than the usual 10,000, and `LONGWICK_SEED=N` replays one.
+//! With both, it tries that many from there on.
 
 mod checks;
 mod requests;
@@ -28,10 +29,12 @@ fn from_environment(variable: &str) -> Option<u64> {
 
 #[test]
 fn every_reply_is_right_and_none_starves_whatever_goes_wrong() {
-    if let Some(seed) = from_environment("LONGWICK_SEED") {
+    let (first, count) = (from_environment("LONGWICK_SEED"), from_environment("LONGWICK_SEEDS"));
+    if let (Some(seed), None) = (first, count) {
         return println!("{:#?}", simulate(seed));
     }
-    let seeds = Mutex::new(0..from_environment("LONGWICK_SEEDS").unwrap_or(10_000));
+    let first = first.unwrap_or(0);
+    let seeds = Mutex::new(first..first + count.unwrap_or(10_000));
     let total = Mutex::new(Tally::default());
     let next_seed = || seeds.lock().unwrap().next();
     std::thread::scope(|scope| {
