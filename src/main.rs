@@ -4,6 +4,7 @@ mod bench;
 mod cache;
 mod chat;
 mod cli;
+mod cores;
 mod device;
 mod engine;
 mod files;

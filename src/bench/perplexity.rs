@@ -74,8 +74,12 @@ async fn score(
     let mut scores = Vec::new();
     for part in tokens.chunks(chunk) {
         let prompt = PromptInput::Tokens([&start, part].concat());
-        let request =
-            Request { max_tokens: Some(0), prompt_logprobs: Some(1), ..Request::new([prompt]) };
+        let request = Request {
+            max_tokens: Some(0),
+            prompt_logprobs: Some(1),
+            cache_prompt: false,
+            ..Request::new([prompt])
+        };
         let (_, mut events) = worker.generate(request).await?;
         while !events.is_complete() {
             if let Event::Scored { tokens, .. } = events.next().await? {

@@ -6,6 +6,7 @@ use anyhow::{Context as _, Result};
 use plotters::prelude::*;
 
 const PANEL_HEIGHT: u32 = 230;
+const LEGEND_ROW_HEIGHT: u32 = 20;
 const INKS: [RGBColor; 5] = [
     RGBColor(31, 90, 166),
     RGBColor(213, 94, 0),
@@ -16,7 +17,7 @@ const INKS: [RGBColor; 5] = [
 
 pub struct Panel {
     pub title: &'static str,
-    /// Every panel has the same lines in the same order, so only the first shows their names.
+    /// Every panel has the same lines in the same order, so one legend names them.
     pub lines: Vec<Line>,
 }
 
@@ -32,14 +33,22 @@ pub fn write(path: &Path, title: &str, x_title: &str, panels: &[Panel]) -> Resul
 }
 
 fn draw(svg: &mut String, title: &str, x_title: &str, panels: &[Panel]) -> Result<()> {
-    let page = SVGBackend::with_string(svg, (820, 60 + PANEL_HEIGHT * panels.len() as u32))
-        .into_drawing_area();
+    let named = panels.first().map_or(&[][..], |panel| &panel.lines);
+    let legend_height = if named.len() > 1 { LEGEND_ROW_HEIGHT * named.len() as u32 } else { 0 };
+    let height = 60 + legend_height + PANEL_HEIGHT * panels.len() as u32;
+    let page = SVGBackend::with_string(svg, (820, height)).into_drawing_area();
     page.fill(&WHITE)?;
-    let areas = page
+    // The legend has a strip of its own, where it can hide no point.
+    let (legend, charts) = page
         .margin(12, 4, 8, 28)
         .titled(title, ("sans-serif", 24))?
-        .split_evenly((panels.len(), 1));
-    for (at, (area, panel)) in areas.iter().zip(panels).enumerate() {
+        .split_vertically(legend_height);
+    for (at, line) in named.iter().enumerate().filter(|_| legend_height > 0) {
+        let y = (LEGEND_ROW_HEIGHT * at as u32) as i32 + 12;
+        legend.draw(&PathElement::new([(76, y), (100, y)], ink(at).stroke_width(3)))?;
+        legend.draw(&Text::new(&*line.name, (108, y - 6), ("sans-serif", 15)))?;
+    }
+    for (area, panel) in charts.split_evenly((panels.len(), 1)).iter().zip(panels) {
         // Both axes start at zero, so that a slope means what it seems to.
         let points = panel.lines.iter().flat_map(|line| &line.points);
         let (right, top) =
@@ -60,20 +69,16 @@ fn draw(svg: &mut String, title: &str, x_title: &str, panels: &[Panel]) -> Resul
             .max_light_lines(0)
             .bold_line_style(BLACK.mix(0.1))
             .draw()?;
-        for (line, &ink) in panel.lines.iter().zip(INKS.iter().cycle()) {
-            let series =
-                LineSeries::new(line.points.clone(), ink.filled().stroke_width(2)).point_size(3);
-            let sample = move |(x, y)| PathElement::new([(x, y), (x + 18, y)], ink.stroke_width(2));
-            chart.draw_series(series)?.label(&line.name).legend(sample);
-        }
-        if at == 0 && panel.lines.len() > 1 {
-            let mut legend = chart.configure_series_labels();
-            legend
-                .position(SeriesLabelPosition::LowerRight)
-                .label_font(("sans-serif", 15))
-                .background_style(WHITE.mix(0.85))
-                .draw()?;
+        for (at, line) in panel.lines.iter().enumerate() {
+            let style = ink(at).filled().stroke_width(2);
+            chart.draw_series(LineSeries::new(line.points.clone(), style).point_size(3))?;
         }
     }
     Ok(page.present()?)
+}
+
+/// Past the chosen ones, each hue is a golden angle from the last.
+fn ink(line: usize) -> RGBAColor {
+    let further = || HSLColor(line as f64 * 0.382 % 1.0, 0.8, [0.25, 0.6][line % 2]).to_rgba();
+    INKS.get(line).map_or_else(further, Color::to_rgba)
 }

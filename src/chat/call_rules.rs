@@ -12,6 +12,7 @@ use crate::llama::{Derived, Template};
 use crate::protocol::ToolChoice;
 
 /// One of the two grammars is made, as the reply needs.
+#[derive(Clone)]
 pub struct CallRules {
     /// It waits for a call to begin. A format in which nothing marks that has none.
     pub lazy: Option<Grammar>,

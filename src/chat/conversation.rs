@@ -12,15 +12,16 @@ use super::length::LengthLimit;
 use super::markup::new_marker;
 use super::probe::Probe;
 use super::recall::Recall;
+use super::renderer::Renderer;
 use super::repair::{self, History, Repair, WrittenIds};
 use super::schema::Fitter;
 use super::syntax::Lexicon;
-use super::wanted::{Family, Wanted, refused};
+use super::wanted::{Family, Forms, Wanted, refused};
 use crate::cache::Notes;
 use crate::llama::{Model, Template};
 use crate::protocol::{
-    Chat, Constraint, Error, Message, Role, Rules, Thinking, Token, ToolChoice, common_prefix,
-    unix_time,
+    Chat, Constraint, Error, Message, Role, Rules, Thinking, Token, ToolCall, ToolChoice,
+    common_prefix, unix_time,
 };
 
 pub struct Conversations {
@@ -30,6 +31,8 @@ pub struct Conversations {
     /// Gives the grammar and the parser for calls, where the model's template cannot.
     pub(super) stand_in: Option<Template>,
     fitter: Fitter,
+    forms: Forms,
+    renderer: Renderer,
     notes: Notes,
     needs_checkpoints: bool,
 }
@@ -49,6 +52,8 @@ impl Conversations {
             lexicon: Arc::new(Lexicon::new(model, &template.abilities.source)),
             stand_in: stand_in.transpose()?.flatten(),
             fitter: Fitter::default(),
+            forms: Forms::default(),
+            renderer: Renderer::default(),
             template,
             probe,
             notes,
@@ -98,6 +103,7 @@ impl Conversations {
             template: &self.template,
             probe: &self.probe,
             stand_in: self.stand_in.as_ref(),
+            forms: &self.forms,
         };
         let wanted = Wanted::new(family, chat, constraint, held)?;
         let (text, opening, format) = self.render(history, &settings, &wanted)?;
@@ -141,8 +147,8 @@ impl Conversations {
         Repair { probe, markup, tools, written_ids, ending: settings.ending }.of(messages)
     }
 
-    /// The prompt, its end that opens the reply, and that reply's format. The template runs over the
-    /// whole history once; the rest is derived from the history's end.
+    /// The prompt, its end that opens the reply, and that reply's format. The last two are derived from
+    /// the history's end.
     fn render(
         &self,
         history: History,
@@ -155,9 +161,10 @@ impl Conversations {
             Some((_, messages)) => Input { messages, ending: Ending::Nothing, ..whole.clone() },
             None => whole.clone(),
         };
-        let mut text = self.template.render(&input).map_err(refused)?;
+        let mut text =
+            self.renderer.render(&input, |input| self.template.render(input)).map_err(refused)?;
         let (mut opening, format) = wanted
-            .format(Input { messages: &last_round(whole.messages), ..whole.clone() })
+            .format(Input { messages: &last_round(&whole), ..whole.clone() })
             .ok()
             .filter(|(opening, _)| whole.ending != Ending::Opening || text.ends_with(opening))
             .map_or_else(|| wanted.format(whole.clone()), Ok)?;
@@ -213,14 +220,36 @@ fn settled(chat: &Chat, constraint: Option<&Constraint>) -> Result<Chat, Error> 
 }
 
 /// The system prompt, the last question and the last reply with its results. No template looks at
-/// more to open the next reply.
-fn last_round(messages: &[Message]) -> Vec<Message> {
-    let last = |role| messages.iter().rposition(|message| message.role == role);
+/// more to open the next reply, nor at what those say. So they say nothing, and most turns are alike.
+fn last_round(input: &Input) -> Vec<Message> {
+    let last = |role| input.messages.iter().rposition(|message| message.role == role);
     let (asked, replied) = (last(Role::User), last(Role::Assistant));
-    let is_kept = |&(at, message): &(usize, &Message)| {
-        (at == 0 && message.role == Role::System)
-            || Some(at) == asked
-            || Some(at) >= asked.max(replied)
+    let keep = |(at, message): (usize, &Message)| {
+        let is_begun = input.ending == Ending::Continued && at + 1 == input.messages.len();
+        match (at == 0 && message.role == Role::System) || is_begun {
+            true => Some(message.clone()),
+            false => {
+                (Some(at) == asked || Some(at) >= asked.max(replied)).then(|| blanked(message))
+            }
+        }
     };
-    messages.iter().enumerate().filter(is_kept).map(|(_, message)| message.clone()).collect()
+    input.messages.iter().enumerate().filter_map(keep).collect()
+}
+
+fn blanked(message: &Message) -> Message {
+    // It passes for the strictest template's id, too.
+    let blank = |text: &String| if text.is_empty() { "" } else { "something" }.to_owned();
+    let call = |call: &ToolCall| ToolCall {
+        id: blank(&call.id),
+        name: blank(&call.name),
+        arguments: "{}".into(),
+    };
+    Message {
+        role: message.role,
+        content: blank(&message.content),
+        reasoning: message.reasoning.as_ref().map(blank),
+        name: message.name.as_ref().map(blank),
+        tool_calls: message.tool_calls.iter().map(call).collect(),
+        tool_call_id: message.tool_call_id.as_ref().map(blank),
+    }
 }

@@ -7,6 +7,8 @@ use crate::protocol::{Message, Role, Token};
 
 /// Agents put notes in this tag, and move them to the newest message at each turn.
 const REMINDER: &[u8] = b"<system-reminder>";
+/// Most messages end within so many bytes of the next one.
+const NEAR: usize = 256;
 
 #[derive(Default)]
 pub struct Landmarks {
@@ -33,7 +35,11 @@ impl Landmarks {
         let mut spans = Vec::with_capacity(messages.len());
         for message in messages.iter().rev() {
             let content = message.content.trim().as_bytes();
-            let found = memmem::rfind(&text[..limit], content);
+            // A search would first have to study the whole message.
+            let near = (0..=limit).rev().take(NEAR).find(|&end| text[..end].ends_with(content));
+            let found = near
+                .map(|end| end - content.len())
+                .or_else(|| memmem::rfind(&text[..limit], content));
             spans.push(found.map_or(limit..limit, |start| start..start + content.len()));
             limit = found.unwrap_or(limit);
         }

@@ -9,6 +9,7 @@ use std::collections::BTreeSet;
 use aho_corasick::{AhoCorasick, MatchKind};
 use serde_json::Value;
 
+use super::token_cache::TokenCache;
 use crate::llama::{SpecialToken, Vocab};
 use crate::protocol::{Message, Role, Token};
 
@@ -44,6 +45,8 @@ pub struct Markup {
     /// Opens each placeholder. Random, so that no message holds it; digits, so that no template
     /// filter changes it.
     marker: String,
+    /// Of the runs of text between tokens of markup.
+    runs: TokenCache,
 }
 
 impl Markup {
@@ -59,6 +62,7 @@ impl Markup {
             spelling_finder: finder(spellings.iter().copied()),
             spellings: spellings.into_iter().map(String::from).collect(),
             marker: new_marker(),
+            runs: TokenCache::default(),
             tokens,
         }
     }
@@ -101,7 +105,9 @@ impl Markup {
             if next.is_some_and(|token| token.strips_left) {
                 run = run.trim_ascii_end();
             }
-            tokens.extend(self.encode_text(&self.reveal(run), true, vocab));
+            tokens.extend(
+                &*self.runs.tokens(&self.reveal(run), |text| self.encode_text(text, true, vocab)),
+            );
             tokens.extend(next.map(|token| token.token));
             (start, previous) = (found.map_or(start, |found| found.end()), next);
         }

@@ -15,15 +15,18 @@ mod input;
 mod landmarks;
 mod length;
 mod markup;
+mod memo;
 mod output;
 mod probe;
 mod prompt;
 mod recall;
+mod renderer;
 mod repair;
 mod reply;
 mod report;
 mod schema;
 mod syntax;
+mod token_cache;
 mod wanted;
 
 pub use conversation::Conversations;

@@ -9,6 +9,7 @@ use super::conversation::Conversations;
 use super::encoded::Encoded;
 use super::format::Format;
 use super::length::LengthLimit;
+use super::token_cache::TokenCache;
 use crate::cache::Notes;
 use crate::llama::Model;
 use crate::protocol::{Constraint, Error, Infill, PromptInput, Token};
@@ -16,6 +17,8 @@ use crate::protocol::{Constraint, Error, Infill, PromptInput, Token};
 pub struct Tokenizer {
     model: Arc<Model>,
     pub conversations: Conversations,
+    /// Of raw prompts, without the tokens that open and close a text and with them.
+    texts: [TokenCache; 2],
 }
 
 impl Tokenizer {
@@ -34,6 +37,7 @@ impl Tokenizer {
                 notes,
             )?,
             model,
+            texts: Default::default(),
         })
     }
 
@@ -51,7 +55,8 @@ impl Tokenizer {
             }
             PromptInput::Text { text, add_special } => {
                 limit.check(&[text], &self.model.vocab())?;
-                (self.model.vocab().encode(text, *add_special), 0)
+                let encode = |text: &str| self.model.vocab().encode(text, *add_special);
+                (self.texts[usize::from(*add_special)].tokens(text, encode).to_vec(), 0)
             }
             PromptInput::Infill(infill) => {
                 limit.check(&[&infill.prefix, &infill.suffix], &self.model.vocab())?;

@@ -42,6 +42,9 @@ pub struct Sampled<'a> {
 struct Note {
     /// The tokens before the assistant's opening.
     history: (usize, Key),
+    /// That key is a `History`'s. Older notes have one that must be hashed anew for each reply.
+    #[serde(default)]
+    has_running_key: bool,
     opening: Vec<Token>,
     reply: Vec<Token>,
     reasoning: Key,
@@ -115,24 +118,27 @@ impl<'a> Recall<'a> {
 
     /// Replaces each reply in the rendered tokens by what was sampled for it.
     pub fn reuse_sampled(&self, rendered: Vec<Token>, vocab: &Vocab) -> Vec<Token> {
-        let (mut tokens, mut rest) = (Vec::with_capacity(rendered.len()), &rendered[..]);
+        let (mut history, mut rest) = (History::default(), &rendered[..]);
         for (_, message, note) in &self.replies {
-            let (length, history) = note.history;
+            let (length, key) = note.history;
             let Some((before, after)) =
-                length.checked_sub(tokens.len()).and_then(|gap| rest.split_at_checked(gap))
+                length.checked_sub(history.tokens.len()).and_then(|gap| rest.split_at_checked(gap))
             else {
                 continue;
             };
             let Some(end) = after.iter().position(|&token| vocab.is_end(token)) else { continue };
-            if key_of(&[&tokens, before].concat()) == history
+            let is_same_history = match note.has_running_key {
+                true => history.key_with(before) == key,
+                false => Key::of(&[&bytes_of(&[&history.tokens, before].concat())]) == key,
+            };
+            if is_same_history
                 && let Some(sampled) = note.stands_for(&after[..=end], message, vocab)
             {
-                tokens.extend(before.iter().chain(&sampled));
+                history.extend(&[before, &sampled].concat());
                 rest = &after[end + 1..];
             }
         }
-        tokens.extend(rest);
-        tokens
+        [&history.tokens, rest].concat()
     }
 
     pub fn into_turn(self, history_end: usize, time: u64) -> Turn {
@@ -176,7 +182,11 @@ impl Turn {
         }
         if is_verbatim {
             let note = Note {
-                history: (self.history_end, key_of(&tokens[..self.history_end])),
+                history: (
+                    self.history_end,
+                    History::default().key_with(&tokens[..self.history_end]),
+                ),
+                has_running_key: true,
                 opening: tokens[self.history_end..prompt_length].to_vec(),
                 reply: tokens[prompt_length..].to_vec(),
                 reasoning: Key::of(&[reasoning(message).as_bytes()]),
@@ -202,6 +212,24 @@ fn reasoning(message: &Message) -> &str {
     message.reasoning.as_deref().unwrap_or_default().trim()
 }
 
-fn key_of(tokens: &[Token]) -> Key {
-    Key::of(&[&tokens.iter().flat_map(|token| token.to_le_bytes()).collect::<Vec<_>>()])
+/// Tokens, hashed as they come.
+#[derive(Default)]
+struct History {
+    tokens: Vec<Token>,
+    hasher: blake3::Hasher,
+}
+
+impl History {
+    fn extend(&mut self, tokens: &[Token]) {
+        self.tokens.extend(tokens);
+        self.hasher.update(&bytes_of(tokens));
+    }
+
+    fn key_with(&self, more: &[Token]) -> Key {
+        Key::of(&[self.hasher.clone().update(&bytes_of(more)).finalize().as_bytes()])
+    }
+}
+
+fn bytes_of(tokens: &[Token]) -> Vec<u8> {
+    tokens.iter().flat_map(|token| token.to_le_bytes()).collect()
 }

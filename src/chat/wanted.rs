@@ -9,6 +9,7 @@ use super::call_style::REPLY_START;
 use super::format::{self, Allowed, Format, ThinkingFormat};
 use super::guide::Body;
 use super::input::{Ending, Input};
+use super::memo::Memo;
 use super::probe::{Calls, Probe};
 use super::syntax::Lexicon;
 use crate::llama::{Derived, Parser, Template};
@@ -21,6 +22,18 @@ pub struct Family<'a> {
     pub template: &'a Template,
     pub probe: &'a Probe,
     pub stand_in: Option<&'a Template>,
+    pub forms: &'a Forms,
+}
+
+/// Deriving one runs the template dozens of times.
+pub type Forms = Memo<Arc<Form>, 16>;
+
+/// How a reply opens, how it is read, and the rules for any calls.
+pub struct Form {
+    opening: String,
+    derived: Derived,
+    parser: Option<Arc<Parser>>,
+    calls: Option<CallRules>,
 }
 
 pub struct Wanted<'a> {
@@ -55,17 +68,16 @@ impl<'a> Wanted<'a> {
     /// The opening and the format of a reply to `input`.
     pub fn format(&self, input: Input) -> Result<(String, Format), Error> {
         let (Family { template, probe, lexicon, .. }, chat) = (self.family, self.chat);
-        let (opening, derived, calls) = self.derive(input)?;
+        let Form { opening, derived, parser, calls } = &*self.form(input)?;
         let reads_effort = template.abilities.reads_effort;
         let budget = chat.thinking.as_ref().and_then(|thinking| thinking.budget(reads_effort));
-        let parser = (derived.thinks || calls.is_some()).then(|| Parser::new(&derived));
         let is_taught = matches!(probe.tools.calls, Calls::Taught);
         let mut format = Format {
-            parser: parser.transpose().map_err(refused)?.map(Arc::new),
-            thinking: ThinkingFormat::of(&derived, budget, lexicon),
+            parser: parser.clone(),
+            thinking: ThinkingFormat::of(derived, budget, lexicon),
             // A model that was not trained to call tools would never stop.
             has_one_call: !chat.parallel_calls || !probe.tools.shows_parallel_calls || is_taught,
-            stops: derived.stops,
+            stops: derived.stops.clone(),
             ..Format::default()
         };
         if self.callable.is_empty() && !chat.tools.is_empty() {
@@ -75,11 +87,25 @@ impl<'a> Wanted<'a> {
                 format.forbidden.push(format!("{REPLY_START}<"));
             }
         }
-        format.restrict(Allowed { calls, answer: self.answer.clone() }, &probe.leads);
-        Ok((opening, format))
+        format
+            .restrict(Allowed { calls: calls.clone(), answer: self.answer.clone() }, &probe.leads);
+        Ok((opening.clone(), format))
     }
 
-    /// The reply's opening, the way to read it, and the rules for any calls.
+    fn form(&self, input: Input) -> Result<Arc<Form>, Error> {
+        let source = (Input { time: 0, ..input.clone() }, &self.callable, self.is_strict());
+        self.family.forms.try_get(&source, || {
+            let (opening, derived, calls) = self.derive(input)?;
+            let parser = (derived.thinks || calls.is_some()).then(|| Parser::new(&derived));
+            let parser = parser.transpose().map_err(refused)?.map(Arc::new);
+            Ok(Arc::new(Form { opening, derived, parser, calls }))
+        })
+    }
+
+    fn is_strict(&self) -> bool {
+        !matches!(self.answer, Some(Body::FreeAnswer))
+    }
+
     fn derive(&self, input: Input) -> Result<(String, Derived, Option<CallRules>), Error> {
         let Family { template, stand_in, .. } = self.family;
         let own = || {
@@ -110,7 +136,7 @@ impl<'a> Wanted<'a> {
             template,
             input,
             names_arguments: self.family.probe.tools.names_arguments,
-            is_strict: !matches!(self.answer, Some(Body::FreeAnswer)),
+            is_strict: self.is_strict(),
         };
         source.derive(self.callable.clone()).map_err(|reason| Error::invalid("tools", reason))
     }

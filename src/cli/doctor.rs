@@ -68,10 +68,8 @@ fn of_machine(paths: &Paths) -> Vec<(&'static str, String)> {
         ("back ends", device::back_ends().join(", ")),
         ("built with", llama::features().to_owned()),
         ("system", device::os_name()),
-        (
-            "CPU",
-            format!("{}; {} threads by default", device::cpu_name(), device::default_threads()),
-        ),
+        ("CPU", format!("{}; {} threads by default", device::cpu_name(), llama::default_threads())),
+        ("CPU kernels", llama::cpu_kernels()),
         ("RAM", memory(ram.free_bytes, ram.total_bytes)),
     ];
     lines.extend(gpus.iter().map(|gpu| {

@@ -8,6 +8,7 @@ use clap::Args;
 use tracing::info;
 
 use super::values::{Layers, count, layers, seconds, share, size};
+use crate::bench::sweep::Variant;
 use crate::cache::Store;
 use crate::models::{Library, Resolved};
 use crate::paths::Paths;
@@ -34,7 +35,7 @@ pub struct Output {
     pub format: Format,
 }
 
-#[derive(Args)]
+#[derive(Clone, Args)]
 #[command(next_help_heading = "Memory")]
 pub struct EngineFlags {
     /// Longest context of one request [default: what the model and the memory allow; see `plan`]
@@ -44,8 +45,8 @@ pub struct EngineFlags {
     #[arg(long, alias = "max-num-seqs", value_name = "N", value_parser = count(1, MAX_PARALLEL))]
     parallel: Option<usize>,
     /// Precision of the KV cache
-    #[arg(long, value_enum, ignore_case = true, default_value_t = KvType::F16)]
-    kv_type: KvType,
+    #[arg(long, value_enum, ignore_case = true, value_delimiter = ',', default_value = "f16")]
+    kv_type: Vec<KvType>,
     /// KV for all requests together, such as 4GiB [default: what the memory allows]
     #[arg(long, value_name = "SIZE", value_parser = size)]
     kv_budget: Option<u64>,
@@ -80,18 +81,18 @@ pub struct EngineFlags {
     #[command(flatten)]
     modules: BackendModules,
 
-    /// CPU threads [default: one for each physical core, or as tuned]
+    /// Most CPU threads; fewer run while other programs need the cores [default: one for each performance core, or as tuned]
     #[arg(long, short = 't', value_name = "N", value_parser = count(1, 512), help_heading = "Computing")]
     threads: Option<usize>,
     /// Most tokens in one step [default: --ubatch-size; four times that on several GPUs]
     #[arg(long, alias = "max-num-batched-tokens", value_name = "TOKENS", value_parser = count(1, 1 << 16), help_heading = "Computing")]
     batch_size: Option<usize>,
     /// Most tokens that the device takes at once [default: 512; 2048 with experts in RAM; or as tuned]
-    #[arg(long, value_name = "TOKENS", value_parser = count(1, 1 << 16), help_heading = "Computing")]
-    ubatch_size: Option<usize>,
+    #[arg(long, value_name = "TOKENS", value_delimiter = ',', value_parser = count(1, 1 << 16), help_heading = "Computing")]
+    ubatch_size: Vec<usize>,
     /// [default: auto, or as tuned]
-    #[arg(long, value_enum, ignore_case = true, num_args = 0..=1, default_missing_value = "on", help_heading = "Computing")]
-    flash_attn: Option<FlashAttention>,
+    #[arg(long, value_enum, ignore_case = true, num_args = 0..=1, default_missing_value = "on", value_delimiter = ',', help_heading = "Computing")]
+    flash_attn: Vec<FlashAttention>,
     /// How to stretch the context past its trained length [default: as the model says]
     #[arg(long, value_enum, ignore_case = true, help_heading = "Computing")]
     rope_scaling: Option<RopeScaling>,
@@ -117,7 +118,7 @@ pub struct EngineFlags {
     cache_size: Option<u64>,
 }
 
-#[derive(Args)]
+#[derive(Clone, Args)]
 pub struct BackendModules {
     /// A ggml back end to load, whose devices are then used. It runs as you, so it must be one that you trust
     #[arg(long, value_name = "FILE", help_heading = "Placement")]
@@ -131,7 +132,7 @@ impl BackendModules {
     }
 }
 
-#[derive(Args)]
+#[derive(Clone, Args)]
 pub struct TemplateFile {
     /// A Jinja template that replaces the model's
     #[arg(long, value_name = "FILE", help_heading = "Computing")]
@@ -149,7 +150,7 @@ impl TemplateFile {
     }
 }
 
-#[derive(Args)]
+#[derive(Clone, Args)]
 pub struct CacheFolder {
     /// Where prompts are kept [default: cache/ in LONGWICK_HOME, or the platform's cache folder]
     #[arg(long, global = true, value_name = "FOLDER", help_heading = "Prompt cache")]
@@ -177,8 +178,8 @@ impl EngineFlags {
     pub fn given(&self) -> Tuning {
         Tuning {
             threads: self.threads,
-            ubatch_size: self.ubatch_size,
-            flash_attention: self.flash_attn,
+            ubatch_size: self.ubatch_size.first().copied(),
+            flash_attention: self.flash_attn.first().copied(),
         }
     }
 
@@ -200,7 +201,46 @@ impl EngineFlags {
         ))
     }
 
+    /// Settings for each combination of the lists that a sweep takes.
+    pub fn resolve_each_variant(
+        &self,
+        model: &str,
+        paths: &Paths,
+    ) -> Result<(String, Vec<(Variant, Settings)>)> {
+        let variants = Variant::combinations(&self.kv_type, &self.ubatch_size, &self.flash_attn);
+        let can_any_run =
+            variants.iter().any(|&variant| !self.with(variant).lacks_flash_attention());
+        let (mut name, mut resolved) = (String::new(), Vec::new());
+        for variant in variants {
+            let flags = self.with(variant);
+            if can_any_run && flags.lacks_flash_attention() {
+                info!("leaving out {variant}: quantised KV needs flash attention");
+                continue;
+            }
+            let settings;
+            (name, settings) = flags.resolve(model, paths)?;
+            resolved.push((variant, settings));
+        }
+        Ok((name, resolved))
+    }
+
+    fn with(&self, variant: Variant) -> Self {
+        let mut flags = self.clone();
+        flags.kv_type = variant.kv_type.map_or(flags.kv_type, |kv_type| vec![kv_type]);
+        flags.ubatch_size = variant.ubatch_size.map_or(flags.ubatch_size, |size| vec![size]);
+        flags.flash_attn = variant.flash_attn.map_or(flags.flash_attn, |choice| vec![choice]);
+        flags
+    }
+
+    fn lacks_flash_attention(&self) -> bool {
+        self.kv_type != [KvType::F16] && self.flash_attn == [FlashAttention::Off]
+    }
+
     fn settings(&self, model: &str, paths: &Paths, is_tuned: bool) -> Result<(String, Settings)> {
+        ensure!(
+            self.kv_type.len().max(self.ubatch_size.len()).max(self.flash_attn.len()) == 1,
+            "only `serve --bench-ctx` takes a list for --kv-type, --ubatch-size or --flash-attn"
+        );
         let mut compute = self.compute(self.given())?;
         let shares = &self.tensor_split;
         let are_shares = shares.iter().all(|share| (0.0..f32::MAX).contains(share))
@@ -215,11 +255,16 @@ impl EngineFlags {
         let library = Library::open(paths)?;
         let Resolved { name, weights, sampling } = library.resolve(model)?;
         let tuning =
-            Tuning::load(&Tuning::path(&paths.tuning, &weights[0])).usable_with(self.kv_type);
-        let has_ubatch = self.ubatch_size.is_some() || (is_tuned && tuning.ubatch_size.is_some());
+            Tuning::load(&Tuning::path(&paths.tuning, &weights[0])).usable_with(self.kv_type[0]);
+        let has_ubatch = !self.ubatch_size.is_empty() || (is_tuned && tuning.ubatch_size.is_some());
         if is_tuned && tuning != Tuning::default() {
             compute = self.compute(self.given().or(tuning))?;
             info!("using the settings that `longwick tune` found for {name}");
+            if self.flash_attn.is_empty() && compute.flash_attention == FlashAttention::Off {
+                info!(
+                    "they turn flash attention off, which is slow on a CPU; `longwick tune --orphan-cache` tries it again"
+                );
+            }
         }
         let mode = self.speculate.unwrap_or(Speculate::Auto);
         let draft = match &self.draft {
@@ -272,9 +317,9 @@ impl EngineFlags {
     fn compute(&self, tuning: Tuning) -> Result<Compute> {
         let ubatch_size = tuning.ubatch_size.unwrap_or(512);
         ensure!(
-            self.kv_type == KvType::F16 || self.flash_attn != Some(FlashAttention::Off),
+            !self.lacks_flash_attention(),
             "--kv-type {} needs flash attention; drop `--flash-attn off`, or use --kv-type f16",
-            self.kv_type.name()
+            self.kv_type[0].name()
         );
         ensure!(
             self.rope_scale.is_none_or(|scale| (1.0..=1024.0).contains(&scale)),
@@ -287,11 +332,11 @@ impl EngineFlags {
             "--batch-size must be at least --parallel, since each request adds a token to a step"
         );
         Ok(Compute {
-            threads: tuning.threads.unwrap_or_else(device::default_threads),
+            threads: tuning.threads.unwrap_or_else(llama::default_threads),
             batch_size,
             ubatch_size: ubatch_size.min(batch_size),
             flash_attention: tuning.flash_attention.unwrap_or(FlashAttention::Auto),
-            kv_type: self.kv_type,
+            kv_type: self.kv_type[0],
             rope_scaling: self.rope_scaling,
             rope_scale: self.rope_scale,
             rollback: 0,

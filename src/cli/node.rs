@@ -7,7 +7,7 @@ use tracing::{info, warn};
 
 use super::flags::BackendModules;
 use super::values::count;
-use crate::{device, llama};
+use crate::llama;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -35,5 +35,5 @@ pub fn run(args: &Args) -> Result<()> {
             "the protocol has no authentication or encryption: anyone who can reach {address} may gain control of this machine"
         );
     }
-    llama::serve_node(address, args.threads.unwrap_or_else(device::default_threads))
+    llama::serve_node(address, args.threads.unwrap_or_else(llama::default_threads))
 }

@@ -76,7 +76,7 @@ struct Listening {
 #[derive(clap::Args)]
 #[command(next_help_heading = "Context sweep")]
 struct SweepFlags {
-    /// Measure and exit. SPEC is START:MAX:STEP or a list [default: steps of 2048 up to 65536 or the context]
+    /// Measure and exit, with each of any lists for --kv-type, --ubatch-size and --flash-attn. SPEC is START:MAX:STEP or a list [default: steps of 2048 up to 65536 or the context]
     #[arg(long, value_name = "SPEC", num_args = 0..=1, default_missing_value = "auto")]
     bench_ctx: Option<Frontiers>,
     /// Tokens decoded at each frontier
@@ -112,6 +112,16 @@ pub fn run(args: Args, paths: &Paths) -> Result<()> {
     if let Some((_, flag)) = needs_one.iter().find(|(is_given, _)| *is_given && names.len() > 1) {
         bail!("{flag} is for one model; name one of {}", names.join(", "));
     }
+    if let Some(frontiers) = sweep.bench_ctx {
+        let SweepFlags { gen_tokens, repeat, prompt_file, compare, .. } = sweep;
+        let (name, variants) = engine.resolve_each_variant(&names[0], paths)?;
+        let name = listening.alias.unwrap_or(name);
+        let options = sweep::Options { frontiers, gen_tokens, repeat, prompt_file, compare };
+        let results = sweep::run(variants, &options)?;
+        results.print(&name, sweep.format)?;
+        return sweep.plot.map_or(Ok(()), |path| results.plot(&name, &path));
+    }
+
     let mut models: Vec<(String, Settings)> = Vec::new();
     for name in &names {
         let (name, settings) = engine.resolve(name, paths)?;
@@ -121,30 +131,11 @@ pub fn run(args: Args, paths: &Paths) -> Result<()> {
         );
         models.push((listening.alias.clone().unwrap_or(name), settings));
     }
-
-    let SweepFlags {
-        bench_ctx: Some(frontiers),
-        gen_tokens,
-        repeat,
-        prompt_file,
-        format,
-        plot,
-        compare,
-    } = sweep
-    else {
-        let runtime = signals::runtime()?;
-        let outcome = runtime.block_on(serve(models, named.len(), listening));
-        // A thread may be waiting for the cache's lock, which another process holds.
-        runtime.shutdown_timeout(GRACE);
-        return outcome;
-    };
-    let (name, settings) = models.remove(0);
-    let results = sweep::run(
-        settings,
-        &sweep::Options { frontiers, gen_tokens, repeat, prompt_file, compare },
-    )?;
-    results.print(&name, format)?;
-    plot.map_or(Ok(()), |path| results.plot(&name, &path))
+    let runtime = signals::runtime()?;
+    let outcome = runtime.block_on(serve(models, named.len(), listening));
+    // A thread may be waiting for the cache's lock, which another process holds.
+    runtime.shutdown_timeout(GRACE);
+    outcome
 }
 
 /// The first `named` models are loaded at once.

@@ -18,8 +18,8 @@ pub struct Args {
     /// No new trial starts after this long
     #[arg(long, value_name = "SECONDS", default_value = "120", value_parser = seconds)]
     seconds: Duration,
-    /// How full the context is during the trials
-    #[arg(long, value_name = "TOKENS", default_value_t = 2048, value_parser = count(16, MAX_TOKENS))]
+    /// How full the context is in the deep trials, if the machine gets that far in a sixth of the time
+    #[arg(long, value_name = "TOKENS", default_value_t = 16384, value_parser = count(16, MAX_TOKENS))]
     depth: usize,
     /// Let flash attention change, although this model's stored prompts then no longer match
     #[arg(long)]

@@ -69,9 +69,8 @@ pub fn free_disk_bytes(path: &Path) -> Option<u64> {
         .map(|disk| disk.available_space())
 }
 
-/// One thread for each physical core that this process may use. ggml's threads wait for each other
-/// by spinning, so more than that is far slower.
-pub fn default_threads() -> usize {
+/// Of any kind, as far as this process may use them.
+pub fn physical_cores() -> usize {
     let allowed = std::thread::available_parallelism().map_or(1, usize::from);
     System::physical_core_count().map_or(allowed, |cores| cores.clamp(1, allowed))
 }

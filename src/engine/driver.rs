@@ -8,7 +8,8 @@ use tracing::{error, info, warn};
 
 use super::batch::{Limits, Part};
 use super::reuse;
-use super::scheduler::{Candidate, Scheduler};
+use super::scheduler::{Candidate, Position, Scheduler};
+use super::scores::RecentScores;
 use super::sequence::{Generator, Origin, Sequence, StepCost};
 use crate::cache::Urgency;
 use crate::kv::{
@@ -46,6 +47,7 @@ pub struct Engine<C, G> {
     scheduler: Scheduler<G>,
     kv: KvManager<C>,
     speculator: Speculator<C>,
+    scores: RecentScores,
     limits: Limits,
     /// With steps that are refused memory, since the last reply ended.
     patience: Patience,
@@ -71,6 +73,7 @@ impl<C: KvContext, G: Generator> Engine<C, G> {
         let mut engine = Self {
             scheduler: Scheduler::new(limits, kv.layout().needs_checkpoints()),
             patience: Patience::default(),
+            scores: RecentScores::default(),
             events: Vec::new(),
             publish: Box::new(publish),
             published_at: None,
@@ -277,11 +280,9 @@ impl<C: KvContext, G: Generator> Engine<C, G> {
     fn admit(&mut self) -> Result<(), Wait> {
         loop {
             let running = self.scheduler.running().count();
-            let Some(Candidate { position, sequence, snapshot, length }) =
-                self.scheduler.next_in_line()
-            else {
-                return Ok(());
-            };
+            let Some(position) = self.scheduler.next_in_line() else { return Ok(()) };
+            self.take_known_scores(position);
+            let Candidate { sequence, snapshot, length } = self.scheduler.candidate(position);
             let queue_ms = millis(sequence.origin.received.elapsed());
             self.published_at = None;
             match self.kv.admit(&sequence.prompt, length, sequence.uses_cache(), snapshot) {
@@ -298,6 +299,20 @@ impl<C: KvContext, G: Generator> Engine<C, G> {
                 }
                 Err(NoRoom::Full(_)) => self.scheduler.mark_full(),
                 Err(NoRoom::Wait(wait)) => return Err(wait),
+            }
+        }
+    }
+
+    /// They decide how much KV a sequence that scores its prompt may reuse.
+    fn take_known_scores(&mut self, position: Position) {
+        let sequence = self.scheduler.candidate(position).sequence;
+        if sequence.is_scoring() {
+            let running = self.scheduler.running().map(|(_, other)| other);
+            let known =
+                self.scores.known(sequence, running).into_iter().skip(sequence.scores.len());
+            let (id, known) = (sequence.origin.id, known.collect::<Vec<_>>());
+            if !known.is_empty() {
+                self.events.push((id, Ok(self.scheduler.queued_mut(position).add_scores(known))));
             }
         }
     }
@@ -411,6 +426,7 @@ impl<C: KvContext, G: Generator> Engine<C, G> {
         self.speculator
             .release(slot, (is_finished && sequence.uses_cache()).then(|| sequence.reply()));
         self.kv.release(slot, &mut sequence.usage.stats);
+        self.scores.remember(&mut sequence);
         (self.patience, self.published_at) = (Patience::default(), None);
         sequence
     }

@@ -7,6 +7,7 @@ mod batch;
 mod driver;
 mod reuse;
 mod scheduler;
+mod scores;
 mod sequence;
 #[cfg(test)]
 mod simulation;

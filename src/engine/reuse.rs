@@ -47,7 +47,9 @@ pub fn marks(
     let (landmarks, end) =
         (&sequence.landmarks, history_end(&sequence.landmarks, sequence.prompt.len()));
     // Where this prompt left a known one, the next may well leave it too.
-    let branches = [Some(reuse.common), landmarks.lasting_end].into_iter().flatten();
+    // One that is scored goes on from a token earlier, whose logits it needs.
+    let common = reuse.common.saturating_sub(usize::from(sequence.is_scoring()));
+    let branches = [Some(common), landmarks.lasting_end].into_iter().flatten();
     let branches = branches.filter(|length| (reuse.tokens + Reuse::TRIVIAL..end).contains(length));
     let lengths = spacing
         .into_iter()

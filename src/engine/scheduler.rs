@@ -49,15 +49,15 @@ pub struct Scheduler<G> {
     is_full: bool,
 }
 
-/// The next in line. It is good until the scheduler is changed.
+/// The next in line.
 pub struct Candidate<'a, G> {
-    pub position: Position,
     pub sequence: &'a Sequence<G>,
     pub snapshot: Option<&'a Snapshot>,
     /// The length that it needs room for.
     pub length: usize,
 }
 
+/// A place in the queue. It is good until a sequence comes or leaves.
 #[derive(Clone, Copy)]
 pub struct Position(usize);
 
@@ -138,12 +138,11 @@ impl<G: Generator> Scheduler<G> {
 
     /// Parked sequences go first, then those of the client that has the fewest running. One whose
     /// prefix another is just getting lets the others pass.
-    pub fn next_in_line(&mut self) -> Option<Candidate<'_, G>> {
+    pub fn next_in_line(&mut self) -> Option<Position> {
         let running: Vec<_> = self.running().map(|(_, sequence)| sequence.client()).collect();
         if self.is_full || running.len() >= self.limits.parallel {
             return None;
         }
-        let headroom = if running.is_empty() { 0 } else { HEADROOM };
         let mut line: Vec<_> = (0..self.entries.len()).collect();
         line.retain(|&at| {
             self.entries[at].state.slot().is_none() && !self.entries[at].sequence.is_cancelled()
@@ -159,11 +158,19 @@ impl<G: Generator> Scheduler<G> {
             let prompt = sequence.choice / sequence.origin.request.replies;
             (matches!(state, State::Waiting), sequence.origin.id, prompt)
         });
-        let at = line.into_iter().find(|&at| !self.waits_for_a_leader(at))?;
+        line.into_iter().find(|&at| !self.waits_for_a_leader(at)).map(Position)
+    }
+
+    pub fn queued_mut(&mut self, Position(at): Position) -> &mut Sequence<G> {
+        &mut self.entries[at].sequence
+    }
+
+    pub fn candidate(&self, Position(at): Position) -> Candidate<'_, G> {
+        let headroom = if self.running().next().is_none() { 0 } else { HEADROOM };
         let Entry { state, sequence } = &self.entries[at];
         let snapshot = if let State::Parked(snapshot) = state { snapshot.as_ref() } else { None };
         let length = sequence.limit.min(sequence.prompt.len() + headroom);
-        Some(Candidate { position: Position(at), sequence, snapshot, length })
+        Candidate { sequence, snapshot, length }
     }
 
     /// Nobody is admitted until a sequence comes or leaves.
@@ -279,10 +286,13 @@ impl<G: Generator> Scheduler<G> {
             let may_share =
                 leader.uses_cache() && follower.uses_cache() && leader.reply().is_empty();
             state.slot().filter(|_| may_share)?;
-            let shared = follower
-                .prompt
-                .common_prefix(&leader.prompt)
-                .min(follower.prompt.reusable_length());
+            let common = follower.prompt.common_prefix(&leader.prompt);
+            let gets_scores =
+                follower.is_scoring() && leader.shared_scoring() >= follower.shared_scoring();
+            let shared = match gets_scores {
+                true => follower.prompt.whole_up_to(common.saturating_sub(1)),
+                false => common.min(follower.prompt.reusable_length()),
+            };
             let is_on_its_way = match *state {
                 State::Prefilling { computed, .. } => shared > computed,
                 // A slow read is waited for only by those that would have to make most of it too.

@@ -74,8 +74,8 @@ pub struct Sequence<G> {
     pub marks: Vec<Mark>,
     pub usage: Usage,
     pub generator: G,
-    /// How many of the prompt's tokens have had their logprobs reported.
-    scored: usize,
+    /// Of the prompt's first tokens, as they have been reported.
+    pub scores: Vec<TokenLogprobs>,
     last_token_at: Option<Instant>,
 }
 
@@ -92,17 +92,18 @@ impl<G: Generator> Sequence<G> {
     pub fn new(
         origin: Arc<Origin>,
         choice: usize,
-        prompt: Prompt,
+        mut prompt: Prompt,
         landmarks: Arc<Landmarks>,
         context_tokens: usize,
         generator: G,
     ) -> Self {
         let wanted = prompt.len().saturating_add(origin.request.max_tokens.unwrap_or(usize::MAX));
+        prompt.first_needed = origin.request.prompt_logprobs.map(|_| 0);
         Self {
             limit: context_tokens.min(wanted),
             usage: Usage { prompt_tokens: prompt.len(), ..Usage::default() },
             marks: Vec::new(),
-            scored: 0,
+            scores: Vec::new(),
             last_token_at: None,
             prompt,
             origin,
@@ -139,6 +140,21 @@ impl<G: Generator> Sequence<G> {
         self.origin.request.prompt_logprobs.is_some() && self.reply().is_empty()
     }
 
+    /// With how many alternatives it scores its prompt, if it does and may share that.
+    pub fn shared_scoring(&self) -> Option<usize> {
+        self.origin.request.prompt_logprobs.filter(|_| self.uses_cache())
+    }
+
+    /// Takes the scores of its prompt's next tokens, and reports them.
+    pub fn add_scores(&mut self, tokens: Vec<TokenLogprobs>) -> Event {
+        self.scores.extend_from_slice(&tokens);
+        let scored = self.scores.len();
+        // A token's score comes from the logits of the one before it.
+        self.prompt.first_needed =
+            (scored < self.usage.prompt_tokens).then(|| scored.saturating_sub(1));
+        Event::Scored { choice: self.choice, tokens }
+    }
+
     /// Reads the logits after the last of `computed` tokens, of which `draft` is the end, and samples
     /// for as long as that was right. Returns how much of it was, and how the reply ended if it did.
     pub fn take_logits(
@@ -150,7 +166,7 @@ impl<G: Generator> Sequence<G> {
     ) -> (usize, Result<Option<FinishReason>, Error>) {
         if self.is_scoring() {
             let tokens = self.score(computed - logits.len(), logits.iter().copied());
-            emit(Event::Scored { choice: self.choice, tokens });
+            emit(self.add_scores(tokens));
             logits = &logits[logits.len() - usize::from(computed == self.prompt.len())..];
         }
         let (mut accepted, mut ending) = (0, Ok(None));
@@ -167,22 +183,16 @@ impl<G: Generator> Sequence<G> {
     }
 
     /// `rows` are the logits after the prompt's tokens from `start` on.
-    fn score<'a>(
-        &mut self,
-        start: usize,
-        rows: impl Iterator<Item = &'a [f32]>,
-    ) -> Vec<TokenLogprobs> {
+    fn score<'a>(&self, start: usize, rows: impl Iterator<Item = &'a [f32]>) -> Vec<TokenLogprobs> {
         let alternatives = self.origin.request.prompt_logprobs.unwrap_or(0);
-        let first = (self.scored == 0).then_some((None, &self.prompt.tokens[0]));
-        // Rows come a second time if the sequence was parked and had to be recomputed.
+        let first = self.scores.is_empty().then_some((None, &self.prompt.tokens[0]));
+        // Rows come for tokens that have their scores, if the KV of those had to be computed again.
         let new = rows
             .map(Some)
             .zip(&self.prompt.tokens[start + 1..])
-            .skip(self.scored.saturating_sub(start + 1));
+            .skip(self.scores.len().saturating_sub(start + 1));
         let describe = |(logits, &token)| self.generator.logprobs(logits, token, alternatives);
-        let scored: Vec<_> = first.into_iter().chain(new).map(describe).collect();
-        self.scored += scored.len();
-        scored
+        first.into_iter().chain(new).map(describe).collect()
     }
 
     /// Takes the next token from `logits`. Returns the reason if it is the last.

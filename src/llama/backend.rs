@@ -31,6 +31,8 @@ pub(super) fn backend() -> &'static LlamaBackend {
     static BACKEND: LazyLock<LlamaBackend> = LazyLock::new(|| {
         // SAFETY: `log` has the callback's signature and uses no user data.
         unsafe { sys::llama_log_set(Some(log), std::ptr::null_mut()) };
+        // SAFETY: every use of ggml waits for this to end.
+        unsafe { super::operations::install() };
         LlamaBackend::init().expect("llama.cpp is started only here")
     });
     &BACKEND

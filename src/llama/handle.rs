@@ -6,8 +6,8 @@ use std::ptr::{NonNull, null_mut};
 use anyhow::Result;
 use llama_cpp_sys_2 as sys;
 
-use super::backend::{count_progress, explained};
-use super::{Model, Reading, shim};
+use super::backend::explained;
+use super::{Model, Reading, shim, threads};
 use crate::protocol::Token;
 
 /// Owns a `llama_context`.
@@ -29,18 +29,8 @@ impl Handle {
             })
         };
         let pointer = explained(make)?;
-        // SAFETY: the pool is never freed, and a `Handle` cannot leave the thread that it belongs to.
-        unsafe {
-            sys::llama_attach_threadpool(
-                pointer.as_ptr(),
-                shim::lw_threads(params.n_threads),
-                null_mut(),
-            )
-        };
-        // SAFETY: the handle is alive, and `count_progress` uses no user data.
-        unsafe {
-            sys::llama_set_abort_callback(pointer.as_ptr(), Some(count_progress), null_mut())
-        };
+        // SAFETY: the handle is alive, and a `Handle` cannot leave the thread that it belongs to.
+        unsafe { shim::lw_use_threads(pointer.as_ptr(), threads::up_to(params.n_threads)) };
         // SAFETY: the handle is alive.
         let can_overlap_passes = unsafe { shim::lw_overlaps_passes(pointer.as_ptr()) };
         Ok(Self { pointer, vocab_size: model.vocab().size(), can_overlap_passes })

@@ -33,6 +33,7 @@ pub trait Call {
 /// The request is valid. `Event`s follow.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Accepted {
+    #[serde(with = "super::packed")]
     pub prompts: Vec<Vec<Token>>,
 }
 

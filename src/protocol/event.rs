@@ -66,7 +66,7 @@ pub enum Piece {
     Arguments(String),
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct TokenLogprobs {
     pub chosen: Logprob,
     /// The chosen token's place among all, from 1; or 0 for a prompt's first, which has no logprob.
@@ -74,7 +74,7 @@ pub struct TokenLogprobs {
     pub top: Vec<Logprob>,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Logprob {
     pub token: Token,
     pub bytes: Vec<u8>,

@@ -5,6 +5,7 @@ mod command;
 mod error;
 mod event;
 mod ledger;
+mod packed;
 mod prompt;
 mod request;
 mod settings;

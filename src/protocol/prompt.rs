@@ -14,11 +14,13 @@ pub struct Prompt {
     pub tokens: Vec<Token>,
     /// The cells of each image or sound, in order. One is reused whole or not at all.
     media: Vec<Range<usize>>,
+    /// The first token whose logits are needed, if that is not the last.
+    pub first_needed: Option<usize>,
 }
 
 impl Prompt {
     pub fn new(namespace: Option<[u8; 16]>, tokens: Vec<Token>) -> Self {
-        Self { namespace, tokens, media: Vec::new() }
+        Self { namespace, tokens, media: Vec::new(), first_needed: None }
     }
 
     pub fn of_text(tokens: Vec<Token>) -> Self {
@@ -50,13 +52,13 @@ impl Prompt {
         self.media.iter().find(|cells| cells.contains(&length)).map_or(length, |cells| cells.start)
     }
 
-    /// The most that can be reused. The last token is always computed, since its logits are needed.
+    /// The most that can be reused. A token whose logits are needed is always computed.
     pub fn reusable_length(&self) -> usize {
-        self.whole_up_to(self.len() - 1)
+        self.whole_up_to(self.first_needed.unwrap_or(self.len() - 1))
     }
 }
 
-pub fn common_prefix(a: &[Token], b: &[Token]) -> usize {
+pub fn common_prefix<T: PartialEq>(a: &[T], b: &[T]) -> usize {
     // Slices are compared many tokens at a time, which counts at 100,000 tokens.
     const RUN: usize = 256;
     let runs = a.chunks_exact(RUN).zip(b.chunks_exact(RUN)).take_while(|(a, b)| a == b).count();

@@ -11,6 +11,9 @@ use crate::protocol::Token;
 
 /// How many tokens of recent replies lookup draws on.
 const RECENT_TOKENS: usize = 8192;
+/// The indexes of so many conversations wait for their next turns, if they are at least so long.
+const KEPT_LOOKUPS: usize = 2;
+const MIN_KEPT_TOKENS: usize = 4096;
 /// The model may still cut forced text into other tokens.
 const EXPECTED_CHANCE: f64 = 0.97;
 
@@ -19,7 +22,11 @@ pub struct Copier {
     looks_up: bool,
     /// By slot.
     lookups: HashMap<usize, Lookup>,
+    /// Of ended sequences, the latest first, each with the `recent_count` that it has seen.
+    kept: VecDeque<(Lookup, usize)>,
     recent: VecDeque<Token>,
+    /// How many tokens have ever been added to those.
+    recent_count: usize,
     /// What its latest bid was for.
     drafts: Vec<Vec<Token>>,
 }
@@ -45,11 +52,27 @@ impl Copier {
     }
 
     fn look_up(&mut self, request: &DraftRequest) -> (Vec<Token>, Vec<f64>) {
-        let recent = self.recent.iter().copied().filter(|_| request.may_use_recent);
-        let lookup =
-            self.lookups.entry(request.slot).or_insert_with(|| Lookup::new(recent.collect()));
+        let lookup = self.lookups.remove(&request.slot).unwrap_or_else(|| self.start(request));
+        let lookup = self.lookups.entry(request.slot).or_insert(lookup);
         lookup.update(request.tokens, request.reply);
         lookup.propose(request.max_length)
+    }
+
+    fn start(&mut self, request: &DraftRequest) -> Lookup {
+        if !request.may_use_recent {
+            return Lookup::new(Vec::new());
+        }
+        let known = self.kept.iter().map(|(lookup, _)| lookup.known(request.tokens)).zip(0..).max();
+        match known
+            .filter(|&(known, _)| known > 0)
+            .and_then(|(known, at)| Some((known, self.kept.remove(at)?)))
+        {
+            Some((known, (lookup, seen))) => {
+                let old = self.recent.len().saturating_sub(self.recent_count - seen);
+                lookup.resume(known, self.recent.range(old..).copied())
+            }
+            None => Lookup::new(self.recent.iter().copied().collect()),
+        }
     }
 }
 
@@ -77,14 +100,18 @@ impl<C> Drafter<C> for Copier {
     }
 
     fn release(&mut self, slot: usize, reply: Option<&[Token]>) {
-        self.lookups.remove(&slot);
-        if let Some(reply) = reply {
-            self.recent.extend(reply.iter().chain([&BOUNDARY]));
-            self.recent.drain(..self.recent.len().saturating_sub(RECENT_TOKENS));
+        let (lookup, Some(reply)) = (self.lookups.remove(&slot), reply) else { return };
+        self.recent.extend(reply.iter().chain([&BOUNDARY]));
+        self.recent.drain(..self.recent.len().saturating_sub(RECENT_TOKENS));
+        self.recent_count += reply.len() + 1;
+        if let Some(lookup) = lookup.filter(|lookup| lookup.sequence_length() >= MIN_KEPT_TOKENS) {
+            self.kept.push_front((lookup, self.recent_count));
+            self.kept.truncate(KEPT_LOOKUPS);
         }
     }
 
     fn forget_replies(&mut self) {
         self.recent.clear();
+        self.kept.clear();
     }
 }

@@ -6,12 +6,14 @@ use std::collections::HashMap;
 
 use super::automaton::Automaton;
 use super::controller::Odds;
-use crate::protocol::Token;
+use crate::protocol::{Token, common_prefix};
 
 /// Stands after each recent reply, so that no match or draft runs on into the next.
 pub const BOUNDARY: Token = -1;
 /// A long prompt is indexed over several steps, so that no reply pauses for it.
 const INDEXED_PER_STEP: usize = 8192;
+/// So much before the place where a turn leaves the last one is indexed again, to match across it.
+const OVERLAP: usize = 32;
 /// A copy that was interrupted may go on within this many tokens, of the source and of the reply.
 const LONGEST_GAP: usize = 8;
 /// A shorter match is chance, not a copy that is worth finding again.
@@ -35,9 +37,9 @@ struct Guess {
 }
 
 pub struct Lookup {
-    /// Recent replies, then the sequence.
+    /// Recent replies, any earlier turns with their replies, and then the rest of the sequence.
     text: Vec<Token>,
-    recent_length: usize,
+    sequence: Vec<Token>,
     automaton: Automaton,
     indexed: usize,
     longest: Option<Guess>,
@@ -55,7 +57,7 @@ impl Lookup {
     pub fn new(recent: Vec<Token>) -> Self {
         let priors = PRIORS.map(|(_, prior)| prior).into_iter().chain(PRIORS_AFTER_A_GAP);
         Self {
-            recent_length: recent.len(),
+            sequence: Vec::new(),
             text: recent,
             automaton: Automaton::new(),
             indexed: 0,
@@ -67,9 +69,30 @@ impl Lookup {
         }
     }
 
+    /// How many of `tokens` it has indexed. That counts for none once most of its text is of no use.
+    pub fn known(&self, tokens: &[Token]) -> usize {
+        let common = common_prefix(&self.sequence, tokens);
+        if 2 * common > self.text.len() { common } else { 0 }
+    }
+
+    /// Readies it for a sequence that has its first `known` tokens. It keeps only the index, which
+    /// cannot unlearn the rest, so that stays as one more of the `recent` replies.
+    pub fn resume(mut self, known: usize, recent: impl Iterator<Item = Token>) -> Self {
+        self.sequence.truncate(known.saturating_sub(OVERLAP));
+        self.text.extend([BOUNDARY].into_iter().chain(recent));
+        let Self { text, sequence, automaton, indexed, .. } = self;
+        Self { sequence, automaton, indexed, ..Self::new(text) }
+    }
+
+    pub fn sequence_length(&self) -> usize {
+        self.sequence.len()
+    }
+
     /// `tokens` extend those of the last call. Only the `reply` among them teaches it anything.
     pub fn update(&mut self, tokens: &[Token], reply: usize) {
-        self.text.extend(&tokens[self.text.len() - self.recent_length..]);
+        let new = &tokens[self.sequence.len()..];
+        self.text.extend(new);
+        self.sequence.extend(new);
         for at in (self.indexed..self.text.len()).take(INDEXED_PER_STEP) {
             if at + reply >= self.text.len() {
                 self.follow(at);
@@ -184,6 +207,20 @@ mod tests {
         assert_eq!(proposal(&[], &[9], &[1, 2, 1, 2]), [1, 2, 1, 2]);
         assert_eq!(proposal(&[5, 6, 7, BOUNDARY], &[9], &[5]), [6, 7]);
         assert!(proposal(&[], &[1, 2], &[3]).is_empty());
+    }
+
+    #[test]
+    fn the_next_turn_indexes_only_what_is_new_and_copies_from_all_of_it() {
+        let history: Vec<_> = (0..3 * INDEXED_PER_STEP as Token).collect();
+        let mut lookup = Lookup::new(Vec::new());
+        (0..4).for_each(|_| lookup.update(&[&history[..], &[7, 7]].concat(), 2));
+        assert_eq!(lookup.known(&history[..100]), 0);
+
+        let next = [&history[..], &[9, 9, 500]].concat();
+        let mut lookup = Lookup::resume(lookup, history.len(), [].into_iter());
+        lookup.update(&next, 1);
+        assert_eq!(lookup.propose(3).0, [501, 502, 503]);
+        assert_eq!(lookup.known(&next), next.len());
     }
 
     #[test]

@@ -1,5 +1,6 @@
 //! `tune`: tries one change of settings at a time, and keeps those that beat the noise.
 
+mod contest;
 mod stored;
 mod trial;
 
@@ -8,18 +9,14 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use tracing::info;
 
+use self::contest::{Outcome, contest};
 pub use self::stored::Tuning;
-use self::trial::Rig;
-use crate::bench::{Spread, alternating};
+use self::trial::{Rig, SHALLOW};
 use crate::cache::Store;
 use crate::llama::Reading;
 use crate::plan::{Budget, Models, Plan};
 use crate::protocol::{Compute, FlashAttention, KvType, Settings};
 use crate::report::{Cell, Table};
-
-/// A change must win every one of this many pairs, which chance does once in 32 times.
-const PAIRS: usize = 5;
-const MIN_GAIN: f64 = 1.02;
 
 pub struct Options {
     pub time: Duration,
@@ -54,50 +51,44 @@ pub fn run(settings: &Settings, before: Tuning, options: &Options) -> Result<(Tu
     let depth = options.depth.min(plan.context_tokens / 2);
     let mut rig =
         Rig::new(model, &compute(best), depth, plan.max_shape.sequences.min(8), options.time)?;
-    info!("tuning at a depth of {} tokens", rig.depth);
+    info!("tuning at depths of {} and {} tokens", SHALLOW.min(rig.depth), rig.depth);
 
     let mut rows = Vec::new();
     for (setting, value, change) in candidates(plan.compute(), options.given, rig.prefill) {
-        let mut row = vec![Cell::text(setting), Cell::Text(value)];
+        let (holder, challenger) = (compute(best), compute(change.or(best)));
+        let mut gains = vec![Cell::Empty; 7];
         let verdict = match () {
             () if must_keep_layout && change.flash_attention.is_some() => {
                 "not tried: a change would orphan the stored cache; see --orphan-cache".into()
             }
             () if Instant::now() > deadline => "not tried: out of time".into(),
-            () => match contest(&mut rig, &compute(best), &compute(change.or(best))) {
+            () => match contest([&holder, &challenger], |compute| rig.measure(compute)) {
                 Err(error) => format!("failed: {error:#}"),
-                Ok((gains, wins)) => {
-                    row.extend(gains.map(Cell::Decimal));
+                Ok(Outcome { each, overall, wins }) => {
+                    gains = [&each[..3], &[overall], &each[3..]]
+                        .concat()
+                        .into_iter()
+                        .map(Cell::Decimal)
+                        .collect();
                     best = if wins { change.or(best) } else { best };
                     String::from(if wins { "kept" } else { "not kept" })
                 }
             },
         };
-        info!("--{setting}: {verdict}");
-        row.resize(6, Cell::Empty);
-        row.push(Cell::Text(verdict));
-        rows.push(row);
+        info!("--{setting} {value}: {verdict}");
+        gains.insert(4, Cell::Text(verdict));
+        rows.push([vec![Cell::text(setting), Cell::Text(value)], gains].concat());
     }
-    Ok((
-        best,
-        Table {
-            columns: vec!["setting", "value", "decode", "prefill", "batched", "overall", "verdict"],
-            rows,
-        },
-    ))
+    let deep = ["setting", "value", "decode", "prefill", "batched", "overall", "verdict"];
+    let shallow = ["shallow_decode", "shallow_prefill", "shallow_batched"];
+    Ok((best, Table { columns: [&deep[..], &shallow].concat(), rows }))
 }
 
-/// With the most promising first.
+/// With the most promising first. Going without flash attention comes last, since it must
+/// compute the deep context anew.
 fn candidates(now: &Compute, given: Tuning, prefill: usize) -> Vec<(&'static str, String, Tuning)> {
     let none = Tuning::default();
     let mut candidates = Vec::new();
-    if given.flash_attention.is_none() && now.kv_type == KvType::F16 {
-        candidates.push((
-            "flash-attn",
-            "off".into(),
-            Tuning { flash_attention: Some(FlashAttention::Off), ..none },
-        ));
-    }
     let mut counts = vec![
         std::thread::available_parallelism().map_or(1, usize::from),
         now.threads - 1,
@@ -128,20 +119,12 @@ fn candidates(now: &Compute, given: Tuning, prefill: usize) -> Vec<(&'static str
             Tuning { ubatch_size: Some(size), ..none },
         ));
     }
-    candidates
-}
-
-/// The challenger's median gain in each kind of work and overall, and whether it has won.
-fn contest(rig: &mut Rig, holder: &Compute, challenger: &Compute) -> Result<([f64; 4], bool)> {
-    let mut pairs: Vec<[f64; 4]> = Vec::new();
-    while pairs.len() < PAIRS && pairs.iter().all(|gains| gains[3] > 1.0) {
-        let mut rates = [[0.0; 3]; 2];
-        for (at, compute) in alternating(&[holder, challenger], pairs.len()) {
-            rates[at] = rig.measure(compute)?;
-        }
-        let [decode, prefill, batched] = [0, 1, 2].map(|work| rates[1][work] / rates[0][work]);
-        pairs.push([decode, prefill, batched, (decode * prefill * batched).cbrt()]);
+    if given.flash_attention.is_none() && now.kv_type == KvType::F16 {
+        candidates.push((
+            "flash-attn",
+            "off".into(),
+            Tuning { flash_attention: Some(FlashAttention::Off), ..none },
+        ));
     }
-    let spreads = [0, 1, 2, 3].map(|work| Spread::of(pairs.iter().map(|gains| gains[work])));
-    Ok((spreads.map(|spread| spread.median), spreads[3].min > 1.0 && spreads[3].median > MIN_GAIN))
+    candidates
 }

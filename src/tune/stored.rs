@@ -29,7 +29,7 @@ impl Tuning {
         let machine = format!(
             "{size} {} {} {cards:?} {:?}",
             device::cpu_name(),
-            device::default_threads(),
+            device::physical_cores(),
             device::back_ends()
         );
         let name = weights.file_stem().unwrap_or_default().display();

@@ -1,5 +1,6 @@
-//! Times one choice of settings on the three kinds of work, deep in a context.
+//! Times one choice of settings on the three kinds of work, near the start of a context and deep in it.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -12,6 +13,7 @@ use crate::protocol::{Compute, FlashAttention, Token};
 
 pub const LONGEST_PREFILL: usize = 2048;
 const STEPS: usize = 8;
+pub const SHALLOW: usize = 128;
 
 pub struct Rig {
     model: Arc<Model>,
@@ -20,8 +22,8 @@ pub struct Rig {
     /// How many tokens a trial prefills.
     pub prefill: usize,
     clients: usize,
-    /// The context at that depth, with flash attention and without, since their layouts differ.
-    states: [Option<Snapshot>; 2],
+    /// The context by its depth, and by whether it has flash attention, since the layouts differ.
+    states: HashMap<(usize, bool), Snapshot>,
 }
 
 impl Rig {
@@ -35,30 +37,42 @@ impl Rig {
     ) -> Result<Self> {
         let tokens =
             model.vocab().encode(&text::prose(depth + LONGEST_PREFILL + 2 * STEPS, 0), true);
-        let mut rig =
-            Self { model, tokens, depth, prefill: LONGEST_PREFILL, clients, states: [None, None] };
-        let (mut slots, started) = (rig.slots(compute)?, Instant::now());
+        let mut rig = Self {
+            model,
+            tokens,
+            depth,
+            prefill: LONGEST_PREFILL,
+            clients,
+            states: HashMap::new(),
+        };
+        let (mut slots, started) = (rig.slots(compute, depth)?, Instant::now());
         let mut rate = 0.0;
-        while slots[0].len() < depth && (rate == 0.0 || started.elapsed() < time / 8) {
+        while slots[0].len() < depth && (rate == 0.0 || started.elapsed() < time / 6) {
             let count = 256.min(depth - slots[0].len());
             rate = rig.extend(&mut slots, count)?;
         }
         rig.depth = slots[0].len();
-        rig.prefill = ((rate * time.as_secs_f64() / 80.0) as usize)
+        rig.prefill = ((rate * time.as_secs_f64() / 200.0) as usize)
             .next_power_of_two()
             .clamp(32, LONGEST_PREFILL);
-        rig.states[layout(compute)] = Some(slots.snapshot(0));
+        rig.states.insert((rig.depth, has_flash(compute)), slots.snapshot(0));
         Ok(rig)
     }
 
+    /// The rates of `measure_at`: deep, and then shallow.
+    pub fn measure(&mut self, compute: &Compute) -> Result<Vec<f64>> {
+        let shallow = SHALLOW.min(self.depth);
+        Ok([self.measure_at(compute, self.depth)?, self.measure_at(compute, shallow)?].concat())
+    }
+
     /// Tokens a second of decoding, of prefill, and of decoding for all clients together.
-    pub fn measure(&mut self, compute: &Compute) -> Result<[f64; 3]> {
-        let mut slots = self.slots(compute)?;
-        match &self.states[layout(compute)] {
+    fn measure_at(&mut self, compute: &Compute, depth: usize) -> Result<[f64; 3]> {
+        let mut slots = self.slots(compute, depth)?;
+        match self.states.get(&(depth, has_flash(compute))) {
             Some(state) => slots.restore(0, &self.tokens, state)?,
             None => {
-                self.extend(&mut slots, self.depth)?;
-                self.states[layout(compute)] = Some(slots.snapshot(0));
+                self.extend(&mut slots, depth)?;
+                self.states.insert((depth, has_flash(compute)), slots.snapshot(0));
             }
         }
         self.decode(&mut slots, 1, 1)?;
@@ -70,9 +84,9 @@ impl Rig {
         Ok([alone, self.extend(&mut slots, self.prefill)?, together])
     }
 
-    fn slots(&self, compute: &Compute) -> Result<Slots<Context>> {
-        let windows = self.clients * self.model.window().min(self.depth + 2 * STEPS);
-        let cells = (self.depth + self.prefill + 2 * STEPS * self.clients + windows)
+    fn slots(&self, compute: &Compute, depth: usize) -> Result<Slots<Context>> {
+        let windows = self.clients * self.model.window().min(depth + 2 * STEPS);
+        let cells = (depth + self.prefill + 2 * STEPS * self.clients + windows)
             .next_multiple_of(Shape::CELL_STEP);
         let context = Context::new(&self.model, compute, Shape { cells, sequences: self.clients })?;
         Ok(Slots::new(context, self.clients))
@@ -96,6 +110,6 @@ impl Rig {
     }
 }
 
-fn layout(compute: &Compute) -> usize {
-    usize::from(compute.flash_attention == FlashAttention::Off)
+fn has_flash(compute: &Compute) -> bool {
+    compute.flash_attention != FlashAttention::Off
 }

@@ -37,8 +37,6 @@ impl Intake {
         if !self.info.generates {
             return Err(Error::invalid("model", "it makes embeddings, and cannot generate text"));
         }
-        // KV cannot give back the logits of a prompt's tokens, so scoring computes them all.
-        request.cache_prompt &= request.prompt_logprobs.is_none();
         request.sampling = request.sampling.or(self.info.sampling);
         self.tokenizer
             .check_tokens("logit_bias", request.logit_bias.iter().map(|&(token, _)| token))?;

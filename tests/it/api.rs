@@ -183,7 +183,9 @@ fn scoring_a_long_prompt_agrees_with_generating_it() {
         );
         for (at, expected) in items(&written["logprobs"]["token_logprobs"]).iter().enumerate() {
             let entry = &scored["prompt_logprobs"][3 + at][written["token_ids"][at].to_string()];
-            assert!((entry["logprob"].as_f64().unwrap() - expected.as_f64().unwrap()).abs() < 0.06);
+            assert!(
+                (entry["logprob"].as_f64().unwrap() - expected.as_f64().unwrap()).abs() < TOLERANCE
+            );
             let best =
                 scored["logprobs"]["top_logprobs"][3 + at].as_object().unwrap().values().next();
             assert_eq!(best == Some(&entry["logprob"]), entry["rank"] == 1);

@@ -31,7 +31,7 @@ fn after_a_restart_every_family_reuses_what_chats_share(machine: Machine) {
         let after_restart = |turns: &[&str]| {
             let (server, request) = (home.serve(""), chat(turns, 20));
             let reply = server.post(CHAT, &request);
-            server.assert_equivalent_within(0.02, &reply, &cold(&server, &request));
+            server.assert_equivalent(&reply, &cold(&server, &request));
             server.stop();
             reply
         };

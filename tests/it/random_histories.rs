@@ -226,3 +226,32 @@ fn no_history_is_refused_loses_text_makes_markup_or_changes_its_earlier_turns() 
         }
     });
 }
+
+#[test]
+fn a_long_chat_that_grows_has_the_prompt_that_it_would_have_afresh() {
+    for_each_family(|family| {
+        let (server, _home) = family.serve_random();
+        for seed in 0..scale("LONGWICK_HISTORIES", 16) / 8 {
+            let mut author = Author::new(family, seed, true);
+            author.has_reasoning = seed % 2 == 0;
+            let mut request = author.request();
+            for turn in 0..36 {
+                request = author.next_request(&request);
+                if turn >= 26 {
+                    // A chat that opens with another word shares no message with any before it.
+                    let opening_with = |word: &str| {
+                        let messages =
+                            [&[say("system", word)], items(&request["messages"])].concat();
+                        prompt(&server, &with(request.clone(), json!({"messages": messages})))
+                            .replace(word, "")
+                    };
+                    assert_eq!(
+                        opening_with("usual"),
+                        opening_with(&format!("fresh{turn}")),
+                        "seed {seed}"
+                    );
+                }
+            }
+        }
+    });
+}

@@ -30,7 +30,7 @@ fn conversations_that_take_turns_stay_live_and_answer_as_they_would_alone(machin
                 "{family:?} {flags}"
             );
             // Quantised KV rounds what the order of the cells has changed a little.
-            let tolerance = if flags.contains("q8_0") { 0.2 } else { 0.06 };
+            let tolerance = if flags.contains("q8_0") { 0.2 } else { TOLERANCE };
             alone.assert_equivalent_within(tolerance, &reply, &cold(&alone, &request));
             turns.push(content(&reply).to_owned());
         }

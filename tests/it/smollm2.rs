@@ -121,3 +121,19 @@ fn prompt_logprobs_match_the_reference_in_both_shapes_cold_and_cached() {
         }
     }
 }
+
+/// Its activations are rounded to eight bits, which would blow up any difference in a sum's order.
+#[test]
+fn in_q8_0_a_resumed_prompt_gives_the_reply_of_a_cold_one() {
+    let home = home("q8_0");
+    let notes = (0..50).map(|day| format!("On day {day} it rained {} times.", day * 7 % 11));
+    let notes = notes.collect::<Vec<_>>().join(" ");
+    let turn = |question| chat(&[&notes, question], 8);
+    let server = home.serve("");
+    server.post(CHAT, &turn("Which day was the wettest?"));
+    server.stop();
+    let (server, request) = (home.serve("--ubatch-size 100"), turn("Which day was the driest?"));
+    let resumed = server.post(CHAT, &request);
+    assert!(cached(&resumed) > 500);
+    assert_same_reply(&resumed, &cold(&server, &request));
+}

@@ -71,3 +71,65 @@ fn bench_cache_restores_the_whole_prompt_and_leaves_nothing_behind() {
     assert_eq!(restored, [99, 299]);
     assert_eq!(std::fs::read_dir(home.path("cache")).unwrap().count(), 0);
 }
+
+#[test]
+fn lists_of_settings_give_one_table_and_one_plot() {
+    let home = Home::with(&Tiny::thin());
+    let lists = format!("{SWEEP} 100,300 --kv-type f16,Q8_0 --flash-attn on,off --repeat 2");
+    let csv = home.run(&format!("{lists} --format csv --plot all.svg"));
+    let ends: Vec<_> = csv
+        .lines()
+        .map(|row| row.splitn(9, ',').last().unwrap().split_once(',').unwrap().1)
+        .collect();
+    let variants = ["f16,on", "f16,off", "q8_0,on"];
+    assert_eq!(ends, [&["kv_type,flash_attn"][..], &variants, &variants].concat());
+    let plot = std::fs::read_to_string(home.path("all.svg")).unwrap();
+    assert_eq!(plot.matches("<circle").count(), 3 * 3 * 2);
+    assert_eq!(plot.matches("--kv-type q8_0 --flash-attn on").count(), 1);
+
+    home.write("all.csv", csv);
+    let report = home.json(&format!("{lists} --compare all.csv"));
+    let rows = items(&report["rows"]);
+    assert!(number(&rows[2]["kvcache_bytes"]) < number(&rows[0]["kvcache_bytes"]) * 2 / 3);
+    assert!(
+        rows.iter().all(|row| row["gen_ratio"].is_f64()) && report["settings"]["kv_type"].is_null()
+    );
+    assert_has(&home.fail("plan tiny.gguf --ubatch-size 64,128"), "only `serve --bench-ctx`");
+    assert_has(
+        &home.fail(&format!("{SWEEP} 8 --kv-type q8_0,q4_0 --flash-attn off")),
+        "needs flash attention",
+    );
+}
+
+#[test]
+fn the_share_of_bandwidth_counts_the_weights_and_the_kv() {
+    let home = Home::with(&Tiny::thin());
+    let report = home.json(&format!("{SWEEP} 100,2100"));
+    let bandwidth = number(&report["machine"]["bytes_per_second"]["CPU"]) as f64;
+    let [near, far] = [0, 1].map(|at| {
+        let figure = |name: &str| report["rows"][at][name].as_f64().unwrap();
+        (figure("bandwidth_share") * bandwidth / figure("gen_tps") - figure("kvcache_bytes")) as u64
+    });
+    assert_within(0.001, far, near);
+    assert!((10_000..std::fs::metadata(home.path("tiny.gguf")).unwrap().len()).contains(&near));
+}
+
+#[test]
+fn saved_sweeps_are_drawn_together_below_their_legend() {
+    let home = Home::with(&Tiny::thin());
+    home.write(
+        "a<b>.json",
+        home.run(&format!("{SWEEP} 100,300 --ubatch-size 32,64 --format json")),
+    );
+    home.write("ds4.csv", "\u{feff}CTX_TOKENS,prefill_tps,gen_tps\r\n100,1,1\r\n");
+    home.run("bench plot a<b>.json ds4.csv --plot both.svg");
+    let plot = std::fs::read_to_string(home.path("both.svg")).unwrap();
+    assert_has(&plot, "a&lt;b&gt;.json --ubatch-size 64");
+    let height = |tag: &str| {
+        tag.split_once("y=\"").unwrap().1.split('"').next().unwrap().parse::<u32>().unwrap()
+    };
+    let last_name = plot.split("<text").find(|text| text.contains("ds4.csv")).map(height).unwrap();
+    let points: Vec<_> = plot.split("<circle").skip(1).map(height).collect();
+    assert!(points.len() == 2 * 3 * 2 + 2 && points.iter().all(|&point| point > last_name + 15));
+    assert_has(&home.fail("bench plot tiny.gguf --plot x.svg"), "tiny.gguf");
+}

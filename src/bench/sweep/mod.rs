@@ -1,11 +1,12 @@
 //! The context sweep: prefill speed, decode speed and KV bytes at growing depths.
 
-mod earlier;
 mod frontiers;
 mod report;
 mod sample;
+mod series;
+mod variant;
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -13,16 +14,19 @@ use anyhow::{Context as _, Result, ensure};
 use indicatif::ProgressBar;
 use tracing::info;
 
-use self::earlier::Earlier;
 pub use self::frontiers::Frontiers;
 pub use self::report::Sweep;
 use self::sample::Sample;
-use super::text;
+use self::series::Series;
+pub use self::variant::Variant;
+use super::{alternating, text};
 use crate::chat::Encoded;
 use crate::engine::{Origin, Pace};
-use crate::kv::Patience;
+use crate::kv::{Patience, kv_bytes};
 use crate::plan::{Budget, Plan};
-use crate::protocol::{Event, PromptInput, Request, Sampling, Settings, Token, millis};
+use crate::protocol::{
+    DeviceUsage, Event, PromptInput, Request, Sampling, Settings, Token, millis,
+};
 use crate::worker::{self, Intake, LlamaEngine, Machine};
 use crate::{files, progress};
 
@@ -36,51 +40,111 @@ pub struct Options {
     pub compare: Option<PathBuf>,
 }
 
-pub fn run(mut settings: Settings, options: &Options) -> Result<Sweep> {
+/// The measurements with one variant.
+struct Run {
+    variant: Variant,
+    settings: Settings,
+    frontiers: Vec<usize>,
+    /// What a decode step reads of the weights on each device.
+    weights_read: Vec<(String, u64)>,
+    /// For each frontier, one from each repeat.
+    samples: Vec<Vec<Sample>>,
+}
+
+/// A loaded model, and the text that it reads.
+struct Subject {
+    variant: Variant,
+    engine: LlamaEngine,
+    intake: Intake,
+    tokens: Vec<Token>,
+}
+
+/// The variants take turns, since memory may hold only one.
+pub fn run(variants: Vec<(Variant, Settings)>, options: &Options) -> Result<Sweep> {
     let own_text = options.prompt_file.as_deref().map(files::read_text).transpose()?;
-    let earlier = options.compare.as_deref().map(Earlier::read).transpose()?;
-    let frontiers = choose_frontiers(&settings, options)?;
-    let last = frontiers[frontiers.len() - 1];
-    // The token that the last step samples needs a place too, though it is never computed.
-    let room = last.max(WARM_UP_TOKENS) + options.gen_tokens + 1;
-    settings = Settings {
-        ctx_size: Some(room),
-        kv_reserve: room,
-        cache: None,
-        logs_requests: false,
-        ..settings
-    };
-    let loaded = worker::load(&settings, &Machine::alone(&settings), || true)?;
-    let decoder =
-        loaded.decoder.context("this model makes embeddings, so there is no decoding to sweep")?;
-    let (mut engine, intake) = (decoder.engine, loaded.intake);
+    let earlier = options.compare.as_deref().map(Series::read).transpose()?.unwrap_or_default();
+    let plan =
+        |(variant, settings): (Variant, Settings)| match Run::plan(variant, settings, options) {
+            Err(error) if variant != Variant::default() => {
+                Err(error.context(format!("with {variant}")))
+            }
+            run => run,
+        };
+    let mut runs: Vec<_> = variants.into_iter().map(plan).collect::<Result<_>>()?;
 
-    let text = own_text.unwrap_or_else(|| text::prose(last, 0));
-    let tokens = intake.tokenize(&PromptInput::Text { text, add_special: true })?;
-    ensure!(
-        tokens.len() >= last,
-        "the prompt file has {} tokens, but the last frontier needs {last}",
-        tokens.len()
-    );
-    let warm_up = &tokens[..WARM_UP_TOKENS.min(last)];
-    visit(&mut engine, &intake, warm_up, options.gen_tokens.min(4), &ProgressBar::hidden())?;
+    let tokens = |run: &Run| run.last_frontier() + run.frontiers.len() * options.gen_tokens;
+    let bar = progress::count("sweep", options.repeat * runs.iter().map(tokens).sum::<usize>());
+    let mut loaded: Option<Subject> = None;
+    for repeat in 0..options.repeat {
+        for (at, _) in alternating(&vec![(); runs.len()], repeat) {
+            let run = &mut runs[at];
+            let kept = loaded.take().filter(|subject| subject.variant == run.variant);
+            let subject = kept.map_or_else(|| run.load(own_text.as_deref(), options), Ok)?;
+            run.sweep(loaded.insert(subject), options.gen_tokens, &bar)?;
+        }
+    }
+    Ok(Sweep { runs, earlier })
+}
 
-    let bar =
-        progress::count("sweep", options.repeat * (last + frontiers.len() * options.gen_tokens));
-    let mut samples: Vec<Vec<Sample>> = frontiers.iter().map(|_| Vec::new()).collect();
-    for _ in 0..options.repeat {
+/// Draws saved sweeps together.
+pub fn plot_saved(files: &[PathBuf], path: &Path) -> Result<()> {
+    let series: Vec<_> = files.iter().map(|file| Series::read(file)).collect::<Result<_>>()?;
+    series::draw(series.iter().flatten(), "context sweep", path)
+}
+
+impl Run {
+    fn plan(variant: Variant, settings: Settings, options: &Options) -> Result<Self> {
+        let frontiers = choose_frontiers(&settings, options)?;
+        // The token that the last step samples needs a place too, though it is never computed.
+        let room = frontiers[frontiers.len() - 1].max(WARM_UP_TOKENS) + options.gen_tokens + 1;
+        let settings = Settings {
+            ctx_size: Some(room),
+            kv_reserve: room,
+            cache: None,
+            logs_requests: false,
+            ..settings
+        };
+        let weights_read = Plan::new(&settings, Budget::here(&settings)?)?.weights_read().collect();
+        let samples = frontiers.iter().map(|_| Vec::new()).collect();
+        Ok(Self { variant, settings, frontiers, weights_read, samples })
+    }
+
+    fn last_frontier(&self) -> usize {
+        self.frontiers[self.frontiers.len() - 1]
+    }
+
+    fn load(&self, own_text: Option<&str>, options: &Options) -> Result<Subject> {
+        let loaded = worker::load(&self.settings, &Machine::alone(&self.settings), || true)?;
+        let decoder = loaded
+            .decoder
+            .context("this model makes embeddings, so there is no decoding to sweep")?;
+        let (mut engine, intake, last) = (decoder.engine, loaded.intake, self.last_frontier());
+        let text = own_text.map_or_else(|| text::prose(last, 0), String::from);
+        let tokens = intake.tokenize(&PromptInput::Text { text, add_special: true })?;
+        ensure!(
+            tokens.len() >= last,
+            "the prompt file has {} tokens, but the last frontier needs {last}",
+            tokens.len()
+        );
+        let warm_up = &tokens[..WARM_UP_TOKENS.min(last)];
+        visit(&mut engine, &intake, warm_up, options.gen_tokens.min(4), &ProgressBar::hidden())?;
+        Ok(Subject { variant: self.variant, engine, intake, tokens })
+    }
+
+    fn sweep(&mut self, subject: &mut Subject, gen_tokens: usize, bar: &ProgressBar) -> Result<()> {
+        let (Subject { engine, intake, tokens, variant }, last) = (subject, self.last_frontier());
         engine.rewind(0);
-        for (&frontier, samples) in frontiers.iter().zip(&mut samples) {
-            let sample =
-                visit(&mut engine, &intake, &tokens[..frontier], options.gen_tokens, &bar)?;
+        for (&frontier, samples) in self.frontiers.iter().zip(&mut self.samples) {
+            let sample = visit(engine, intake, &tokens[..frontier], gen_tokens, bar)?;
             let (prefill, decode) = (sample.prefill_rate(), sample.decode_rate(0));
+            let place = format!("{frontier} of {last} tokens {variant}");
             bar.suspend(|| {
-                info!("{frontier} of {last} tokens: prefill {prefill:.0}/s, decode {decode:.1}/s")
+                info!("{}: prefill {prefill:.0}/s, decode {decode:.1}/s", place.trim_end())
             });
             samples.push(sample);
         }
+        Ok(())
     }
-    Ok(Sweep { settings, frontiers, samples, earlier })
 }
 
 fn choose_frontiers(settings: &Settings, options: &Options) -> Result<Vec<usize>> {
@@ -89,11 +153,8 @@ fn choose_frontiers(settings: &Settings, options: &Options) -> Result<Vec<usize>
     // Where memory sets the context, the generated tokens must fit inside it too.
     let is_tight = plan.max_shape.cells <= plan.context_tokens + options.gen_tokens
         && settings.ctx_size.is_none();
-    options.frontiers.within(plan.context_tokens.saturating_sub(if is_tight {
-        options.gen_tokens + 1
-    } else {
-        0
-    }))
+    let reply = if is_tight { options.gen_tokens + 1 } else { 0 };
+    options.frontiers.within(plan.context_tokens.saturating_sub(reply))
 }
 
 /// Prefills what is new of `prompt`, decodes, and goes back to the end of the prompt.
@@ -136,15 +197,21 @@ fn visit(
                 Event::Finished { usage, .. } => {
                     let (prefill_tokens, prefill_ms) =
                         (usage.stats.prefill_tokens, usage.stats.prefill_ms);
-                    return Ok(Sample {
-                        prefill_tokens,
-                        prefill_ms,
-                        steps,
-                        kv_bytes: engine.rewind(prompt.len()),
-                    });
+                    let kv_bytes = engine.rewind(prompt.len());
+                    let kv_read = share_out(kv_bytes, engine.ledger().devices);
+                    return Ok(Sample { prefill_tokens, prefill_ms, steps, kv_bytes, kv_read });
                 }
                 _ => is_decoding = true,
             }
         }
     }
+}
+
+/// In proportion to the KV that each device has.
+fn share_out(bytes: u64, devices: Vec<DeviceUsage>) -> Vec<(String, u64)> {
+    let share = bytes as f64 / kv_bytes(&devices).max(1) as f64;
+    devices
+        .into_iter()
+        .map(|device| (device.name, (device.kv_bytes as f64 * share) as u64))
+        .collect()
 }

@@ -5,11 +5,11 @@ use std::path::Path;
 use anyhow::Result;
 use serde_json::{Value, json};
 
-use super::earlier::{Earlier, Row};
+use super::Run;
 use super::sample::Sample;
-use crate::bench::plot::{self, Line, Panel};
+use super::series::{self, Row, Series};
+use crate::bench::bandwidth::Bandwidths;
 use crate::bench::{Spread, describe_run};
-use crate::protocol::Settings;
 use crate::report::{self, Cell, Format, Table};
 
 /// Exactly those of ds4-bench, so that its plots and tables compare.
@@ -26,11 +26,8 @@ const COLUMNS: [&str; 9] = [
 ];
 
 pub struct Sweep {
-    pub(super) settings: Settings,
-    pub(super) frontiers: Vec<usize>,
-    /// For each frontier, one from each repeat.
-    pub(super) samples: Vec<Vec<Sample>>,
-    pub(super) earlier: Option<Earlier>,
+    pub(super) runs: Vec<Run>,
+    pub(super) earlier: Vec<Series>,
 }
 
 #[derive(serde::Serialize)]
@@ -55,84 +52,55 @@ impl Rates {
 
 impl Sweep {
     pub fn print(&self, model: &str, format: Format) -> Result<()> {
-        let mut table = self.table();
-        // The CSV keeps its nine columns, so that it can be compared with in turn.
-        if let Some(earlier) = self.earlier.as_ref().filter(|_| format != Format::Csv) {
-            table.columns.extend(["prefill_ratio", "gen_ratio"]);
-            for ((row, &frontier), samples) in
-                table.rows.iter_mut().zip(&self.frontiers).zip(&self.samples)
-            {
-                let (now, before) = (
-                    Rates::of(samples),
-                    earlier.rows.iter().find(|row| row.ctx_tokens == frontier),
-                );
-                let ratios = before.map(|before| {
-                    [
-                        now.prefill_tps.median / before.prefill_tps,
-                        now.gen_tps.median / before.gen_tps,
-                    ]
-                });
-                row.extend(
-                    ratios.map_or([Cell::Empty, Cell::Empty], |ratios| ratios.map(Cell::Decimal)),
-                );
-            }
-        }
+        // The CSV gets no ratios, so that it can be compared with in turn.
+        let table = self.table(!self.earlier.is_empty() && format != Format::Csv);
         if format != Format::Json {
             return table.print(format);
         }
-        let mut report = describe_run(model, &self.settings);
-        report["settings"]["gen_tokens"] = json!(self.samples[0][0].decoded(0));
-        report["settings"]["repeat"] = json!(self.samples[0].len());
-        report["kv_fit"] = self.kv_fit();
+        let first = &self.runs[0];
+        let mut report = describe_run(model, &first.settings);
+        report["settings"]["gen_tokens"] = json!(first.samples[0][0].decoded(0));
+        report["settings"]["repeat"] = json!(first.samples[0].len());
+        for (varied, _) in first.variant.cells() {
+            report["settings"][varied] = Value::Null;
+        }
+        let bandwidths = Bandwidths::measure(first.settings.compute.threads);
+        report["machine"]["bytes_per_second"] = json!(bandwidths);
+        let has_one_kv_type = first.variant.kv_type.is_none();
+        report["kv_fit"] = if has_one_kv_type { kv_fit(&first.series().rows) } else { Value::Null };
         report["rows"] = table.json();
-        for (at, samples) in self.samples.iter().enumerate() {
+        for (at, (run, _, samples)) in self.visits().enumerate() {
+            let share = |sample: &Sample| run.bandwidth_share(sample, &bandwidths);
+            let shares: Option<Vec<_>> = samples.iter().map(share).collect();
+            report["rows"][at]["bandwidth_share"] =
+                json!(shares.map(|shares| Spread::of(shares.into_iter()).median));
             report["rows"][at]["spread"] = json!(Rates::of(samples));
         }
         report::print_json(&report)
     }
 
     pub fn plot(&self, model: &str, path: &Path) -> Result<()> {
-        const MIB: f64 = (1 << 20) as f64;
-        let panel = |title, figure, before: fn(&Row) -> f64| {
-            let earlier = self.earlier.iter().map(|earlier| {
-                let points = earlier.rows.iter().map(|row| (row.ctx_tokens as f64, before(row)));
-                Line {
-                    name: earlier.name.clone(),
-                    points: points.filter(|&(_, value)| value > 0.0).collect(),
-                }
-            });
-            Panel {
-                title,
-                lines: [Line { name: "this run".into(), points: self.points(figure) }]
-                    .into_iter()
-                    .chain(earlier)
-                    .collect(),
-            }
-        };
-        let panels = [
-            panel(
-                "prefill, tokens/s",
-                |samples| Rates::of(samples).prefill_tps.median,
-                |row| row.prefill_tps,
-            ),
-            panel(
-                "decode, tokens/s",
-                |samples| Rates::of(samples).gen_tps.median,
-                |row| row.gen_tps,
-            ),
-            panel(
-                "KV, MiB",
-                |samples| samples[0].kv_bytes as f64 / MIB,
-                |row| row.kvcache_bytes / MIB,
-            ),
-        ];
-        plot::write(path, &format!("{model}: context sweep"), "context, tokens", &panels)
+        let source = if self.earlier.is_empty() { "" } else { "this run" };
+        let named = |run: &Run| Series { source: source.into(), ..run.series() };
+        let own: Vec<_> = self.runs.iter().map(named).collect();
+        series::draw(own.iter().chain(&self.earlier), &format!("{model}: context sweep"), path)
     }
 
-    fn table(&self) -> Table {
-        let row = |(&frontier, samples): (&usize, &Vec<Sample>)| {
+    /// By frontier, so that the variants stand side by side.
+    fn visits(&self) -> impl Iterator<Item = (&Run, usize, &[Sample])> {
+        let mut visits = Vec::new();
+        for run in &self.runs {
+            let frontiers = run.frontiers.iter().zip(&run.samples);
+            visits.extend(frontiers.map(|(&frontier, samples)| (run, frontier, &samples[..])));
+        }
+        visits.sort_by_key(|&(_, frontier, _)| frontier);
+        visits.into_iter()
+    }
+
+    fn table(&self, has_ratios: bool) -> Table {
+        let row = |(run, frontier, samples): (&Run, usize, &[Sample])| {
             let (first, rates) = (&samples[0], Rates::of(samples));
-            vec![
+            let mut row = vec![
                 Cell::count(frontier),
                 Cell::count(first.prefill_tokens),
                 Cell::Decimal(rates.prefill_tps.median),
@@ -142,33 +110,68 @@ impl Sweep {
                 Cell::count(first.decoded(1)),
                 Cell::Decimal(rates.gen_steady_tps.median),
                 Cell::Count(first.kv_bytes),
-            ]
+            ];
+            row.extend(run.variant.cells().into_iter().map(|(_, cell)| cell));
+            if has_ratios {
+                let ratios = |before: &Row| {
+                    [
+                        rates.prefill_tps.median / before.prefill_tps,
+                        rates.gen_tps.median / before.gen_tps,
+                    ]
+                };
+                let ratios = self.counterpart(run, frontier).map(ratios);
+                row.extend(
+                    ratios.map_or([Cell::Empty, Cell::Empty], |ratios| ratios.map(Cell::Decimal)),
+                );
+            }
+            row
         };
-        Table {
-            columns: COLUMNS.into(),
-            rows: self.frontiers.iter().zip(&self.samples).map(row).collect(),
-        }
+        let mut columns = Vec::from(COLUMNS);
+        columns.extend(self.runs[0].variant.cells().into_iter().map(|(column, _)| column));
+        columns.extend(["prefill_ratio", "gen_ratio"].iter().filter(|_| has_ratios));
+        Table { columns, rows: self.visits().map(row).collect() }
     }
 
-    fn points(&self, figure: fn(&[Sample]) -> f64) -> Vec<(f64, f64)> {
-        self.frontiers
-            .iter()
-            .zip(&self.samples)
-            .map(|(&frontier, samples)| (frontier as f64, figure(samples)))
-            .collect()
+    /// In the earlier sweep: of the same variant, or of its only one.
+    fn counterpart(&self, run: &Run, frontier: usize) -> Option<&Row> {
+        let is_like = |series: &&Series| series.variant == run.variant || self.earlier.len() == 1;
+        self.earlier.iter().find(is_like)?.rows.iter().find(|row| row.ctx_tokens == frontier)
+    }
+}
+
+impl Run {
+    fn series(&self) -> Series {
+        let row = |(&ctx_tokens, samples): (&usize, &Vec<Sample>)| Row {
+            ctx_tokens,
+            prefill_tps: Rates::of(samples).prefill_tps.median,
+            gen_tps: Rates::of(samples).gen_tps.median,
+            kvcache_bytes: samples[0].kv_bytes as f64,
+            ..Row::default()
+        };
+        let rows = self.frontiers.iter().zip(&self.samples).map(row).collect();
+        Series { source: String::new(), variant: self.variant, rows }
     }
 
-    /// The least-squares line through the KV sizes. One frontier gives none.
-    fn kv_fit(&self) -> Value {
-        let points = self.points(|samples| samples[0].kv_bytes as f64);
-        if points.len() < 2 {
-            return Value::Null;
-        }
-        let mean = |term: &dyn Fn(f64, f64) -> f64| {
-            points.iter().map(|&(x, y)| term(x, y)).sum::<f64>() / points.len() as f64
-        };
-        let (tokens, bytes) = (mean(&|x, _| x), mean(&|_, y| y));
-        let slope = mean(&|x, y| (x - tokens) * (y - bytes)) / mean(&|x, _| (x - tokens).powi(2));
-        json!({"fixed_bytes": (bytes - slope * tokens).round(), "bytes_per_token": slope})
+    /// How much of a decode step it would take just to read its weights and the KV once.
+    fn bandwidth_share(&self, sample: &Sample, bandwidths: &Bandwidths) -> Option<f64> {
+        let seconds = |(device, bytes): &(String, u64)| bandwidths.seconds_for(device, *bytes);
+        let reading: f64 =
+            self.weights_read.iter().chain(&sample.kv_read).map(seconds).sum::<Option<_>>()?;
+        let millis: f64 = sample.steps.iter().map(|step| step.1).sum();
+        Some(reading * 1e3 * sample.steps.len() as f64 / millis)
     }
+}
+
+/// The least-squares line through the KV sizes. One frontier gives none.
+fn kv_fit(rows: &[Row]) -> Value {
+    if rows.len() < 2 {
+        return Value::Null;
+    }
+    let mean = |term: &dyn Fn(f64, f64) -> f64| {
+        let terms = rows.iter().map(|row| term(row.ctx_tokens as f64, row.kvcache_bytes));
+        terms.sum::<f64>() / rows.len() as f64
+    };
+    let (tokens, bytes) = (mean(&|x, _| x), mean(&|_, y| y));
+    let slope = mean(&|x, y| (x - tokens) * (y - bytes)) / mean(&|x, _| (x - tokens).powi(2));
+    json!({"fixed_bytes": (bytes - slope * tokens).round(), "bytes_per_token": slope})
 }

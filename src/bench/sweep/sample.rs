@@ -8,6 +8,8 @@ pub struct Sample {
     /// The tokens and the milliseconds of each decode step.
     pub steps: Vec<(usize, f64)>,
     pub kv_bytes: u64,
+    /// The same, by device.
+    pub kv_read: Vec<(String, u64)>,
 }
 
 impl Sample {

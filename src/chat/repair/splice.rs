@@ -3,21 +3,24 @@
 //! Some templates have no place for such text. It is taken out of the message, a marker on the
 //! call's name shows where the call has gone, and the text is added after rendering.
 
+use std::sync::LazyLock;
+
 use crate::chat::markup::new_marker;
 use crate::chat::probe::{TextBeforeCalls, ToolSupport};
 use crate::protocol::Message;
 
 const INDEX_DIGITS: usize = 7;
+/// The same in every turn, so that a chat's messages stay the same.
+static MARKER: LazyLock<String> = LazyLock::new(new_marker);
 
 pub struct Splices {
-    marker: String,
     call_start: String,
     texts: Vec<String>,
 }
 
 impl Splices {
     pub fn take_from(messages: &mut [Message], support: &ToolSupport) -> Self {
-        let (marker, mut texts) = (new_marker(), Vec::new());
+        let (marker, mut texts) = (&*MARKER, Vec::new());
         for message in messages.iter_mut().filter(|message| !message.content.is_empty()) {
             if let Some(TextBeforeCalls { before, after }) = support.text_before_calls
                 && let Some(call) = message.tool_calls.first_mut()
@@ -26,11 +29,11 @@ impl Splices {
                 texts.push([before, &std::mem::take(&mut message.content), after].concat());
             }
         }
-        Self { marker, call_start: support.call_start.clone(), texts }
+        Self { call_start: support.call_start.clone(), texts }
     }
 
     pub fn add_to(mut self, rendered: &str) -> String {
-        let mut parts = rendered.split(&self.marker);
+        let mut parts = rendered.split(&*MARKER);
         let mut text = parts.next().unwrap_or_default().to_owned();
         for part in parts {
             let (index, rest) = part.split_at_checked(INDEX_DIGITS).unwrap_or(("", part));

@@ -1,12 +1,9 @@
 //! Brings a tool into the forms that its template and its grammar need.
 
-use std::collections::HashMap;
-use std::sync::Mutex;
-
 use serde_json::Value;
 
 use super::{held, inline, shown};
-use crate::cache::Key;
+use crate::chat::memo::Memo;
 use crate::chat::probe::ToolSupport;
 use crate::llama::Template;
 
@@ -22,28 +19,19 @@ pub struct FittedTool {
 }
 
 #[derive(Default)]
-pub struct Fitter(Mutex<HashMap<Key, FittedTool>>);
+pub struct Fitter(Memo<FittedTool, MAX_REMEMBERED>);
 
 impl Fitter {
     pub fn fit(&self, tool: &Value, template: &Template, support: &ToolSupport) -> FittedTool {
-        let known = || self.0.lock().expect("nothing panics while holding the tools");
-        let key = Key::of(&[tool.to_string().as_bytes()]);
-        if let Some(fitted) = known().get(&key) {
-            return fitted.clone();
-        }
-        let inlined = inline::inlined(&tool["function"]["parameters"]);
-        let fitted = FittedTool {
-            shown: match support.lists_tools {
-                true => shown::shown(tool, &inlined, template),
-                false => tool.clone(),
-            },
-            held: held::held(tool, inlined, support.names_arguments),
-        };
-        let mut known = known();
-        if known.len() >= MAX_REMEMBERED {
-            known.clear();
-        }
-        known.insert(key, fitted.clone());
-        fitted
+        self.0.get(tool, || {
+            let inlined = inline::inlined(&tool["function"]["parameters"]);
+            FittedTool {
+                shown: match support.lists_tools {
+                    true => shown::shown(tool, &inlined, template),
+                    false => tool.clone(),
+                },
+                held: held::held(tool, inlined, support.names_arguments),
+            }
+        })
     }
 }

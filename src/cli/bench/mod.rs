@@ -14,7 +14,7 @@ use super::models::installed_models;
 use super::values::{count, plot_path, seconds};
 use crate::bench::speculation;
 use crate::paths::Paths;
-use crate::{bench, device, files, signals};
+use crate::{bench, files, llama, signals};
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -34,6 +34,17 @@ pub enum Command {
     Overhead(OverheadArgs),
     /// How fast each device moves its memory, which limits decoding
     Bandwidth(BandwidthArgs),
+    /// Draw saved sweeps together
+    Plot(PlotArgs),
+}
+
+#[derive(clap::Args)]
+pub struct PlotArgs {
+    /// The CSV or JSON of `serve --bench-ctx`, or the CSV of ds4-bench
+    #[arg(value_name = "FILE", required = true)]
+    files: Vec<PathBuf>,
+    #[arg(long, value_name = "FILE.svg", value_parser = plot_path)]
+    plot: PathBuf,
 }
 
 #[derive(clap::Args)]
@@ -56,7 +67,7 @@ pub struct AgentArgs {
 
 #[derive(clap::Args)]
 pub struct BandwidthArgs {
-    /// CPU threads [default: one for each physical core]
+    /// CPU threads [default: one for each performance core]
     #[arg(long, short = 't', value_name = "N", value_parser = count(1, 512))]
     threads: Option<usize>,
     #[command(flatten)]
@@ -149,6 +160,7 @@ pub fn run(command: &Command, paths: &Paths) -> Result<()> {
         Command::Perplexity(args) => perplexity(args, paths),
         Command::Overhead(args) => overhead(args, paths),
         Command::Bandwidth(args) => bandwidth(args),
+        Command::Plot(args) => bench::sweep::plot_saved(&args.files, &args.plot),
     }
 }
 
@@ -166,7 +178,7 @@ fn agent(args: &AgentArgs, paths: &Paths) -> Result<()> {
 
 fn bandwidth(args: &BandwidthArgs) -> Result<()> {
     args.modules.load()?;
-    let threads = args.threads.unwrap_or_else(device::default_threads);
+    let threads = args.threads.unwrap_or_else(llama::default_threads);
     bench::bandwidth::run(threads)?.print(args.output.format)
 }
 

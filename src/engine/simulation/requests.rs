@@ -91,12 +91,12 @@ impl FakeRequest {
                 break prompt;
             }
         };
-        let scores = random.random_ratio(1, 12);
+        let scores = random.random_ratio(1, 6);
         let request = Request {
             replies: *[1, 1, 1, 2, 3].choose(random).unwrap(),
             max_tokens: Some(*[0, 1, 3, 8, 20, 20, 60, 300].choose(random).unwrap()),
             prompt_logprobs: scores.then_some(0),
-            cache_prompt: !scores && random.random_ratio(7, 8),
+            cache_prompt: random.random_ratio(7, 8),
             client: ["a", "b", "c"].choose(random).unwrap().to_string(),
             ..Request::new([])
         };

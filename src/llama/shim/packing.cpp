@@ -96,13 +96,17 @@ bool pack(llama_kv_cache &cache, const Sequences &running, uint32_t incoming, si
     const llama_kv_cells &cells = cells_of(cache);
     const uint32_t free = cells.size() - cells.get_used();
     bool has_idle = false;
+    size_t longest = 0;
     for (uint32_t sequence = 0; sequence < cache.n_seq_max; sequence++) {
-        has_idle |= !running[sequence] && !cells.seq_pos_get(sequence).empty();
+        const size_t length = cells.seq_pos_get(sequence).size();
+        has_idle |= !running[sequence] && length > 0;
+        longest = std::max(longest, running[sequence] ? length : 0);
     }
     const auto is_tolerable = [&](uint32_t span, uint32_t own) {
         return span <= own + incoming + PADDING + own / TOLERATED_SHARE;
     };
-    if (!has_idle && is_tolerable(cells.used_max_p1(), cells.get_used())) {
+    // This spares most steps a look at every cell.
+    if (is_tolerable(cells.used_max_p1(), has_idle ? longest : cells.get_used())) {
         return true;
     }
     uint32_t own = 0, span = 0;

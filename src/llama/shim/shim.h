@@ -15,6 +15,7 @@ extern "C" {
 
 struct ggml_backend_device;
 struct ggml_backend_reg;
+struct ggml_tensor;
 struct ggml_threadpool;
 struct llama_batch;
 struct llama_context;
@@ -138,14 +139,35 @@ void lw_head_draft(struct lw_head *head, const int32_t *tokens, const int32_t *p
                    const int32_t *sequences, size_t count, int32_t length,
                    int32_t *out) LW_NOEXCEPT;
 
-// bandwidth.cpp, dry_run.cpp and threads.cpp
+// operations.cpp. A hook returns false to leave the operation to ggml.
+struct lw_operations {
+    bool (*plan)(const struct ggml_tensor *operation, size_t *shared_bytes);
+    bool (*compute)(const struct ggml_tensor *operation, struct ggml_threadpool *pool, int32_t rank,
+                    int32_t size, void *shared);
+};
+void lw_claim_operations(struct lw_operations hooks) LW_NOEXCEPT;
+
+// threads.cpp
+struct lw_threads {
+    int32_t wanted;
+    int32_t (*usable)(int32_t wanted, int64_t rested_us);
+    void (*choose_cpus)(int32_t threads, bool *are_chosen, size_t count);
+    bool (*count_progress)(void *nothing);
+};
+void lw_use_threads(struct llama_context *context, struct lw_threads threads) LW_NOEXCEPT;
+int32_t lw_physical_cores(void) LW_NOEXCEPT;
+
+// bandwidth.cpp and dry_run.cpp
 double lw_bandwidth(struct ggml_backend_device *device, size_t bytes, int32_t threads) LW_NOEXCEPT;
 struct llama_context *lw_dry_context(struct llama_model *model,
                                      const struct llama_context_params *params) LW_NOEXCEPT;
 void lw_imagine_gpu(const char *name, size_t bytes) LW_NOEXCEPT;
-struct ggml_threadpool *lw_threads(int32_t count) LW_NOEXCEPT;
 
-// ggml's own, which the sys crate leaves out. threads.cpp holds them to ggml-rpc.h.
+// ggml's own, which the sys crate leaves out. threads.cpp and operations.cpp hold them to its
+// headers.
+void ggml_barrier(struct ggml_threadpool *pool);
+void ggml_threadpool_chunk_set(struct ggml_threadpool *pool, int value);
+int ggml_threadpool_chunk_add(struct ggml_threadpool *pool, int value);
 struct ggml_backend_reg *ggml_backend_rpc_add_server(const char *endpoint);
 void ggml_backend_rpc_start_server(const char *endpoint, const char *cache_dir, size_t threads,
                                    size_t device_count, struct ggml_backend_device **devices);

@@ -1,24 +1,88 @@
-// A lasting pool of CPU threads. Without one, ggml starts and joins its threads at every step.
+// Runs a context's graphs on the CPU with as many threads as there are cores to be had.
+//
+// ggml's threads meet after every operation, and wait by spinning. If one has no core, each meeting
+// takes a time slice. So a graph runs in stretches, and the count is chosen anew for each.
 
-#include "ggml-backend.h"
+#include "common.h"
+#include "ggml-backend-impl.h"
 #include "ggml-cpu.h"
+#include "ggml-impl.h"
 #include "ggml-rpc.h"
+#include "llama-context.h"
 #include "shim.h"
 
 #include <map>
 
-// Contexts on one thread share a pool: an idle pool spins for a while, on the cores that the next
-// context needs. The function is looked up by name because the CPU back end may be a loaded module.
-extern "C" ggml_threadpool *lw_threads(int32_t count) noexcept {
-    thread_local std::map<int32_t, ggml_threadpool *> pools;
-    ggml_threadpool *&pool = pools[count];
-    if (!pool) {
-        ggml_backend_dev_t cpu = ggml_backend_dev_by_type(GGML_BACKEND_DEVICE_TYPE_CPU);
-        auto *make =
-            reinterpret_cast<decltype(ggml_threadpool_new) *>(ggml_backend_reg_get_proc_address(
-                ggml_backend_dev_backend_reg(cpu), "ggml_threadpool_new"));
-        ggml_threadpool_params params = ggml_threadpool_params_default(count);
-        pool = make(&params);
+namespace {
+
+// About two layers.
+constexpr int STRETCH = 64;
+
+// Contexts on one thread take turns, so they share their pools and their work buffer.
+struct Runner {
+    std::map<ggml_backend_t, lw_threads> contexts;
+    // One for each count, since the threads that a graph leaves out of a pool spin beside it.
+    std::map<int, ggml_threadpool *> pools;
+    std::unique_ptr<uint8_t[]> work;
+    size_t work_size = 0;
+    int64_t stopped_us = 0;
+
+    ggml_threadpool *pool(int count, const lw_threads &threads) {
+        ggml_threadpool *&pool = pools[count];
+        if (!pool) {
+            ggml_threadpool_params params = ggml_threadpool_params_default(count);
+            // They sleep after a few milliseconds without work, which outlasts the gap between
+            // steps.
+            params.poll = 1;
+            threads.choose_cpus(count, params.cpumask, GGML_MAX_N_THREADS);
+            pool = ggml_threadpool_new(&params);
+        }
+        return pool;
     }
-    return pool;
+
+    ggml_status run(ggml_cgraph *stretch, const lw_threads &threads) {
+        // The plan takes one thread for mere lookups, which is all that a GPU leaves to the CPU.
+        ggml_cplan plan = ggml_graph_plan(stretch, threads.wanted, nullptr);
+        if (plan.n_threads > 1) {
+            const int count = threads.usable(threads.wanted, ggml_time_us() - stopped_us);
+            plan = count == threads.wanted ? plan : ggml_graph_plan(stretch, count, nullptr);
+        }
+        if (plan.work_size > work_size) {
+            work.reset();
+            work.reset(new (std::nothrow) uint8_t[plan.work_size]);
+            work_size = work ? plan.work_size : 0;
+            if (!work) {
+                return GGML_STATUS_ALLOC_FAILED;
+            }
+        }
+        plan.work_data = work.get();
+        plan.threadpool = pool(plan.n_threads, threads);
+        plan.abort_callback = threads.count_progress;
+        const ggml_status status = ggml_graph_compute(stretch, &plan);
+        stopped_us = ggml_time_us();
+        return status;
+    }
+};
+
+thread_local Runner runner;
+
+ggml_status compute(ggml_backend_t backend, ggml_cgraph *graph) {
+    ggml_status status = GGML_STATUS_SUCCESS;
+    for (int start = 0; start < graph->n_nodes && status == GGML_STATUS_SUCCESS; start += STRETCH) {
+        ggml_cgraph stretch =
+            ggml_graph_view(graph, start, std::min(start + STRETCH, graph->n_nodes));
+        status = runner.run(&stretch, runner.contexts.at(backend));
+    }
+    return status;
 }
+
+} // namespace
+
+// The context must stay on the calling thread.
+extern "C" void lw_use_threads(llama_context *context, lw_threads threads) noexcept {
+    runner.contexts[context->backend_cpu] = threads;
+    context->backend_cpu->iface.graph_compute = compute;
+}
+
+// On Apple silicon it counts the performance cores only.
+extern "C" int32_t lw_physical_cores() noexcept { return common_cpu_get_num_physical_cores(); }

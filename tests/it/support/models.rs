@@ -52,6 +52,8 @@ pub struct Tiny {
     pub feed_forward: usize,
     pub heads: usize,
     pub kv_heads: usize,
+    /// The width of one.
+    pub head: usize,
     pub context: usize,
     /// If not empty, the model says these pieces and stops, whatever it is asked.
     pub script: Vec<Vec<u8>>,
@@ -84,6 +86,7 @@ impl Tiny {
             feed_forward: 256,
             heads: 4,
             kv_heads: 2,
+            head: HEAD,
             context: 65_536,
             script: Vec::new(),
             markup: None,
@@ -166,7 +169,7 @@ impl Tiny {
     }
 
     fn head(&self) -> usize {
-        if self.is_hollow { self.width / self.heads } else { HEAD }
+        if self.is_hollow { self.width / self.heads } else { self.head }
     }
 
     fn attends(&self, layer: usize) -> bool {

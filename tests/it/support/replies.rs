@@ -4,9 +4,8 @@ use super::{Server, Stream, Value, items, json, number, vocab, with};
 
 pub const CHAT: &str = "/v1/chat/completions";
 pub const COMPLETIONS: &str = "/v1/completions";
-/// How far a logprob may move with the shape of the batch and the order of the KV cells. Flash
-/// attention on a CPU sums in half precision; without it these tests agree within 0.006.
-const TOLERANCE: f64 = 0.06;
+/// How far a logprob may move with the shape of the batch and the order of the KV cells.
+pub const TOLERANCE: f64 = 0.003;
 
 /// Random letters, one token each.
 pub fn letters(seed: u64, length: usize) -> String {
@@ -120,7 +119,7 @@ impl Server {
         let text = [items(&choice["prompt_token_ids"]), items(&choice["token_ids"])].concat();
         let scored = self.post(
             COMPLETIONS,
-            &json!({"prompt": text, "max_tokens": 0, "echo": true, "logprobs": 0}),
+            &json!({"prompt": text, "max_tokens": 0, "echo": true, "logprobs": 0, "cache_prompt": false}),
         );
         let afresh = &items(&scored["choices"][0]["logprobs"]["token_logprobs"])
             [text.len() - generated.len()..];

@@ -1,0 +1,101 @@
+//! Sweeps as lines to draw and to compare with: this one, or saved ones of ours or ds4-bench's.
+
+use std::path::Path;
+
+use anyhow::{Context as _, Result, ensure};
+use serde::Deserialize;
+
+use super::Variant;
+use crate::bench::plot::{self, Line, Panel};
+use crate::files;
+use crate::protocol::{FlashAttention, KvType};
+
+pub struct Series {
+    /// Where it comes from.
+    pub source: String,
+    pub variant: Variant,
+    pub rows: Vec<Row>,
+}
+
+#[derive(Default, Deserialize)]
+pub struct Row {
+    pub ctx_tokens: usize,
+    pub prefill_tps: f64,
+    pub gen_tps: f64,
+    /// ds4-bench prints 0 in its last row.
+    #[serde(default)]
+    pub kvcache_bytes: f64,
+    pub kv_type: Option<KvType>,
+    pub ubatch_size: Option<usize>,
+    pub flash_attn: Option<FlashAttention>,
+}
+
+#[derive(Deserialize)]
+struct Report {
+    rows: Vec<Row>,
+}
+
+impl Series {
+    /// One for each variant in a sweep's CSV or JSON.
+    pub fn read(path: &Path) -> Result<Vec<Self>> {
+        let rows = parse(&files::read_text(path)?.to_lowercase())
+            .with_context(|| format!("{} is not the CSV or the JSON of a sweep", path.display()))?;
+        let is_rate = |value: f64| (0.0..1e18).contains(&value);
+        let are_sound = rows
+            .iter()
+            .all(|row| [row.prefill_tps, row.gen_tps, row.kvcache_bytes].into_iter().all(is_rate));
+        ensure!(
+            are_sound && !rows.is_empty(),
+            "{} has no rows, or a figure that is out of range",
+            path.display()
+        );
+        let mut series: Vec<Self> = Vec::new();
+        for row in rows {
+            let Row { kv_type, ubatch_size, flash_attn, .. } = row;
+            let variant = Variant { kv_type, ubatch_size, flash_attn };
+            match series.iter_mut().find(|series| series.variant == variant) {
+                Some(series) => series.rows.push(row),
+                None => series.push(Self {
+                    source: path.display().to_string(),
+                    variant,
+                    rows: vec![row],
+                }),
+            }
+        }
+        series.iter_mut().for_each(|series| series.rows.sort_by_key(|row| row.ctx_tokens));
+        Ok(series)
+    }
+
+    fn line(&self, figure: fn(&Row) -> f64) -> Line {
+        let points = self.rows.iter().map(|row| (row.ctx_tokens as f64, figure(row)));
+        Line {
+            name: format!("{} {}", self.source, self.variant).trim().into(),
+            points: points.filter(|&(_, value)| value > 0.0).collect(),
+        }
+    }
+}
+
+fn parse(text: &str) -> Result<Vec<Row>> {
+    if text.trim_start().starts_with('{') {
+        return Ok(serde_json::from_str::<Report>(text)?.rows);
+    }
+    let mut reader = csv::ReaderBuilder::new().trim(csv::Trim::All).from_reader(text.as_bytes());
+    Ok(reader.deserialize().collect::<Result<_, _>>()?)
+}
+
+pub fn draw<'a>(
+    series: impl Iterator<Item = &'a Series> + Clone,
+    title: &str,
+    path: &Path,
+) -> Result<()> {
+    let panel = |title, figure| Panel {
+        title,
+        lines: series.clone().map(|series| series.line(figure)).collect(),
+    };
+    let panels = [
+        panel("prefill, tokens/s", |row| row.prefill_tps),
+        panel("decode, tokens/s", |row| row.gen_tps),
+        panel("KV, MiB", |row| row.kvcache_bytes / f64::from(1 << 20)),
+    ];
+    plot::write(path, title, "context, tokens", &panels)
+}
