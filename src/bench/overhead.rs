@@ -1,7 +1,9 @@
-//! `bench overhead`: the time for each token that is spent outside llama.cpp's decode. On a GPU a
-//! step takes a few milliseconds, so this must be small, and must not grow with the context.
+//! `bench overhead`: the time that is spent outside llama.cpp's decode, for each token and for each
+//! turn. On a GPU a step takes a few milliseconds, so this must be small, whatever the context.
 
 use std::path::Path;
+use std::sync::Arc;
+use std::time::Instant;
 
 use anyhow::Result;
 use serde_json::json;
@@ -9,7 +11,8 @@ use serde_json::json;
 use super::{Spread, text};
 use crate::pool::Worker;
 use crate::protocol::{
-    CacheSettings, Constraint, PromptInput, Request, Rules, Sampling, Settings, Usage,
+    CacheSettings, Chat, Constraint, Message, PromptInput, Request, Role, Rules, Sampling,
+    Settings, Usage, millis,
 };
 use crate::report::{Cell, Table};
 
@@ -28,6 +31,7 @@ pub async fn run(
     let prompt = worker.tokenize(PromptInput::Text { text, add_special: true }).await?;
     let mut rows = Vec::new();
     for &depth in depths {
+        let turn_ms = warm_turn_ms(&worker, depth, repeat).await?;
         let samplers = [
             ("greedy", Some(0.0), None),
             ("default", None, None),
@@ -54,11 +58,38 @@ pub async fn run(
                 Cell::text(sampler),
                 micros(&device_ms),
                 micros(&|usage| usage.stats.mean_inter_token_ms - device_ms(usage)),
+                turn_ms.map_or(Cell::Empty, Cell::Decimal),
             ]);
         }
     }
     worker.stop().await;
-    Ok(Table { columns: vec!["ctx_tokens", "sampler", "decode_us", "outside_us"], rows })
+    Ok(Table { columns: vec!["ctx_tokens", "sampler", "decode_us", "outside_us", "turn_ms"], rows })
+}
+
+/// For a chat of about `depth` tokens that is all cached but its last message. It is `None` if the
+/// context or the template does not take such a chat.
+async fn warm_turn_ms(worker: &Arc<Worker>, depth: usize, repeat: usize) -> Result<Option<f64>> {
+    const MESSAGE_BYTES: usize = 1000;
+    let text = text::prose(depth, 1);
+    let tokens =
+        worker.tokenize(PromptInput::Text { text: text.clone(), add_special: false }).await?;
+    let words: Vec<_> = text.split_inclusive(' ').collect();
+    let words_each = MESSAGE_BYTES * words.len() / text.len();
+    let message = |(part, role): (&[&str], Role)| Message::new(role, part.concat());
+    let parts = words[..words.len() * depth / tokens.len().max(depth)].chunks(words_each);
+    let mut messages: Vec<_> =
+        parts.zip([Role::User, Role::Assistant].into_iter().cycle()).map(message).collect();
+    let mut times = Vec::new();
+    for turn in 0..=repeat {
+        messages.extend((messages.len() % 2 == 1).then(|| Message::new(Role::Assistant, "Yes.")));
+        messages.push(Message::new(Role::User, format!("And then, in part {turn}?")));
+        let chat = PromptInput::Chat(Chat { messages: messages.clone(), ..Chat::default() });
+        let (request, started) =
+            (Request { max_tokens: Some(1), ..Request::new([chat]) }, Instant::now());
+        let Ok(usage) = super::finish(worker, request).await else { return Ok(None) };
+        times.push(millis(started.elapsed()) - usage.stats.prefill_ms);
+    }
+    Ok(Some(Spread::of(times.into_iter().skip(1)).median))
 }
 
 /// A list that outlasts `tokens`. The prompt asks for no JSON, so the model must often be corrected.

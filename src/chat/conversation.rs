@@ -114,7 +114,7 @@ impl Conversations {
         };
 
         let history_end = tokens.len().saturating_sub(self.lexicon.encode(&opening).len().max(1));
-        let mut landmarks = Landmarks::find(&chat.messages, &tokens, history_end, &vocab);
+        let mut landmarks = Landmarks::find(&chat.messages, &tokens, history_end, &self.lexicon);
         if self.needs_checkpoints {
             landmarks.system_end = self.system_end(chat, &tokens, settings);
         }

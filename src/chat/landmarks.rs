@@ -1,8 +1,11 @@
 //! The places in a chat's tokens at which a later prompt is likely to leave this one.
 
-use memchr::memmem;
+use std::ops::Range;
 
-use crate::llama::Vocab;
+use memchr::memmem;
+use serde_json::json;
+
+use super::syntax::Lexicon;
 use crate::protocol::{Message, Role, Token};
 
 /// Agents put notes in this tag, and move them to the newest message at each turn.
@@ -23,25 +26,30 @@ pub struct Landmarks {
 }
 
 impl Landmarks {
-    pub fn find(messages: &[Message], tokens: &[Token], history_end: usize, vocab: &Vocab) -> Self {
-        let mut text = Vec::new();
-        let mut token_starts = Vec::with_capacity(tokens.len());
-        for &token in tokens {
-            token_starts.push(text.len());
-            vocab.spell_into(token, &mut text);
-        }
+    pub fn find(
+        messages: &[Message],
+        tokens: &[Token],
+        history_end: usize,
+        lexicon: &Lexicon,
+    ) -> Self {
+        let (text, token_starts) = lexicon.spell(tokens);
         // Backwards, so that a short message can be mistaken only for the markup after it.
-        let mut limit = text.len();
+        let (mut limit, mut are_results_json) = (text.len(), false);
         let mut spans = Vec::with_capacity(messages.len());
         for message in messages.iter().rev() {
-            let content = message.content.trim().as_bytes();
-            // A search would first have to study the whole message.
-            let near = (0..=limit).rev().take(NEAR).find(|&end| text[..end].ends_with(content));
-            let found = near
-                .map(|end| end - content.len())
-                .or_else(|| memmem::rfind(&text[..limit], content));
-            spans.push(found.map_or(limit..limit, |start| start..start + content.len()));
-            limit = found.unwrap_or(limit);
+            let (content, is_result) = (message.content.trim(), message.role == Role::Tool);
+            let find = |is_json: bool| match is_json {
+                true => find_last(&text[..limit], json!(content).to_string().trim_matches('"')),
+                false => find_last(&text[..limit], content),
+            };
+            // A search that fails reads all the text, so the form that was last found comes first.
+            let found = find(is_result && are_results_json).or_else(|| {
+                let other = is_result.then(|| find(!are_results_json))?;
+                other.inspect(|_| are_results_json = !are_results_json)
+            });
+            let span = found.unwrap_or(limit..limit);
+            limit = span.start;
+            spans.push(span);
         }
         spans.reverse();
 
@@ -77,4 +85,12 @@ impl Landmarks {
                 .collect(),
         }
     }
+}
+
+fn find_last(text: &[u8], content: &str) -> Option<Range<usize>> {
+    let content = content.as_bytes();
+    // A search would first have to study the whole message.
+    let near = (0..=text.len()).rev().take(NEAR).find(|&end| text[..end].ends_with(content));
+    let start = near.map(|end| end - content.len()).or_else(|| memmem::rfind(text, content))?;
+    Some(start..start + content.len())
 }

@@ -53,8 +53,28 @@ impl Lexicon {
     }
 
     pub fn gbnf(&self, rules: &str) -> Result<Grammar> {
-        let spellings = self.spellings.get_or_init(|| Arc::new(Spellings::of(&self.model.vocab())));
-        Grammar::new(Some(&self.model), spellings, rules)
+        Grammar::new(Some(&self.model), self.spellings(), rules)
+    }
+
+    /// The tokens' text, and where each begins in it.
+    pub fn spell(&self, tokens: &[Token]) -> (Vec<u8>, Vec<usize>) {
+        let (vocab, mut text) = (self.model.vocab(), Vec::new());
+        // For a short prompt, making the table would take longer than doing without.
+        let table = (tokens.len() > vocab.size() / 8).then(|| self.spellings());
+        let add = |&token: &Token| {
+            let start = text.len();
+            match table {
+                Some(table) => text.extend_from_slice(&table.bytes[token as usize]),
+                None => vocab.spell_into(token, &mut text),
+            }
+            start
+        };
+        let starts = tokens.iter().map(add).collect();
+        (text, starts)
+    }
+
+    fn spellings(&self) -> &Arc<Spellings> {
+        self.spellings.get_or_init(|| Arc::new(Spellings::of(&self.model.vocab())))
     }
 
     /// Tokenises what a template has written.

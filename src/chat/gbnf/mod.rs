@@ -18,7 +18,7 @@ use crate::protocol::Token;
 
 /// Every token's bytes, ready for the many times that a mask goes through them all.
 pub struct Spellings {
-    bytes: Vec<Box<[u8]>>,
+    pub bytes: Vec<Box<[u8]>>,
     ends: Vec<Token>,
 }
 

@@ -30,7 +30,7 @@ pub enum Command {
     Requests(servers::RequestsArgs),
     /// How well a model predicts a text, with each type of KV
     Perplexity(PerplexityArgs),
-    /// The time for each token that is spent outside llama.cpp
+    /// The time for each token and each turn that is spent outside llama.cpp
     Overhead(OverheadArgs),
     /// How fast each device moves its memory, which limits decoding
     Bandwidth(BandwidthArgs),

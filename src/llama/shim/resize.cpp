@@ -128,6 +128,9 @@ bool rehouse(const Move &move, size_t bytes) {
     if (!buffer) {
         return false;
     }
+    if (ggml_backend_buft_is_host(move.memory)) {
+        prepare_to_fill(ggml_backend_buffer_get_base(buffer.get()), bytes);
+    }
     // Attention reads free cells too, and a NaN there would spread.
     ggml_backend_buffer_clear(buffer.get(), 0);
     ggml_tensor moved = *move.tensor;

@@ -14,21 +14,8 @@
 #include <algorithm>
 #include <cstring>
 #include <stdexcept>
-#include <sys/mman.h>
 
 namespace {
-
-// Filling new memory costs several times more in page faults than in copying, unless its pages are
-// huge.
-void prefer_huge_pages([[maybe_unused]] uint8_t *bytes, [[maybe_unused]] size_t size) {
-#ifdef MADV_HUGEPAGE
-    constexpr size_t HUGE_PAGE = 2 << 20;
-    const size_t before = -reinterpret_cast<uintptr_t>(bytes) % HUGE_PAGE;
-    if (size >= 16 * HUGE_PAGE) {
-        madvise(bytes + before, (size - before) / HUGE_PAGE * HUGE_PAGE, MADV_HUGEPAGE);
-    }
-#endif
-}
 
 // Only measures while `out` is null.
 struct Writer {
@@ -211,7 +198,7 @@ size_t lw_rows_save(llama_context *context, lw_cache which, lw_span span, uint8_
     if (!out) {
         return saved_size(cache, places.size());
     }
-    prefer_huge_pages(out, saved_size(cache, places.size()));
+    prepare_to_fill(out, saved_size(cache, places.size()));
     Writer writer{out};
     writer.fixed(uint32_t{1});
     writer.fixed(static_cast<uint32_t>(places.size()));
@@ -248,7 +235,7 @@ size_t lw_checkpoint_save(llama_context *context, llama_seq_id sequence, uint8_t
     if (!out) {
         return llama_state_seq_get_size_ext(context, sequence, checkpoint_flags(parts));
     }
-    prefer_huge_pages(out, size);
+    prepare_to_fill(out, size);
     count_checkpoint(parts);
     return llama_state_seq_get_data_ext(context, out, size, sequence, checkpoint_flags(parts));
 }

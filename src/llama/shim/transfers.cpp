@@ -3,6 +3,7 @@
 
 #include <atomic>
 #include <cstring>
+#include <sys/mman.h>
 
 namespace {
 
@@ -115,6 +116,23 @@ void copy_bytes(const ggml_tensor *from, size_t from_offset, const ggml_tensor *
         ggml_backend_tensor_copy(&source, &target);
         count_copy(ggml_backend_buffer_is_host(from->buffer) ? to : from, size);
     }
+}
+
+// Filling new memory costs several times more in page faults than in copying, unless its pages are
+// huge or are all asked for at once.
+void prepare_to_fill([[maybe_unused]] void *memory, [[maybe_unused]] size_t size) {
+    [[maybe_unused]] const auto advise = [&](size_t page, int advice) {
+        const size_t before = -reinterpret_cast<uintptr_t>(memory) % page;
+        if (size >= 16 * page) {
+            madvise(static_cast<char *>(memory) + before, (size - before) / page * page, advice);
+        }
+    };
+#ifdef MADV_HUGEPAGE
+    advise(2 << 20, MADV_HUGEPAGE);
+#endif
+#ifdef MADV_POPULATE_WRITE
+    advise(16 << 10, MADV_POPULATE_WRITE);
+#endif
 }
 
 void count_copy(const ggml_tensor *tensor, size_t size) {

@@ -22,3 +22,4 @@ void copy_bytes(const ggml_tensor *from, size_t from_offset, const ggml_tensor *
 
 // For a copy that llama.cpp makes itself.
 void count_copy(const ggml_tensor *tensor, size_t size);
+void prepare_to_fill(void *memory, size_t size);

@@ -74,7 +74,8 @@ impl Sight {
         let (whole, rest) = mask.as_chunks::<64>();
         let mut last = [HIDDEN; 64];
         last[..rest.len()].copy_from_slice(rest);
-        let words = |mask: &[u16; 64]| match *mask == [0; 64] {
+        let words = |mask: &[u16; 64]| match mask.iter().fold(true, |all, &item| all & (item == 0))
+        {
             true => (u64::MAX, u64::MAX),
             false => (bits(mask, |item| item != HIDDEN), bits(mask, |item| item == 0)),
         };
