@@ -220,18 +220,16 @@ fn settled(chat: &Chat, constraint: Option<&Constraint>) -> Result<Chat, Error> 
 }
 
 /// The system prompt, the last question and the last reply with its results. No template looks at
-/// more to open the next reply, nor at what those say. So they say nothing, and most turns are alike.
+/// more to open the next reply. Few look at what those say, so they say nothing, and most turns are
+/// alike; but only an opening can be checked against the prompt, so a reply that is continued has them whole.
 fn last_round(input: &Input) -> Vec<Message> {
     let last = |role| input.messages.iter().rposition(|message| message.role == role);
     let (asked, replied) = (last(Role::User), last(Role::Assistant));
     let keep = |(at, message): (usize, &Message)| {
-        let is_begun = input.ending == Ending::Continued && at + 1 == input.messages.len();
-        match (at == 0 && message.role == Role::System) || is_begun {
-            true => Some(message.clone()),
-            false => {
-                (Some(at) == asked || Some(at) >= asked.max(replied)).then(|| blanked(message))
-            }
-        }
+        let is_system = at == 0 && message.role == Role::System;
+        let is_whole = is_system || input.ending == Ending::Continued;
+        (is_system || Some(at) == asked || Some(at) >= asked.max(replied))
+            .then(|| if is_whole { message.clone() } else { blanked(message) })
     };
     input.messages.iter().enumerate().filter_map(keep).collect()
 }

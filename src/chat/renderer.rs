@@ -6,7 +6,7 @@
 //! nothing before it, and what follows it takes the place of the old text's end. A *round* is a reply
 //! with the messages that answer it.
 
-use std::collections::{BTreeSet, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::ops::Range;
 use std::sync::{Arc, Mutex, MutexGuard};
 
@@ -86,22 +86,20 @@ impl Turn {
     ) -> Option<String> {
         let shared = &self.messages[..common_prefix(&self.messages, next.messages)];
         let end = rounds(shared).last().filter(|_| self.can_be_continued)?.start;
-        let (mut start, marker) = (abridged(&shared[..end]), new_marker());
-        start.last_mut()?.content += &marker;
-        let render = |input: &Input| {
-            let messages = &[&start, &input.messages[end..]].concat();
-            template(&Input { messages, ..input.clone() }).ok()
+        let marker = new_marker();
+        let render = |input: &Input, of_each_kind| {
+            let mut messages = abridged(&shared[..end], of_each_kind);
+            messages.last_mut()?.content += &marker;
+            messages.extend_from_slice(&input.messages[end..]);
+            let text = template(&Input { messages: &messages, ..input.clone() }).ok()?;
+            let (start, end) = text.split_once(&marker)?;
+            (!end.contains(&marker)).then(|| (start.to_owned(), end.to_owned()))
         };
-        let old = render(&Input {
-            messages: &self.messages,
-            tools: &self.tools,
-            ..self.settings.clone()
-        })?;
-        let new = render(next)?;
-        let ((old_start, old_end), (new_start, new_end)) =
-            (old.split_once(&marker)?, new.split_once(&marker)?);
-        let kept = self.text.strip_suffix(old_end).filter(|_| old_start == new_start)?;
-        (!new_end.contains(&marker)).then(|| [kept, new_end].concat())
+        let last = Input { messages: &self.messages, tools: &self.tools, ..self.settings.clone() };
+        let ((old_start, old_end), (new_start, new_end)) = (render(&last, 1)?, render(next, 1)?);
+        let kept = self.text.strip_suffix(&old_end).filter(|_| old_start == new_start)?;
+        // A template may count what was left out, as those do that number a chat's calls.
+        (render(next, 2)?.1 == new_end).then(|| [kept, &new_end].concat())
     }
 }
 
@@ -118,19 +116,20 @@ fn is_continued_rightly(
     continued.is_none_or(|text| template(&next).is_ok_and(|whole| whole == text))
 }
 
-/// The opening messages, and the latest round of each kind. If a later message changes how old rounds
+/// The opening messages, and the latest rounds of each kind. If a later message changes how old rounds
 /// are shown, such as by hiding their reasoning, it changes one of these.
-fn abridged(messages: &[Message]) -> Vec<Message> {
+fn abridged(messages: &[Message], of_each_kind: usize) -> Vec<Message> {
     let shape = |message: &Message| {
         let Message { role, content, reasoning, tool_calls, .. } = message;
         let lacks_reasoning = reasoning.as_ref().map(|reasoning| reasoning.trim().is_empty());
         (*role as u8, content.trim().is_empty(), lacks_reasoning, tool_calls.is_empty())
     };
-    let (mut rounds, mut kinds) = (rounds(messages), BTreeSet::new());
+    let (mut rounds, mut kinds) = (rounds(messages), BTreeMap::new());
     let opening = 0..rounds.first().map_or(messages.len(), |first| first.start);
     rounds.reverse();
     rounds.retain(|round| {
-        kinds.insert(messages[round.clone()].iter().map(shape).collect::<BTreeSet<_>>())
+        let kind: BTreeSet<_> = messages[round.clone()].iter().map(shape).collect();
+        *kinds.entry(kind).and_modify(|seen| *seen += 1).or_insert(1) <= of_each_kind
     });
     rounds.into_iter().chain([opening]).rev().flat_map(|kept| &messages[kept]).cloned().collect()
 }
@@ -155,8 +154,10 @@ mod tests {
             shown.set(shown.get() + input.messages.len());
             Ok((0..input.messages.len()).map(|at| show(input.messages, at)).collect())
         };
-        let turn =
-            |at: usize| Message::new([Role::User, Role::Assistant][at % 2], format!("m{at} "));
+        let turn = |at: usize| Message {
+            reasoning: (at % 14 == 1).then(|| "hm".into()),
+            ..Message::new([Role::User, Role::Assistant][at % 2], format!("m{at} "))
+        };
         let messages: Vec<_> = (0..121).map(turn).collect();
         for length in (101..=messages.len()).step_by(2) {
             let input = Input::of(&messages[..length], &[]);
@@ -170,7 +171,7 @@ mod tests {
 
     #[test]
     fn a_turn_renders_only_its_last_rounds() {
-        assert_eq!(most_shown(|all, at| format!("<{}>", all[at].content.trim())), 12);
+        assert_eq!(most_shown(|all, at| format!("<{}>", all[at].content.trim())), 28);
     }
 
     #[test]
@@ -181,5 +182,10 @@ mod tests {
         assert!(most_shown(by_age) > 120);
         assert!(most_shown(|all, at| format!("{at}: {}", all[at].content)) > 120);
         assert!(most_shown(|all, at| format!("{} of {}", all[at].content, all.len())) > 120);
+        let numbering_thoughts = |all: &[Message], at: usize| {
+            let earlier = all[..at].iter().filter(|message| message.reasoning.is_some()).count();
+            format!("{:?} {}", all[at].reasoning.as_ref().map(|_| earlier), all[at].content)
+        };
+        assert!(most_shown(numbering_thoughts) > 100);
     }
 }

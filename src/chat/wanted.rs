@@ -93,7 +93,9 @@ impl<'a> Wanted<'a> {
     }
 
     fn form(&self, input: Input) -> Result<Arc<Form>, Error> {
-        let source = (Input { time: 0, ..input.clone() }, &self.callable, self.is_strict());
+        // A stale opening would be noticed, since the prompt must end with it.
+        let time = if input.ending == Ending::Opening { 0 } else { input.time };
+        let source = (Input { time, ..input.clone() }, &self.callable, self.is_strict());
         self.family.forms.try_get(&source, || {
             let (opening, derived, calls) = self.derive(input)?;
             let parser = (derived.thinks || calls.is_some()).then(|| Parser::new(&derived));

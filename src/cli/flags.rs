@@ -212,7 +212,11 @@ impl EngineFlags {
             variants.iter().any(|&variant| !self.with(variant).lacks_flash_attention());
         let (mut name, mut resolved) = (String::new(), Vec::new());
         for variant in variants {
-            let flags = self.with(variant);
+            let mut flags = self.with(variant);
+            // A tuning that turns it off would hold for f16 alone, and no column would show that.
+            if self.kv_type.len() > 1 && flags.flash_attn.is_empty() {
+                flags.flash_attn.push(FlashAttention::Auto);
+            }
             if can_any_run && flags.lacks_flash_attention() {
                 info!("leaving out {variant}: quantised KV needs flash attention");
                 continue;

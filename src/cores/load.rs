@@ -21,20 +21,25 @@ struct Reading {
 }
 
 struct Watch {
+    cpus: &'static [usize],
     start: Option<Reading>,
     free_cores: usize,
 }
 
 /// To be asked often while computing. `rested` is the time since the last computing ended.
 pub fn usable_threads(wanted: usize, rested: Duration) -> usize {
-    static WATCH: Mutex<Watch> = Mutex::new(Watch { start: None, free_cores: usize::MAX });
+    static WATCH: Mutex<Watch> =
+        Mutex::new(Watch { cpus: &[], start: None, free_cores: usize::MAX });
     static SAID: Once = Once::new();
     let mut watch = WATCH.lock().unwrap_or_else(PoisonError::into_inner);
+    let cpus = super::cpus_for(wanted);
     match watch.start {
         // What ran during a rest, such as an agent's build, has most likely ended.
-        _ if rested > WINDOW => watch.start = Reading::now(),
+        _ if rested > WINDOW || cpus != watch.cpus => {
+            *watch = Watch { cpus, start: Reading::now(cpus), free_cores: usize::MAX };
+        }
         Some(start) if start.at.elapsed() >= WINDOW => {
-            watch.start = Reading::now();
+            watch.start = Reading::now(cpus);
             watch.free_cores = watch.start.map_or(usize::MAX, |end| free_cores(start, end));
         }
         _ => {}
@@ -54,9 +59,8 @@ fn free_cores(start: Reading, end: Reading) -> usize {
 }
 
 impl Reading {
-    fn now() -> Option<Self> {
-        let idle =
-            idle_seconds(&std::fs::read_to_string("/proc/stat").ok()?, super::allowed_cpus())?;
+    fn now(cpus: &[usize]) -> Option<Self> {
+        let idle = idle_seconds(&std::fs::read_to_string("/proc/stat").ok()?, cpus)?;
         let ours = Duration::try_from(clock_gettime(ClockId::ProcessCPUTime)).ok()?;
         Some(Self { at: Instant::now(), ours: ours.as_secs_f64(), idle })
     }

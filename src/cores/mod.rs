@@ -24,3 +24,9 @@ pub fn performance_cores() -> Option<&'static Cores> {
         LazyLock::new(|| topology::performance_cores(Path::new("/sys/devices"), allowed_cpus()));
     CORES.as_ref()
 }
+
+/// Where so many threads run: on the performance cores, if there are enough of those.
+pub fn cpus_for(threads: usize) -> &'static [usize] {
+    let enough = performance_cores().filter(|cores| threads <= cores.count);
+    enough.map_or(allowed_cpus(), |cores| &cores.cpus)
+}

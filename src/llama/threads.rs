@@ -31,9 +31,8 @@ extern "C" fn usable(wanted: i32, rested_us: i64) -> i32 {
 unsafe extern "C" fn choose_cpus(threads: i32, are_chosen: *mut bool, count: usize) {
     // SAFETY: the shim passes `count` flags.
     let are_chosen = unsafe { std::slice::from_raw_parts_mut(are_chosen, count) };
-    let allowed = cores::allowed_cpus();
-    if let Some(cores) = cores::performance_cores().filter(|cores| cores.cpus != allowed) {
-        let cpus = if threads as usize <= cores.count { &cores.cpus } else { allowed };
+    if cores::performance_cores().is_some_and(|cores| cores.cpus != cores::allowed_cpus()) {
+        let cpus = cores::cpus_for(threads as usize);
         are_chosen
             .iter_mut()
             .enumerate()

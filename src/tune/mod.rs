@@ -29,6 +29,8 @@ pub struct Options {
 /// `settings` are the untuned ones; `before` is what `serve` has used so far.
 pub fn run(settings: &Settings, before: Tuning, options: &Options) -> Result<(Tuning, Table)> {
     let deadline = Instant::now() + options.time;
+    // Asked first, since computing pins this thread to the performance cores.
+    let cpus = std::thread::available_parallelism().map_or(1, usize::from);
     let plan = Plan::new(settings, Budget::here(settings)?)?;
     plan.check()?;
     let model = Models::open(&settings.weights[0], None, plan.placement(), Reading::Whole)?.target;
@@ -54,7 +56,7 @@ pub fn run(settings: &Settings, before: Tuning, options: &Options) -> Result<(Tu
     info!("tuning at depths of {} and {} tokens", SHALLOW.min(rig.depth), rig.depth);
 
     let mut rows = Vec::new();
-    for (setting, value, change) in candidates(plan.compute(), options.given, rig.prefill) {
+    for (setting, value, change) in candidates(plan.compute(), options.given, cpus, rig.prefill) {
         let (holder, challenger) = (compute(best), compute(change.or(best)));
         let mut gains = vec![Cell::Empty; 7];
         let verdict = match () {
@@ -86,15 +88,15 @@ pub fn run(settings: &Settings, before: Tuning, options: &Options) -> Result<(Tu
 
 /// With the most promising first. Going without flash attention comes last, since it must
 /// compute the deep context anew.
-fn candidates(now: &Compute, given: Tuning, prefill: usize) -> Vec<(&'static str, String, Tuning)> {
+fn candidates(
+    now: &Compute,
+    given: Tuning,
+    cpus: usize,
+    prefill: usize,
+) -> Vec<(&'static str, String, Tuning)> {
     let none = Tuning::default();
     let mut candidates = Vec::new();
-    let mut counts = vec![
-        std::thread::available_parallelism().map_or(1, usize::from),
-        now.threads - 1,
-        now.threads * 3 / 4,
-        now.threads / 2,
-    ];
+    let mut counts = vec![cpus, now.threads - 1, now.threads * 3 / 4, now.threads / 2];
     counts.dedup();
     for threads in counts
         .into_iter()

@@ -1,7 +1,8 @@
 //! Our own kernels for the CPU.
 //!
 //! Each sums a token's results in the same order whatever the batch, the number of threads or the
-//! cells that its sequence lies in, so a resumed prompt gives the bits of a cold one.
+//! cell at which its sequence starts, so a resumed prompt gives the bits of a cold one. The order does
+//! change past a sliding window, among forks that share cells, and where cells are out of order.
 //!
 //! Nothing here imports from outside this folder, so that scripts/test-neon can compile it alone.
 

@@ -28,22 +28,31 @@ struct Runner {
     int64_t stopped_us = 0;
 
     ggml_threadpool *pool(int count, const lw_threads &threads) {
-        ggml_threadpool *&pool = pools[count];
-        if (!pool) {
+        if (!pools.count(count)) {
+            // The counts that come and go with the load would add up to thousands of threads.
+            for (auto other = pools.begin(); other != pools.end();) {
+                if (other->first == 1 || other->first == threads.wanted || count == 1) {
+                    ++other;
+                } else {
+                    ggml_threadpool_free(other->second);
+                    other = pools.erase(other);
+                }
+            }
             ggml_threadpool_params params = ggml_threadpool_params_default(count);
             // They sleep after a few milliseconds without work, which outlasts the gap between
             // steps.
             params.poll = 1;
             threads.choose_cpus(count, params.cpumask, GGML_MAX_N_THREADS);
-            pool = ggml_threadpool_new(&params);
+            pools[count] = ggml_threadpool_new(&params);
         }
-        return pool;
+        return pools[count];
     }
 
     ggml_status run(ggml_cgraph *stretch, const lw_threads &threads) {
         // The plan takes one thread for mere lookups, which is all that a GPU leaves to the CPU.
         ggml_cplan plan = ggml_graph_plan(stretch, threads.wanted, nullptr);
-        if (plan.n_threads > 1) {
+        const bool is_shared = plan.n_threads > 1;
+        if (is_shared) {
             const int count = threads.usable(threads.wanted, ggml_time_us() - stopped_us);
             plan = count == threads.wanted ? plan : ggml_graph_plan(stretch, count, nullptr);
         }
@@ -59,7 +68,7 @@ struct Runner {
         plan.threadpool = pool(plan.n_threads, threads);
         plan.abort_callback = threads.count_progress;
         const ggml_status status = ggml_graph_compute(stretch, &plan);
-        stopped_us = ggml_time_us();
+        stopped_us = is_shared ? ggml_time_us() : stopped_us;
         return status;
     }
 };
