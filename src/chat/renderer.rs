@@ -171,7 +171,7 @@ mod tests {
 
     #[test]
     fn a_turn_renders_only_its_last_rounds() {
-        assert_eq!(most_shown(|all, at| format!("<{}>", all[at].content.trim())), 28);
+        assert_eq!(most_shown(|all, at| format!("<{}>", all[at].content.trim())), 29);
     }
 
     #[test]

@@ -258,6 +258,9 @@ impl Tiny {
             parts.push(matrix("position_embd", &[self.context, width]));
             parts.extend(biased_norm("token_embd_norm", width));
         }
+        if self.architecture == "gemma2" {
+            parts.remove(1);
+        }
         if self.has_long_rope {
             parts.extend([
                 filled("rope_factors_long.weight", &[HEAD / 2], 8.0),
@@ -283,7 +286,9 @@ impl Tiny {
                     matrix("attn_v", &[self.kv_heads * head, width]),
                     matrix("attn_output", &[width, self.heads * head]),
                 ];
-                if !["llama", "bert"].contains(&family.architecture()) {
+                if !["llama", "bert"].contains(&family.architecture())
+                    && self.architecture != "gemma2"
+                {
                     parts.extend([norm("attn_q_norm", head), norm("attn_k_norm", head)]);
                 }
                 parts

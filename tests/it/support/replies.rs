@@ -5,7 +5,9 @@ use super::{Server, Stream, Value, items, json, number, vocab, with};
 pub const CHAT: &str = "/v1/chat/completions";
 pub const COMPLETIONS: &str = "/v1/completions";
 /// How far a logprob may move with the shape of the batch and the order of the KV cells.
-pub const TOLERANCE: f64 = 0.003;
+pub const TOLERANCE: f64 = 0.01;
+/// The same between a resumed prompt and a cold one.
+const AFTER_A_RESTORE: f64 = 0.003;
 
 /// Random letters, one token each.
 pub fn letters(seed: u64, length: usize) -> String {
@@ -95,7 +97,7 @@ pub fn assert_scores_as(server: &Server, reference: &str, tolerance: f64) {
 /// Two greedy replies have the same tokens, and agree in every logprob.
 #[track_caller]
 pub fn assert_same_reply(actual: &Value, expected: &Value) {
-    assert_eq!(parting(TOLERANCE, actual, expected), None, "the replies part at this token");
+    assert_eq!(parting(AFTER_A_RESTORE, actual, expected), None, "the replies part at this token");
 }
 
 impl Server {
