@@ -2,12 +2,13 @@
 
 use std::fs::{self, File};
 use std::io;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context as _, Result};
 use memmap2::Mmap;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
+use walkdir::{DirEntry, WalkDir};
 
 /// Reads UTF-8 text, the same whether it was saved on Windows or not.
 pub fn read_text(path: &Path) -> Result<String> {
@@ -42,6 +43,13 @@ pub fn remove_if_present(path: &Path) -> io::Result<()> {
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
         result => result,
     }
+}
+
+/// All but folders, down to so many levels, in order. What cannot be read is left out.
+pub fn walk(folder: &Path, depth: usize) -> Vec<PathBuf> {
+    let entries = WalkDir::new(folder).min_depth(1).max_depth(depth).follow_links(true);
+    let entries = entries.sort_by_file_name().into_iter().flatten();
+    entries.filter(|entry| !entry.file_type().is_dir()).map(DirEntry::into_path).collect()
 }
 
 /// Waits for other processes. The lock lasts until the result is dropped.

@@ -11,6 +11,7 @@ mod files;
 mod http;
 mod kv;
 mod llama;
+mod log;
 mod models;
 mod paths;
 mod plan;

@@ -6,11 +6,14 @@ use std::path::PathBuf;
 use anyhow::{Context as _, Result};
 use directories::ProjectDirs;
 
+#[derive(Clone)]
 pub struct Paths {
     pub catalogue: PathBuf,
     pub models: PathBuf,
     pub cache: PathBuf,
     pub tuning: PathBuf,
+    /// Each running server leaves its address here.
+    pub servers: PathBuf,
 }
 
 impl Paths {
@@ -21,6 +24,7 @@ impl Paths {
                 models: home.join("models"),
                 cache: home.join("cache"),
                 tuning: home.join("tuning"),
+                servers: home.join("servers"),
             });
         }
         let usual = ProjectDirs::from("", "", "longwick")
@@ -30,6 +34,7 @@ impl Paths {
             models: usual.data_dir().join("models"),
             cache: usual.cache_dir().to_owned(),
             tuning: usual.data_dir().join("tuning"),
+            servers: usual.data_dir().join("servers"),
         })
     }
 }
@@ -37,4 +42,11 @@ impl Paths {
 /// An empty variable counts as unset.
 pub fn variable(name: &str) -> Option<String> {
     env::var(name).ok().filter(|value| !value.is_empty())
+}
+
+/// With `~` and `$VARIABLE` replaced, as a shell would.
+pub fn expand(path: &str) -> PathBuf {
+    shellexpand::full_with_context_no_errors(path, || variable("HOME"), variable)
+        .into_owned()
+        .into()
 }

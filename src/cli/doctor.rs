@@ -6,13 +6,13 @@ use std::sync::Arc;
 use anyhow::{Result, ensure};
 use bytesize::ByteSize;
 
-use super::flags::{BackendModules, TemplateFile};
+use super::flags::{BackendModules, TemplateFile, library};
 use crate::cache::Notes;
 use crate::chat::Conversations;
 use crate::llama::{Model, Placement, Reading};
-use crate::models::Library;
+use crate::models::Fetching;
 use crate::paths::Paths;
-use crate::{device, llama, report};
+use crate::{device, files, llama, report};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -45,7 +45,12 @@ fn of_model(
     template: Option<&str>,
     paths: &Paths,
 ) -> Result<Vec<(&'static str, String)>> {
-    let resolved = Library::open(paths)?.resolve(name)?;
+    let (library, headers) = (library(paths)?, tempfile::tempdir()?);
+    let resolved = library.resolve(name, Fetching::Headers(headers.path()))?;
+    let own = resolved.flags.iter().rfind(|flag| flag.key.replace('-', "_") == "chat_template");
+    let own = own.and_then(|flag| flag.values.last()).filter(|_| template.is_none());
+    let own = own.map(|file| files::read_text(&library.catalogue.path(file))).transpose()?;
+    let template = template.or(own.as_deref());
     let model = Model::open(&resolved.weights[0], &Placement::default(), Reading::DryRun, false)?;
     let source = match (template, model.metadata::<String>("tokenizer.chat_template")) {
         (Some(_), _) => "It is the one that --chat-template gives.",
@@ -99,11 +104,15 @@ fn of_machine(paths: &Paths) -> Vec<(&'static str, String)> {
     }
     let disk = device::free_disk_bytes(&paths.cache)
         .map_or_else(String::new, |free| format!(", on a disk with {} free", ByteSize(free)));
+    lines.push(("settings", paths.catalogue.display().to_string()));
     lines.push(("models", paths.models.display().to_string()));
     lines.push(("prompt cache", format!("{}{disk}", paths.cache.display())));
 
-    let problems =
-        [gpus.is_empty().then(device::unused_gpu_warning).flatten(), missing_vector_instructions()];
+    let problems = [
+        gpus.is_empty().then(device::unused_gpu_warning).flatten(),
+        missing_vector_instructions(),
+        library(paths).err().map(|error| format!("{error:#}").trim().into()),
+    ];
     lines.extend(problems.iter().flatten().map(|problem| ("problem", problem.clone())));
     lines.extend(problems.iter().all(Option::is_none).then(|| ("problems", "none found".into())));
     lines

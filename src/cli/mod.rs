@@ -2,33 +2,40 @@
 
 mod bench;
 mod cache;
+mod client;
+mod connection;
 mod doctor;
 mod flags;
+mod launch;
+mod local;
 mod manual;
 mod models;
 mod node;
 mod plan;
+mod roster;
 mod run;
+mod running;
 mod serve;
+mod servers;
+mod spellings;
 mod tune;
 mod values;
 
-use std::io::{self, IsTerminal};
+use std::io;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::{Parser, Subcommand};
-use tracing::Level;
-use tracing_subscriber::filter::Targets;
-use tracing_subscriber::prelude::*;
+use tracing::info;
 
-use crate::paths::{Paths, variable};
-use crate::{device, llama};
+use crate::paths::Paths;
+use crate::{device, llama, log};
 
 #[derive(Parser)]
 #[command(
     version,
+    args_override_self = true,
     about,
     after_help = "State lives in LONGWICK_HOME, if set. LONGWICK_LOG=debug shows llama.cpp's own log."
 )]
@@ -43,13 +50,21 @@ enum Command {
     Serve(serve::Args),
     /// Answer one prompt, or chat in the terminal
     Run(run::Args),
-    /// Download models, converting them if need be
-    Pull(models::Names),
+    /// Start a coding agent on a model
+    Launch(launch::Args),
+    /// Download or update models, converting them if need be
+    Pull(models::Pull),
     /// Show the installed models and the catalogue
     List(flags::Output),
     /// Delete installed models
     Rm(models::Names),
-    /// Show what fits in memory, without loading weights
+    /// Show a model's size, quant, context, settings and template
+    Show(running::Show),
+    /// Show the models that running servers have loaded
+    Ps(running::Ps),
+    /// Have a running server unload a model
+    Stop(running::Stop),
+    /// Show what fits in memory, without loading or fetching weights
     Plan(plan::Args),
     /// Inspect the prompt cache
     Cache(cache::Args),
@@ -72,7 +87,8 @@ enum Command {
 }
 
 pub fn main() -> ExitCode {
-    match run(Cli::parse().command) {
+    let (arguments, notes) = spellings::translate(std::env::args_os().collect());
+    match run(Cli::parse_from(arguments).command, &notes) {
         Ok(()) => ExitCode::SUCCESS,
         // Whoever read the output, such as `head`, has seen enough.
         Err(error)
@@ -89,8 +105,9 @@ pub fn main() -> ExitCode {
     }
 }
 
-fn run(command: Command) -> Result<()> {
-    start_log()?;
+fn run(command: Command, notes: &[String]) -> Result<()> {
+    log::start()?;
+    notes.iter().for_each(|note| info!("{note}"));
     device::check_instructions()?;
     if !matches!(command, Command::Worker) {
         llama::on_abort(|reason| {
@@ -102,7 +119,11 @@ fn run(command: Command) -> Result<()> {
     match command {
         Command::Serve(args) => serve::run(args, &paths),
         Command::Run(args) => run::run(&args, &paths),
-        Command::Pull(names) => models::pull(&names, &paths),
+        Command::Launch(args) => launch::run(&args, &paths),
+        Command::Pull(args) => models::pull(&args, &paths),
+        Command::Show(args) => running::show(&args, &paths),
+        Command::Ps(args) => running::list(&args, &paths),
+        Command::Stop(args) => running::stop(&args, &paths),
         Command::List(output) => models::list(&output, &paths),
         Command::Rm(names) => models::remove(&names, &paths),
         Command::Plan(args) => plan::run(&args, &paths),
@@ -117,19 +138,10 @@ fn run(command: Command) -> Result<()> {
     }
 }
 
-fn start_log() -> Result<()> {
-    let level = variable("LONGWICK_LOG").map_or(Ok(Level::INFO), |level| level.parse());
-    let level =
-        level.map_err(|_| anyhow::anyhow!("LONGWICK_LOG must be error, warn, info or debug"))?;
-    let has_colour = io::stderr().is_terminal() && variable("NO_COLOR").is_none();
-    let lines = tracing_subscriber::fmt::layer()
-        .with_writer(io::stderr)
-        .with_ansi(has_colour)
-        .with_target(false)
-        .log_internal_errors(false);
-    tracing_subscriber::registry()
-        .with(lines)
-        .with(Targets::new().with_target("longwick", level))
-        .init();
-    Ok(())
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn no_two_flags_clash() {
+        <super::Cli as clap::CommandFactory>::command().debug_assert();
+    }
 }

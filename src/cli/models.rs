@@ -1,14 +1,18 @@
 //! `pull`, `list` and `rm`.
 
-use anyhow::{Result, bail};
-use bytesize::ByteSize;
-use tracing::info;
+use std::path::PathBuf;
 
-use super::flags::{MODEL_HELP, Output};
-use crate::llama;
-use crate::models::Library;
+use anyhow::{Result, anyhow, bail, ensure};
+use bytesize::ByteSize;
+use serde_json::json;
+use tracing::{info, warn};
+
+use super::client::{Client, ServerFlags};
+use super::flags::{MODEL_HELP, Output, library};
+use crate::models::{Fetching, elsewhere};
 use crate::paths::Paths;
 use crate::report::{self, Cell, Table};
+use crate::{llama, progress};
 
 #[derive(clap::Args)]
 pub struct Names {
@@ -16,18 +20,68 @@ pub struct Names {
     models: Vec<String>,
 }
 
-/// Prints each model's file, for scripts.
-pub fn pull(names: &Names, paths: &Paths) -> Result<()> {
-    let library = Library::open(paths)?;
-    names.models.iter().try_for_each(|name| {
-        let model = library.resolve(name)?;
-        library.paired_draft(name);
-        report::print(&format!("{}\n", model.weights[0].display()))
-    })
+#[derive(clap::Args)]
+pub struct Pull {
+    #[command(flatten)]
+    names: Names,
+    #[command(flatten)]
+    server: ServerFlags,
+}
+
+/// Prints each model's file, for scripts. A server on this machine is only told of it, so that the
+/// download has this terminal's token and proxy.
+pub fn pull(args: &Pull, paths: &Paths) -> Result<()> {
+    if let Some(server) = args.server.named() {
+        return args.names.models.iter().try_for_each(|name| pull_through(&server, name));
+    }
+    let (library, latest) = (library(paths)?, Fetching::Latest(&|_| Ok(())));
+    for name in &args.names.models {
+        let model = library.resolve(name, latest)?;
+        library.paired_draft(name, latest);
+        for server in args.server.on_this_machine(paths).iter().filter(|_| !library.is_path(name)) {
+            match server
+                .post("/api/pull", &json!({"model": name, "offline": true, "stream": false}))
+            {
+                Ok(_) => info!("the server at {} serves {name}", server.url),
+                Err(error) => warn!("a server could not be told of {name}: {error:#}"),
+            }
+        }
+        report::print(&format!("{}\n", model.weights[0].display()))?;
+    }
+    Ok(())
+}
+
+fn pull_through(server: &Client, name: &str) -> Result<()> {
+    let bar = progress::bytes(name, 0);
+    for line in server.stream("/api/pull", &json!({"model": name}))? {
+        let line = line?;
+        if line["status"] == "success" {
+            bar.finish_and_clear();
+            info!("the server at {} serves {name}", server.url);
+            return Ok(());
+        }
+        if let Some((total, held)) = line["total"].as_u64().zip(line["completed"].as_u64()) {
+            bar.set_length(total);
+            bar.set_position(held);
+        }
+    }
+    bail!("the server at {} stopped before it had {name}", server.url)
+}
+
+/// A client over the network must not name this machine's files.
+pub fn pull_for_client(name: &str, fetching: Fetching, paths: &Paths) -> Result<()> {
+    let library = library(paths)?;
+    ensure!(
+        !library.is_path(name),
+        "a server pulls a catalogue name or owner/repo, and not a path"
+    );
+    library.resolve(name, fetching)?;
+    library.paired_draft(name, fetching);
+    Ok(())
 }
 
 pub fn list(output: &Output, paths: &Paths) -> Result<()> {
-    let library = Library::open(paths)?;
+    let library = library(paths)?;
     let installed: Vec<_> = library
         .installed
         .all()?
@@ -51,18 +105,44 @@ pub fn list(output: &Output, paths: &Paths) -> Result<()> {
         let status = if model.is_whole() { "installed" } else { "missing" };
         rows.push(row(name, status, Cell::Bytes(model.bytes()), &model.source));
     }
-    let others = library
+    let bytes_of = |weights: Vec<PathBuf>| {
+        Cell::Bytes(weights.iter().filter_map(|part| Some(part.metadata().ok()?.len())).sum())
+    };
+    let mut available = Vec::new();
+    for entry in library
         .catalogue
         .entries
         .iter()
-        .filter(|entry| installed.iter().all(|(name, _)| *name != entry.name));
-    rows.extend(others.map(|entry| row(&entry.name, "available", Cell::Empty, &entry.repo)));
+        .filter(|entry| installed.iter().all(|(name, _)| *name != entry.name))
+    {
+        let source = [&entry.repo, &entry.path, &entry.from]
+            .into_iter()
+            .flatten()
+            .next()
+            .map_or("", String::as_str);
+        match entry.is_own.then(|| library.resolve(&entry.name, Fetching::Nothing)) {
+            Some(Ok(model)) => {
+                rows.push(row(&entry.name, "installed", bytes_of(model.weights), source))
+            }
+            _ if entry.repo.is_none() => {
+                rows.push(row(&entry.name, "missing", Cell::Empty, source))
+            }
+            _ => available.push(row(&entry.name, "available", Cell::Empty, source)),
+        }
+    }
+    for model in elsewhere::all() {
+        let (status, bytes) = model
+            .read()
+            .map_or(("unusable", Cell::Empty), |(weights, _)| ("installed", bytes_of(weights)));
+        rows.push(row(&model.name, status, bytes, model.store.name()));
+    }
+    rows.extend(available);
     Table { columns: vec!["name", "status", "bytes", "gpu_gb", "source", "about"], rows }
         .print(output.format)
 }
 
 pub fn remove(names: &Names, paths: &Paths) -> Result<()> {
-    let library = Library::open(paths)?;
+    let library = library(paths)?;
     for name in &names.models {
         match &library.installed_as(name)?[..] {
             [] => bail!("{name} is not installed; see `longwick list`"),
@@ -82,15 +162,20 @@ pub fn remove(names: &Names, paths: &Paths) -> Result<()> {
 
 /// Without the heads that only draft for a model. If there are none, the error suggests one.
 pub fn installed_models(paths: &Paths) -> Result<Vec<String>> {
-    let library = Library::open(paths)?;
+    let library = library(paths)?;
     let installed =
         library.installed.all()?.into_iter().filter(|model| model.is_whole() && !model.is_head());
     let names: Vec<_> = installed.map(|model| library.name_of(&model)).collect();
-    if names.is_empty() {
-        let fitting =
-            library.catalogue.suggest(llama::gpus().iter().map(|gpu| gpu.total_bytes).sum());
-        let name = fitting.map_or("MODEL", |entry| &entry.name);
-        bail!("no model is installed; try `longwick serve {name}`, or see `longwick list`");
-    }
-    Ok(names)
+    if names.is_empty() { Err(nothing_installed(paths)) } else { Ok(names) }
+}
+
+pub fn nothing_installed(paths: &Paths) -> anyhow::Error {
+    let gpu_bytes = llama::gpus().iter().map(|gpu| gpu.total_bytes).sum();
+    let fitting = library(paths)
+        .ok()
+        .and_then(|library| Some(library.catalogue.suggest(gpu_bytes)?.name.clone()));
+    anyhow!(
+        "no model is installed; try `longwick serve {}`, or see `longwick list`",
+        fitting.as_deref().unwrap_or("MODEL")
+    )
 }

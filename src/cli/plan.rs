@@ -4,8 +4,9 @@ use anyhow::Result;
 use bytesize::ByteSize;
 use serde_json::{Value, json};
 
-use super::flags::{EngineFlags, MODEL_HELP, Output};
-use super::values::size;
+use super::flags::{EngineFlags, MODEL_HELP, Output, library};
+use super::values::card_memory;
+use crate::models::Fetching;
 use crate::paths::Paths;
 use crate::plan::{Budget, Fit, Plan};
 use crate::protocol::{Compute, DeviceUsage, KvType, Settings};
@@ -16,7 +17,7 @@ pub struct Args {
     #[arg(help = MODEL_HELP)]
     model: String,
     /// Plan for cards that are not here, such as 12GB or 8GB,8GB
-    #[arg(long, value_name = "SIZES", value_delimiter = ',', value_parser = size, conflicts_with = "rpc")]
+    #[arg(long, value_name = "SIZES", value_delimiter = ',', value_parser = card_memory, conflicts_with = "rpc")]
     vram: Vec<u64>,
     #[command(flatten)]
     output: Output,
@@ -26,7 +27,14 @@ pub struct Args {
 
 /// Prints the plan even when the model does not fit, and then fails with what to change.
 pub fn run(args: &Args, paths: &Paths) -> Result<()> {
-    let (name, settings) = args.engine.resolve(&args.model, paths)?;
+    let headers = tempfile::tempdir()?;
+    let settings = args.engine.resolve_in(
+        &library(paths)?,
+        &args.model,
+        Fetching::Headers(headers.path()),
+        paths,
+    )?;
+    let name = &settings.name;
     let budget = if args.vram.is_empty() {
         Budget::here(&settings)?
     } else {
@@ -37,7 +45,7 @@ pub fn run(args: &Args, paths: &Paths) -> Result<()> {
     let usage = plan.usage(kv_type, plan.context_tokens)?;
     match format {
         Format::Json => {
-            report::print_json(&json_report(&name, &plan, &usage, &trade(&plan, &settings)?)?)?
+            report::print_json(&json_report(name, &plan, &usage, &trade(&plan, &settings)?)?)?
         }
         Format::Csv => contexts(&plan).print(format)?,
         Format::Table | Format::Md => {

@@ -1,24 +1,27 @@
 //! `serve`, and its sweep.
 
 use std::path::PathBuf;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use anyhow::{Context as _, Result, bail, ensure};
+use anyhow::{Context as _, Result, bail};
 use clap::builder::NonEmptyStringValueParser;
 use tokio::net::TcpListener;
 use tokio::sync::oneshot;
 use tracing::{info, warn};
 
 use super::flags::{EngineFlags, MAX_TOKENS, MODEL_HELP};
-use super::models::installed_models;
+use super::models::{installed_models, nothing_installed, pull_for_client};
+use super::roster::Roster;
+use super::servers;
 use super::values::{count, plot_path, seconds};
 use crate::bench::sweep::{self, Frontiers};
 use crate::cache::Store;
 use crate::http::{self, Access};
+use crate::models::Fetching;
 use crate::paths::Paths;
-use crate::pool::Pool;
+use crate::pool::{Policy, Pool};
 use crate::protocol::Settings;
 use crate::report::Format;
 use crate::signals;
@@ -29,8 +32,14 @@ const UNLOAD_AFTER: Duration = Duration::from_secs(300);
 
 #[derive(clap::Args)]
 pub struct Args {
-    #[arg(value_name = "MODEL", help = format!("{MODEL_HELP} [default: the installed models, each loaded on demand]"))]
+    #[arg(value_name = "MODEL", help = format!("{MODEL_HELP} [default: all on this machine, each loaded on demand]"))]
     models: Vec<String>,
+    /// The same, as llama-server has it; its other usual flags work too
+    #[arg(long, short = 'm', value_name = "MODEL")]
+    model: Vec<String>,
+    /// A file in that repository
+    #[arg(long, value_name = "FILE", requires = "model", hide = true)]
+    hf_file: Option<String>,
     #[command(flatten)]
     listening: Listening,
     #[command(flatten)]
@@ -99,17 +108,23 @@ struct SweepFlags {
 }
 
 pub fn run(args: Args, paths: &Paths) -> Result<()> {
-    let Args { models: named, listening, mut engine, sweep } = args;
+    let Args { models: mut named, model, hf_file, listening, mut engine, sweep } = args;
+    named.extend(model.into_iter().map(|model| match &hf_file {
+        Some(file) => format!("hf.co/{model}/{file}"),
+        None => model,
+    }));
     if sweep.bench_ctx.is_some() {
         engine.plain_by_default();
     }
-    let names = if named.is_empty() { installed_models(paths)? } else { named.clone() };
     let needs_one = [
         (sweep.bench_ctx.is_some(), "--bench-ctx"),
         (listening.alias.is_some(), "--alias"),
         (engine.names_a_draft(), "--draft"),
     ];
-    if let Some((_, flag)) = needs_one.iter().find(|(is_given, _)| *is_given && names.len() > 1) {
+    let flag = needs_one.iter().find(|(is_given, _)| *is_given).map(|(_, flag)| flag);
+    let names =
+        if named.is_empty() && flag.is_some() { installed_models(paths)? } else { named.clone() };
+    if let Some(flag) = flag.filter(|_| names.len() > 1) {
         bail!("{flag} is for one model; name one of {}", names.join(", "));
     }
     if let Some(frontiers) = sweep.bench_ctx {
@@ -122,24 +137,30 @@ pub fn run(args: Args, paths: &Paths) -> Result<()> {
         return sweep.plot.map_or(Ok(()), |path| results.plot(&name, &path));
     }
 
-    let mut models: Vec<(String, Settings)> = Vec::new();
-    for name in &names {
-        let (name, settings) = engine.resolve(name, paths)?;
-        ensure!(
-            models.iter().all(|(other, _)| !other.eq_ignore_ascii_case(&name)),
-            "two models are both named {name}"
-        );
-        models.push((listening.alias.clone().unwrap_or(name), settings));
+    let (roster, models) = Roster::start(&names, listening.alias.clone(), engine, paths)?;
+    if models.is_empty() {
+        return Err(nothing_installed(paths));
     }
+    let policy = Policy {
+        unload_after: listening.unload_after.or((named.len() != 1).then_some(UNLOAD_AFTER)),
+        takes_any_name: names.len() == 1,
+        roster: Some(Mutex::new(Box::new(roster))),
+    };
     let runtime = signals::runtime()?;
-    let outcome = runtime.block_on(serve(models, named.len(), listening));
+    let outcome = runtime.block_on(serve(models, policy, named.len(), listening, paths));
     // A thread may be waiting for the cache's lock, which another process holds.
     runtime.shutdown_timeout(GRACE);
     outcome
 }
 
 /// The first `named` models are loaded at once.
-async fn serve(models: Vec<(String, Settings)>, named: usize, flags: Listening) -> Result<()> {
+async fn serve(
+    models: Vec<Settings>,
+    policy: Policy,
+    named: usize,
+    flags: Listening,
+    paths: &Paths,
+) -> Result<()> {
     let mut termination = Box::pin(signals::termination()?);
     let listener = TcpListener::bind((flags.host.trim_matches(['[', ']']), flags.port)).await;
     let listener =
@@ -151,7 +172,10 @@ async fn serve(models: Vec<(String, Settings)>, named: usize, flags: Listening) 
             "listening beyond loopback without --api-key: anyone who can reach {address} can use the model"
         );
     }
-    let has_started = Arc::new(AtomicBool::new(false));
+    let _announcement = servers::announce(address, paths).inspect_err(|error| {
+        warn!("other commands will need --url to find this server: {error:#}")
+    });
+    let (paths, has_started) = (paths.clone(), Arc::new(AtomicBool::new(false)));
     let options = http::Options {
         has_started: Arc::clone(&has_started),
         access: Access {
@@ -163,17 +187,25 @@ async fn serve(models: Vec<(String, Settings)>, named: usize, flags: Listening) 
         max_queue: flags.max_queue,
         keep_alive: flags.stream_keep_alive,
         client_timeout: flags.client_timeout,
-        store: models[0].1.cache.as_ref().map(|cache| Store::new(&cache.folder, cache.bytes)),
+        store: models[0].cache.as_ref().map(|cache| Store::new(&cache.folder, cache.bytes)),
+        pull: Some(Arc::new(move |name, may_fetch, report| {
+            pull_for_client(
+                name,
+                if may_fetch { Fetching::Latest(report) } else { Fetching::Nothing },
+                &paths,
+            )
+        })),
     };
-    let names = models.iter().map(|(name, _)| name.as_str()).collect::<Vec<_>>().join(", ");
-    let pool = Pool::new(models, flags.unload_after.or((named != 1).then_some(UNLOAD_AFTER)));
+    let names = models.iter().map(|model| model.name.as_str()).collect::<Vec<_>>().join(", ");
+    let pool = Pool::new(models, policy);
+    let first = pool.models().into_iter().take(named);
     let (close, closed) = oneshot::channel::<()>();
     let server =
         tokio::spawn(http::serve(listener, Arc::clone(&pool), options, async { _ = closed.await }));
 
     let serving = async {
-        for model in &pool.models[..named] {
-            pool.lease(model).await?;
+        for model in first {
+            pool.lease(&model).await?;
         }
         has_started.store(true, Ordering::Relaxed);
         info!("serving {names} at http://{address}");

@@ -19,6 +19,33 @@ pub fn size(text: &str) -> Result<u64, String> {
     size.map(|size| size.0).map_err(|_| "give bytes, or a size such as 12MB or 4GiB".into())
 }
 
+/// Nobody means so few bytes of memory, so such a number lacks its unit.
+pub fn memory(text: &str) -> Result<u64, String> {
+    match text.trim().parse::<f64>() {
+        Ok(number) if number > 0.0 && number < 1000.0 => {
+            Err(format!("give a unit, such as {number}GB or {number}GiB"))
+        }
+        _ => size(text),
+    }
+}
+
+/// nvidia-smi counts in MiB, so even a large number lacks its unit.
+pub fn card_memory(text: &str) -> Result<u64, String> {
+    match text.trim().parse::<u32>() {
+        Ok(number @ 1000..1_000_000) => Err(format!("give a unit, such as {number}MiB")),
+        _ => memory(text),
+    }
+}
+
+/// A pattern for tensors' names, and their device.
+pub fn tensor_override(text: &str) -> Result<(String, String), String> {
+    let parts =
+        text.rsplit_once('=').filter(|(pattern, _)| pattern.is_ascii() && !pattern.is_empty());
+    parts
+        .map(|(pattern, device)| (pattern.into(), device.into()))
+        .ok_or_else(|| "give REGEX=CPU".into())
+}
+
 pub fn seconds(text: &str) -> Result<Duration, String> {
     let seconds = text.parse().ok().filter(|seconds| (0.001..=1e8).contains(seconds));
     seconds.map(Duration::from_secs_f64).ok_or_else(|| "give a number of seconds above zero".into())

@@ -11,6 +11,7 @@ use super::access::Access;
 use super::body::{Body, Timeout};
 use super::metrics::Metrics;
 use crate::cache::Store;
+use crate::models::Progress;
 use crate::pool::{Pool, Served};
 use crate::protocol::{Error, ModelInfo};
 
@@ -24,7 +25,13 @@ pub struct Options {
     pub keep_alive: Duration,
     pub client_timeout: Duration,
     pub store: Option<Store>,
+    pub pull: Option<Pull>,
 }
+
+/// Fetches a model by its name. The flag says whether the hub may be asked.
+pub type Pull = Arc<
+    dyn Fn(&str, bool, &dyn Fn(Progress) -> anyhow::Result<()>) -> anyhow::Result<()> + Send + Sync,
+>;
 
 pub struct App {
     pub options: Options,
@@ -41,7 +48,7 @@ impl App {
     pub fn model(&self, body: &mut Body) -> Result<Arc<Served>, Error> {
         let model = self.pool.find(body.take::<String>("model")?.as_deref())?;
         model.keep_alive_for(keep_alive(body)?);
-        Ok(Arc::clone(model))
+        Ok(model)
     }
 
     pub async fn info(&self, model: &Arc<Served>) -> Result<Arc<ModelInfo>, Error> {

@@ -34,9 +34,10 @@ use axum::{Router, middleware};
 use tokio::net::TcpListener;
 
 pub use self::access::Access;
-use self::app::App;
 pub use self::app::Options;
+use self::app::{App, Shared};
 use self::metrics::Metrics;
+pub use self::ollama::models::digest;
 use crate::pool::Pool;
 use crate::protocol::{Error, ErrorKind, unix_time};
 
@@ -68,6 +69,7 @@ pub async fn serve(
         .route("/api/embeddings", post(ollama::embed_one))
         .route("/api/tags", get(ollama::models::tags))
         .route("/api/show", post(ollama::models::show))
+        .route("/api/pull", post(ollama::pull::pull))
         .route("/api/ps", get(ollama::models::loaded))
         .route("/api/version", get(ollama::models::version))
         .route("/completion", post(llama_server::completion))
@@ -88,6 +90,7 @@ pub async fn serve(
             Error::new(ErrorKind::WrongMethod, format!("{} does not take {method}", uri.path()))
         })
         .layer(DefaultBodyLimit::max(body::LIMIT))
+        .layer(middleware::from_fn_with_state(Arc::clone(&app), with_current_models))
         .layer(middleware::from_fn_with_state(Arc::clone(&app), guard::check_key))
         // Between the two guards, since a browser's preflight carries no key.
         .layer(guard::cors())
@@ -95,6 +98,14 @@ pub async fn serve(
         .layer(middleware::from_fn(in_dialect))
         .with_state(app);
     connections::serve(listener, router, timeout, shutdown).await;
+}
+
+/// The routes that report on the server answer even while a disk is stuck.
+async fn with_current_models(app: Shared, request: Request, next: Next) -> Response {
+    if !["/health", "/v1/health", "/kv", "/metrics", "/activity"].contains(&request.uri().path()) {
+        app.pool.refresh(None).await;
+    }
+    next.run(request).await
 }
 
 /// Errors are written as OpenAI's, and rewritten here for the routes of the other dialects.

@@ -14,13 +14,13 @@ use crate::pool::{Served, Status};
 use crate::protocol::{DeviceUsage, Ledger};
 
 pub async fn health(app: Shared) -> impl IntoResponse {
-    let workers: Vec<_> = app.pool.models.iter().filter_map(|model| model.worker()).collect();
+    let workers: Vec<_> = app.pool.models().iter().filter_map(|model| model.worker()).collect();
     let statuses: Vec<_> = workers.iter().map(|worker| worker.status()).collect();
     let is_starting = !app.options.has_started.load(Ordering::Relaxed);
     // This route needs no key, so it gives no reasons.
     let (status, word) = match &statuses[..] {
         _ if is_starting => (StatusCode::SERVICE_UNAVAILABLE, "loading"),
-        [Status::Loading] if app.pool.unload_after.is_none() => {
+        [Status::Loading] if app.pool.policy.unload_after.is_none() => {
             (StatusCode::SERVICE_UNAVAILABLE, "loading")
         }
         all if all.iter().any(|status| matches!(status, Status::Failed(_))) => {
@@ -36,7 +36,7 @@ pub async fn health(app: Shared) -> impl IntoResponse {
 
 pub async fn kv(app: Shared) -> Json<Value> {
     let (mut models, mut devices) = (Vec::new(), Vec::new());
-    for model in &app.pool.models {
+    for model in &app.pool.models() {
         let Some(ledger) = ledger(model).await else { continue };
         ledger
             .devices
@@ -55,7 +55,7 @@ pub async fn kv(app: Shared) -> Json<Value> {
 
 pub async fn metrics(app: Shared) -> impl IntoResponse {
     let mut models = Vec::new();
-    for model in &app.pool.models {
+    for model in &app.pool.models() {
         models.push(Snapshot {
             name: model.name.clone(),
             ledger: ledger(model).await,

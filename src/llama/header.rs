@@ -74,8 +74,14 @@ impl Header {
     }
 }
 
+pub fn has_whole_header(path: &Path) -> bool {
+    File::open(path).is_ok()
+}
+
 impl File {
     fn open(path: &Path) -> Result<Self> {
+        // Until it has started, ggml prints its errors.
+        super::backend::backend();
         let name = CString::new(path.as_os_str().as_bytes())?;
         let only_header = sys::gguf_init_params { no_alloc: true, ctx: null_mut() };
         // SAFETY: the string outlives the call.

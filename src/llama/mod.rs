@@ -36,7 +36,7 @@ pub use embedder::{Embedder, Pooled};
 pub use grammar::{Pattern, Symbol, parse_gbnf, schema_to_gbnf};
 pub use handle::Batch;
 pub use head::Head;
-pub use header::Header;
+pub use header::{Header, has_whole_header};
 pub use layout::Layout;
 pub use model::{Model, Placement, Reading};
 pub use modules::{load_module, modules};

@@ -10,6 +10,7 @@ use llama_cpp_sys_2 as sys;
 
 use super::backend::{IS_PLANNING, MODEL_FILE, backend, explained};
 use super::{Gpu, Vocab, shim};
+use crate::protocol::Loading;
 
 /// Which weights go to which device.
 #[derive(Debug, Clone, Default)]
@@ -21,8 +22,7 @@ pub struct Placement {
     pub cpu_moe_layers: u32,
     /// Each GPU's share of the layers.
     pub shares: Vec<f32>,
-    /// Metal maps a file from its own first tensor to its last, and so would take the CPU's too.
-    pub avoids_mapping: bool,
+    pub loading: Loading,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -55,20 +55,23 @@ impl Model {
         IS_PLANNING.set(reading == Reading::DryRun);
         let layers: Vec<_> = (0..placement.cpu_moe_layers).map(|layer| layer.to_string()).collect();
         let experts = format!(r"blk\.({})\.ffn_(up|down|gate|gate_up)_(ch|)exps", layers.join("|"));
-        let experts = CString::new(experts)?;
+        let Loading { avoids_mapping, is_locked, cpu_tensors } = &placement.loading;
+        let in_ram = cpu_tensors.iter().cloned().chain((!layers.is_empty()).then_some(experts));
+        let in_ram = in_ram.map(CString::new).collect::<Result<Vec<_>, _>>()?;
         let devices: Vec<_> = placement.gpus.iter().map(|gpu| gpu.index).collect();
 
         let mut params = params.with_n_gpu_layers(placement.gpu_layers);
-        if placement.avoids_mapping {
+        if *avoids_mapping {
             params = params.with_use_mmap(false);
+        }
+        if *is_locked && reading == Reading::Whole {
+            params = params.with_use_mlock(true);
         }
         if !placement.shares.is_empty() {
             params = params.with_tensor_split(&placement.shares)?;
         }
         let mut params = Box::pin(params.with_devices(&devices)?);
-        if !layers.is_empty() {
-            params.as_mut().add_cpu_buft_override(&experts);
-        }
+        in_ram.iter().for_each(|pattern| params.as_mut().add_cpu_buft_override(pattern));
         explained(|| LlamaModel::load_from_file(backend(), path, &params).ok())
             .map(|weights| Self { weights, reading, has_own_head: with_head, side_head: None })
             .with_context(|| format!("cannot load {}", path.display()))

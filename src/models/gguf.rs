@@ -28,8 +28,16 @@ pub struct Tensor<'a> {
     pub row: Box<dyn Fn(usize) -> io::Result<Vec<f32>> + 'a>,
 }
 
+/// One of ggml's types.
+#[derive(Clone, Copy)]
+pub struct Storage {
+    pub id: u32,
+    pub block_values: usize,
+    pub block_bytes: usize,
+}
+
 impl Tensor<'_> {
-    fn width(&self) -> usize {
+    pub fn width(&self) -> usize {
         self.shape.last().copied().unwrap_or(1)
     }
 
@@ -38,12 +46,14 @@ impl Tensor<'_> {
     }
 
     /// llama.cpp needs norms, routers and convolution kernels in full precision.
-    fn is_half(&self) -> bool {
+    pub fn is_half(&self) -> bool {
         self.shape.len() > 1 && self.width() >= 32 && !self.name.contains("gate_inp")
     }
 
-    fn bytes(&self) -> u64 {
-        self.values() as u64 * if self.is_half() { 2 } else { 4 }
+    /// As `write` stores it.
+    pub fn storage(&self) -> Storage {
+        let block_bytes = if self.is_half() { 2 } else { 4 };
+        Storage { id: self.is_half().into(), block_values: 1, block_bytes }
     }
 
     fn write_data(&self, out: &mut impl Write) -> io::Result<()> {
@@ -68,7 +78,11 @@ impl Tensor<'_> {
 }
 
 /// All that comes before the tensors' data, and the size of that data.
-pub fn header(metadata: &[(String, Value)], tensors: &[Tensor]) -> (Vec<u8>, u64) {
+pub fn header(
+    metadata: &[(String, Value)],
+    tensors: &[Tensor],
+    storage: impl Fn(&Tensor) -> Storage,
+) -> (Vec<u8>, u64) {
     let mut header = [&b"GGUF"[..], &3u32.to_le_bytes()].concat();
     header.extend(
         [tensors.len(), metadata.len()].iter().flat_map(|&count| (count as u64).to_le_bytes()),
@@ -83,9 +97,11 @@ pub fn header(metadata: &[(String, Value)], tensors: &[Tensor]) -> (Vec<u8>, u64
         put_text(&mut header, &tensor.name);
         header.extend((tensor.shape.len() as u32).to_le_bytes());
         header.extend(tensor.shape.iter().rev().flat_map(|&size| (size as u64).to_le_bytes()));
-        header.extend(u32::from(tensor.is_half()).to_le_bytes());
+        let Storage { id, block_values, block_bytes } = storage(tensor);
+        header.extend(id.to_le_bytes());
         header.extend(offset.to_le_bytes());
-        offset += tensor.bytes().next_multiple_of(ALIGNMENT);
+        offset +=
+            ((tensor.values() / block_values * block_bytes) as u64).next_multiple_of(ALIGNMENT);
     }
 
     header.resize(header.len().next_multiple_of(ALIGNMENT as usize), 0);
@@ -94,7 +110,7 @@ pub fn header(metadata: &[(String, Value)], tensors: &[Tensor]) -> (Vec<u8>, u64
 
 pub fn write(path: &Path, metadata: &[(String, Value)], tensors: &[Tensor]) -> io::Result<()> {
     let mut out = BufWriter::with_capacity(1 << 20, File::create(path)?);
-    out.write_all(&header(metadata, tensors).0)?;
+    out.write_all(&header(metadata, tensors, |tensor| tensor.storage()).0)?;
     for tensor in tensors {
         tensor.write_data(&mut out)?;
         pad(&mut out)?;

@@ -7,19 +7,23 @@ use anyhow::{Context as _, Result};
 use serde::{Deserialize, Serialize};
 use tracing::warn;
 
+use super::hub::{CachedRepo, linked_hash};
 use super::select;
 use crate::files;
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Installed {
-    /// `owner/repo`, or a folder.
+    /// `owner/repo`, with any `@revision`, or a folder.
     pub source: String,
     pub quant: String,
-    /// Changes when a folder's files do.
+    /// Changes when the files that it was converted from do.
     pub stamp: String,
     pub weights: Vec<PathBuf>,
     /// The files in the Hugging Face cache that it is, or was made from.
     pub sources: Vec<PathBuf>,
+    /// A name without a quant means its source's lowest, which was installed first.
+    #[serde(default)]
+    pub rank: u32,
 }
 
 impl Installed {
@@ -30,6 +34,7 @@ impl Installed {
             stamp: stamp.into(),
             weights: vec![],
             sources: vec![],
+            rank: 0,
         }
     }
 
@@ -47,7 +52,7 @@ impl Installed {
 }
 
 pub struct ModelsFolder {
-    folder: PathBuf,
+    pub folder: PathBuf,
 }
 
 impl ModelsFolder {
@@ -71,7 +76,9 @@ impl ModelsFolder {
                 }
             }
         }
-        all.sort_by_key(|model: &Installed| (model.source.clone(), model.quant.clone()));
+        all.sort_by_key(|model: &Installed| {
+            (model.source.clone(), model.rank, model.quant.clone())
+        });
         Ok(all)
     }
 
@@ -90,61 +97,85 @@ impl ModelsFolder {
         Ok(all)
     }
 
-    pub fn record(&self, model: &Installed) -> Result<()> {
-        files::write_json(&self.path(model, "json"), model)
+    /// Returns its weights. What only an earlier version of it needed is deleted.
+    pub fn record(&self, mut model: Installed) -> Result<Vec<PathBuf>> {
+        let earlier = self.matching(&model.source, Some(&model.quant))?.pop();
+        let last = self.matching(&model.source, None)?.iter().map(|other| other.rank + 1).max();
+        model.rank = earlier.as_ref().map(|earlier| earlier.rank).or(last).unwrap_or(0);
+        files::write_json(
+            &self.path(earlier.as_ref().unwrap_or(&model), "json"),
+            &Installed {
+                source: earlier.as_ref().unwrap_or(&model).source.clone(),
+                ..model.clone()
+            },
+        )?;
+        if let Some(earlier) = earlier {
+            self.release(&earlier)?;
+        }
+        Ok(model.weights)
     }
 
-    /// Has `convert` write the model, unless that has been done from the same files.
+    /// Its weights, if it has been converted from the same files.
+    pub fn converted(&self, model: &Installed) -> Result<Option<Vec<PathBuf>>> {
+        let mut done = self.matching(&model.source, Some(&model.quant))?.into_iter();
+        Ok(done.find(|done| done.stamp == model.stamp && done.is_whole()).map(|done| done.weights))
+    }
+
+    /// Has `convert` write the model, unless another process has just done so.
     pub fn install_converted(
         &self,
         mut model: Installed,
         convert: impl FnOnce(&Path) -> Result<()>,
     ) -> Result<Vec<PathBuf>> {
         let _lock = files::lock(&self.folder.join("converting.lock"))?;
-        let done = self.matching(&model.source, Some(&model.quant))?;
-        if let Some(done) =
-            done.into_iter().find(|done| done.stamp == model.stamp && done.is_whole())
-        {
-            return Ok(done.weights);
+        if let Some(weights) = self.converted(&model)? {
+            return Ok(weights);
         }
         // One name under the lock, so that the next conversion replaces what a killed one left.
         let staged = self.folder.join("converting.part");
         convert(&staged).inspect_err(|_| _ = fs::remove_file(&staged))?;
         model.weights = vec![self.path(&model, "gguf")];
         fs::rename(staged, &model.weights[0])?;
-        self.record(&model).map(|()| model.weights)
+        self.record(model)
     }
 
     /// Marks a blob as ours to delete. The rest of the Hugging Face cache is other programs'.
-    pub fn note_download(&self, blob: &Path) -> Result<()> {
-        let note = self.note_path(blob);
+    pub fn note_download(&self, hash: &str) -> Result<()> {
+        let note = self.note_path(hash);
         files::create_parent(&note)?;
         Ok(fs::write(note, "")?)
     }
 
-    /// Deletes a model's conversion, and the downloads that no other model uses. Returns the bytes.
+    /// Returns the bytes that are freed.
     pub fn remove(&self, model: &Installed) -> Result<u64> {
         files::remove_if_present(&self.path(model, "json"))?;
-        let others = self.all()?.into_iter().flat_map(|other| other.sources);
-        let in_use: Vec<_> = others.filter_map(|source| source.canonicalize().ok()).collect();
-        let mut doomed = vec![self.path(model, "gguf")];
-        for link in &model.sources {
-            let blob = link
-                .canonicalize()
-                .ok()
-                .filter(|blob| self.note_path(blob).exists() && !in_use.contains(blob));
-            doomed.extend(
-                blob.into_iter().flat_map(|blob| [link.clone(), self.note_path(&blob), blob]),
-            );
+        self.release(model)
+    }
+
+    /// Deletes a model's conversion and its downloads, but for those that a record still names.
+    fn release(&self, model: &Installed) -> Result<u64> {
+        let records = self.all()?.into_iter();
+        let in_use: Vec<_> =
+            records.flat_map(|other| [other.weights, other.sources].concat()).collect();
+        let (conversion, mut freed) = (self.path(model, "gguf"), 0);
+        if !in_use.contains(&conversion) {
+            freed += fs::metadata(&conversion).map_or(0, |file| file.len());
+            files::remove_if_present(&conversion)?;
         }
-        let sizes = doomed.iter().filter_map(|path| fs::symlink_metadata(path).ok());
-        let freed = sizes.filter(fs::Metadata::is_file).map(|file| file.len()).sum();
-        doomed.iter().try_for_each(|path| files::remove_if_present(path))?;
+        for link in model.sources.iter().filter(|link| !in_use.contains(link)) {
+            let ours = linked_hash(link).filter(|hash| self.note_path(hash).exists());
+            if let Some((hash, (repo, _))) = ours.zip(CachedRepo::holding(link))
+                && let Some(bytes) = repo.unlink(link, &hash)?
+            {
+                files::remove_if_present(&self.note_path(&hash))?;
+                freed += bytes;
+            }
+        }
         Ok(freed)
     }
 
-    fn note_path(&self, blob: &Path) -> PathBuf {
-        self.folder.join("downloaded").join(blob.file_name().unwrap_or_default())
+    fn note_path(&self, hash: &str) -> PathBuf {
+        self.folder.join("downloaded").join(hash)
     }
 
     fn path(&self, model: &Installed, extension: &str) -> PathBuf {

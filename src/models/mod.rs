@@ -2,25 +2,27 @@
 
 mod catalogue;
 mod convert;
-mod download;
+pub mod elsewhere;
+mod fetch;
 mod gguf;
+mod hollow;
 mod hub;
 mod installed;
 mod select;
 
-use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context as _, Result, bail, ensure};
-
 use tracing::warn;
 
-pub use self::catalogue::Catalogue;
-use self::hub::Repo;
+pub use self::catalogue::{Catalogue, Entry, Flag};
+use self::elsewhere::{Foreign, Store};
+use self::fetch::Fetcher;
+pub use self::fetch::{Fetching, Progress};
+use self::hub::Reference;
 pub use self::installed::{Installed, ModelsFolder};
-use self::select::Selection;
-use crate::paths::Paths;
-use crate::protocol::Sampling;
+use self::select::split_quant;
+use crate::protocol::{Sampling, did_you_mean};
 
 pub struct Library {
     pub catalogue: Catalogue,
@@ -28,84 +30,113 @@ pub struct Library {
 }
 
 /// A model that is ready to load.
+#[derive(Default)]
 pub struct Resolved {
     pub name: String,
+    pub aliases: Vec<String>,
     pub weights: Vec<PathBuf>,
     pub sampling: Sampling,
+    /// Later ones count before earlier ones.
+    pub flags: Vec<Flag>,
+    pub is_ollamas: bool,
 }
 
-enum Source<'a> {
-    File(&'a Path),
-    Folder(PathBuf),
-    Hub(&'a str),
-}
-
-struct Reference<'a> {
-    source: Source<'a>,
-    quant: Option<&'a str>,
-    sampling: Sampling,
+enum Source {
+    File(PathBuf),
+    /// With the quant.
+    Folder(PathBuf, Option<String>),
+    Hub(Reference),
+    Foreign(Foreign),
 }
 
 impl Library {
-    pub fn open(paths: &Paths) -> Result<Self> {
-        Ok(Self {
-            catalogue: Catalogue::load(&paths.catalogue)?,
-            installed: ModelsFolder::new(&paths.models),
-        })
-    }
-
-    /// Downloads and converts whatever is missing. What is here already needs no network.
-    pub fn resolve(&self, typed: &str) -> Result<Resolved> {
-        let Reference { source, quant, sampling } = self.parse(typed)?;
-        let short = |name: Option<&std::ffi::OsStr>| {
-            name.unwrap_or_default().to_string_lossy().into_owned()
-        };
-        let (name, weights) = match source {
+    pub fn resolve(&self, typed: &str, fetching: Fetching) -> Result<Resolved> {
+        let (source, entry) = self.parse(typed)?;
+        let fetcher = Fetcher { installed: &self.installed, fetching };
+        let short =
+            |path: &Path| path.file_name().unwrap_or_default().to_string_lossy().into_owned();
+        let mut model = Resolved::default();
+        match source {
             Source::File(path) => {
-                (select::without_part_suffix(&short(path.file_name())), local_parts(path)?)
+                (model.name, model.weights) =
+                    (select::without_part_suffix(&short(&path)), local_parts(&path)?);
             }
-            Source::Folder(folder) => (short(folder.file_name()), self.in_folder(&folder, quant)?),
-            Source::Hub(repo) => (typed.to_owned(), self.on_hub(repo, quant)?),
-        };
-        Ok(Resolved { name, weights, sampling })
+            Source::Folder(folder, quant) => {
+                (model.name, model.weights) =
+                    (short(&folder), fetcher.in_folder(&folder, quant.as_deref())?);
+            }
+            Source::Hub(reference) => {
+                (model.name, model.weights) = (typed.into(), fetcher.on_hub(&reference)?);
+            }
+            Source::Foreign(foreign) => {
+                (model.weights, model.flags) = foreign.read()?;
+                (model.name, model.aliases) = (foreign.name, foreign.aliases);
+                model.is_ollamas = foreign.store == Store::Ollama;
+            }
+        }
+        if let Some(entry) = entry {
+            let is_alias = entry.aliases.iter().any(|alias| alias.eq_ignore_ascii_case(typed));
+            model.name = if is_alias { entry.name.clone() } else { typed.into() };
+            (model.aliases, model.sampling) = (entry.aliases.clone(), entry.sampling);
+            let has_own = |flag: &Flag| !serde_json::json!(entry.sampling)[&flag.key].is_null();
+            model.flags.retain(|flag| !has_own(flag));
+            model.flags.extend(entry.flags.iter().cloned());
+        }
+        Ok(model)
     }
 
     /// The drafter that the catalogue pairs with a model. The model serves without it if need be.
-    pub fn paired_draft(&self, typed: &str) -> Option<PathBuf> {
-        let draft = self.catalogue.get(split_quant(typed).0)?.draft.as_ref()?;
+    pub fn paired_draft(&self, typed: &str, fetching: Fetching) -> Option<PathBuf> {
+        let draft = self.entry(typed)?.0.draft.as_ref()?;
+        let file = self.catalogue.path(draft);
         let resolved = self
-            .resolve(draft)
+            .resolve(file.to_str().filter(|_| file.is_file()).unwrap_or(draft), fetching)
             .inspect_err(|error| warn!("going without the drafter {draft}: {error:#}"));
         resolved.ok()?.weights.into_iter().next()
+    }
+
+    /// Whether it names a file or a folder of this machine, as a client over the network must not.
+    pub fn is_path(&self, typed: &str) -> bool {
+        let name = split_quant(typed).0;
+        [typed, name].iter().any(|path| Path::new(path).is_file())
+            || (self.entry(typed).is_none()
+                && (looks_like_path(name) || Path::new(name).exists() || Path::new(typed).exists()))
     }
 
     /// The installed models that a name stands for; several, if it leaves the quant open.
     pub fn installed_as(&self, typed: &str) -> Result<Vec<Installed>> {
         let (name, quant) = split_quant(typed);
         // A folder that was converted may be gone by now.
-        let mut found = self.installed.matching(name, quant)?;
-        if found.is_empty() {
-            let reference = self.parse(typed)?;
-            found = match reference.source {
-                Source::File(path) => {
-                    bail!("{} is your own file, which longwick only reads", path.display())
-                }
-                Source::Folder(folder) => {
-                    self.installed.matching(&folder.to_string_lossy(), reference.quant)?
-                }
-                Source::Hub(repo) => self.installed.matching(repo, reference.quant)?,
-            };
+        let found = self.installed.matching(name, quant)?;
+        if !found.is_empty() {
+            return Ok(found);
         }
-        Ok(found)
+        match self.parse(typed)?.0 {
+            Source::File(path) => {
+                bail!("{} is your own file, which longwick only reads", path.display())
+            }
+            Source::Foreign(model) => {
+                bail!(
+                    "{} belongs to {}, and longwick only reads it",
+                    model.name,
+                    model.store.name()
+                )
+            }
+            Source::Folder(folder, quant) => {
+                self.installed.matching(&folder.to_string_lossy(), quant.as_deref())
+            }
+            Source::Hub(reference) => {
+                self.installed.matching(&reference.source(), reference.quant.as_deref())
+            }
+        }
     }
 
     /// The shortest name that `resolve` and `installed_as` take for it.
     pub fn name_of(&self, model: &Installed) -> String {
         let entries = || {
-            self.catalogue
-                .entries
-                .iter()
-                .filter(|entry| entry.repo.eq_ignore_ascii_case(&model.source))
+            self.catalogue.entries.iter().filter(|entry| {
+                entry.repo.as_ref().is_some_and(|repo| repo.eq_ignore_ascii_case(&model.source))
+            })
         };
         let exact = entries().find(|entry| {
             entry.quant.as_ref().is_some_and(|quant| quant.eq_ignore_ascii_case(&model.quant))
@@ -114,123 +145,128 @@ impl Library {
         exact.map_or_else(|| format!("{name}:{}", model.quant), |entry| entry.name.clone())
     }
 
-    fn parse<'a>(&'a self, typed: &'a str) -> Result<Reference<'a>> {
+    /// The name of each model that can run without a download, with others that should reach it.
+    pub fn on_this_machine(&self) -> Result<Vec<(String, Vec<String>)>> {
+        let mut models = Vec::new();
+        let mut installed = self.installed.all()?;
+        installed.retain(|model| model.is_whole() && !model.is_head());
+        for (at, model) in installed.iter().enumerate() {
+            let is_first = installed[..at].iter().all(|other| other.source != model.source);
+            let (name, full) = (self.name_of(model), format!("{}:{}", model.source, model.quant));
+            let mut aliases = vec![format!("hf.co/{full}"), full];
+            aliases.extend(
+                is_first
+                    .then(|| [format!("hf.co/{}", model.source), model.source.clone()])
+                    .into_iter()
+                    .flatten(),
+            );
+            aliases.retain(|alias| *alias != name && !model.source.starts_with('/'));
+            // An entry that leaves the quant open means this one, and is listed in its place.
+            match self.entry(&name).filter(|(entry, _)| entry.quant.is_none() && is_first) {
+                Some((entry, _)) => {
+                    models.push((entry.name.clone(), [aliases, vec![name]].concat()))
+                }
+                None => models.push((name, aliases)),
+            }
+        }
+        let is_here = |entry: &&Entry| {
+            entry.is_own
+                && (entry.repo.is_none() || self.resolve(&entry.name, Fetching::Nothing).is_ok())
+        };
+        let own = self.catalogue.entries.iter().filter(is_here).map(|entry| entry.name.clone());
+        for name in own.chain(elsewhere::all().into_iter().map(|model| model.name)) {
+            if models.iter().all(|(known, _)| !known.eq_ignore_ascii_case(&name)) {
+                models.push((name, Vec::new()));
+            }
+        }
+        Ok(models)
+    }
+
+    /// With the quant that follows its name.
+    fn entry<'a>(&self, typed: &'a str) -> Option<(&Entry, Option<&'a str>)> {
+        let (name, quant) = split_quant(typed);
+        let whole = self.catalogue.get(typed).map(|entry| (entry, None));
+        whole
+            .or_else(|| Some((self.catalogue.get(name)?, quant.filter(|&quant| quant != "latest"))))
+    }
+
+    fn parse(&self, typed: &str) -> Result<(Source, Option<&Entry>)> {
         let (name, quant) =
             if Path::new(typed).exists() { (typed, None) } else { split_quant(typed) };
-        let plain = |source| Ok(Reference { source, quant, sampling: Sampling::default() });
-        let path = Path::new(name);
-        if path.is_file() {
-            ensure!(quant.is_none(), "{name} is used as it is, so it takes no quant");
-            return plain(Source::File(path));
+        let (path, foreign) = (Path::new(name), || elsewhere::find(typed).map(Source::Foreign));
+        if let Some((entry, quant)) = self.entry(typed).filter(|_| !path.is_file()) {
+            // Ollama may have a model of this name, under a tag that is none of our quants.
+            let is_theirs = !entry.is_own
+                && split_quant(typed).1.is_some_and(|tag| select::tag_of(tag).is_none());
+            return match is_theirs.then(foreign).flatten() {
+                Some(source) => Ok((source, None)),
+                None => Ok((self.source_of(entry, quant)?, Some(entry))),
+            };
         }
-        if let Some(entry) = self.catalogue.get(name) {
-            let quant = quant.or(entry.quant.as_deref());
-            return Ok(Reference {
-                source: Source::Hub(&entry.repo),
-                quant,
-                sampling: entry.sampling,
+        let reference = Reference::parse(typed);
+        let is_installed = |reference: &Reference| {
+            let quant = reference.quant.as_deref();
+            self.installed.matching(&reference.source(), quant).is_ok_and(|found| !found.is_empty())
+        };
+        let source = match reference {
+            _ if path.exists() => local(path, quant)?,
+            Some(reference) if is_installed(&reference) => Source::Hub(reference),
+            Some(reference) if !looks_like_path(name) => {
+                foreign().unwrap_or(Source::Hub(reference))
+            }
+            _ => foreign().with_context(|| self.explain_unknown(typed))?,
+        };
+        Ok((source, None))
+    }
+
+    fn source_of(&self, entry: &Entry, quant: Option<&str>) -> Result<Source> {
+        let (name, quant) = (&entry.name, quant.or(entry.quant.as_deref()));
+        if let Some(path) = entry.path.as_deref().map(|path| self.catalogue.path(path)) {
+            ensure!(path.exists(), "there is no {}, which is the path of `{name}`", path.display());
+            return local(&path, quant);
+        }
+        if let Some(from) = &entry.from {
+            let theirs = elsewhere::find(from).map(Source::Foreign);
+            return theirs.with_context(|| {
+                format!("`{name}` is from {from}, which neither Ollama nor LM Studio has")
             });
         }
-        if path.is_dir() {
-            return plain(Source::Folder(path.canonicalize()?));
-        }
-        let repo = ["https://huggingface.co/", "hf.co/"]
-            .iter()
-            .find_map(|site| name.strip_prefix(site))
-            .unwrap_or(name);
-        if name.starts_with(['.', '/', '~']) || select::is_gguf(name) {
-            bail!("there is no file or folder {name}");
-        }
-        ensure!(
-            hub::is_repo_name(repo),
-            "`{name}` is not a catalogue name, a file, a folder or owner/repo; see `longwick list`"
-        );
-        plain(Source::Hub(repo))
+        let reference =
+            entry.repo.as_deref().and_then(Reference::parse).context("an entry has a source")?;
+        Ok(Source::Hub(Reference {
+            quant: quant.map(String::from).or(reference.quant),
+            ..reference
+        }))
     }
 
-    fn in_folder(&self, folder: &Path, quant: Option<&str>) -> Result<Vec<PathBuf>> {
-        let source = folder.to_string_lossy();
-        match select::choose(&list_files(folder)?, quant)
-            .with_context(|| format!("cannot use {source}"))?
-        {
-            Selection::Gguf { files, .. } => {
-                Ok(files.iter().map(|file| folder.join(file)).collect())
-            }
-            Selection::Safetensors { files, quant } => {
-                let stamp = |file: &String| {
-                    fs::metadata(folder.join(file))
-                        .and_then(|file| Ok((file.len(), file.modified()?)))
-                };
-                let stamp =
-                    format!("{:?}", files.iter().map(stamp).collect::<Result<Vec<_>, _>>()?);
-                let model = Installed::new(&source, quant.name(), &stamp);
-                self.installed.install_converted(model, |to| convert::convert(folder, quant, to))
-            }
+    fn explain_unknown(&self, typed: &str) -> String {
+        let name = split_quant(typed).0;
+        if looks_like_path(name) {
+            return format!("there is no file or folder {name}");
         }
-    }
-
-    fn on_hub(&self, name: &str, quant: Option<&str>) -> Result<Vec<PathBuf>> {
-        if let Some(installed) =
-            self.installed.matching(name, quant)?.into_iter().find(Installed::is_whole)
-        {
-            return Ok(installed.weights);
-        }
-        let repo = Repo::from_env(name)?;
-        let (snapshot, selection) = match cached_selection(&repo, quant) {
-            Some(cached) => cached,
-            None => self.download(&repo, quant).with_context(|| format!("cannot get {name}"))?,
-        };
-        let sources: Vec<_> = selection.files().iter().map(|file| snapshot.join(file)).collect();
-        match selection {
-            Selection::Gguf { quant, .. } => {
-                let model = Installed {
-                    weights: sources.clone(),
-                    sources,
-                    ..Installed::new(name, &quant, "")
-                };
-                self.installed.record(&model).map(|()| model.weights)
-            }
-            Selection::Safetensors { quant, .. } => {
-                let model = Installed { sources, ..Installed::new(name, quant.name(), "") };
-                self.installed.install_converted(model, |to| convert::convert(&snapshot, quant, to))
-            }
-        }
-    }
-
-    fn download(&self, repo: &Repo, quant: Option<&str>) -> Result<(PathBuf, Selection)> {
-        let listing = repo.list()?;
-        let names: Vec<_> = listing.files.iter().map(|file| file.path.clone()).collect();
-        let selection = select::choose(&names, quant)?;
-        let snapshot = repo.snapshot(&listing.commit);
-        let wanted = listing.files.iter().filter(|file| selection.files().contains(&file.path));
-        let (weights, descriptions): (Vec<_>, Vec<_>) =
-            wanted.partition(|file| select::is_weights(&file.path));
-        let fetch = |file| {
-            download::fetch(repo, &listing.commit, file, |blob| self.installed.note_download(blob))
-        };
-        descriptions.into_iter().try_for_each(fetch)?;
-        if let Selection::Safetensors { .. } = selection {
-            // Refuse before the gigabytes, not after them.
-            convert::check(&snapshot)?;
-        }
-        weights.into_iter().try_for_each(fetch)?;
-        repo.set_main(&listing.commit)?;
-        Ok((snapshot, selection))
+        let entries = self.catalogue.entries.iter();
+        let installed = self.installed.all().unwrap_or_default();
+        let known: Vec<_> = (entries.flat_map(|entry| entry.names().cloned()))
+            .chain(installed.iter().map(|model| self.name_of(model)))
+            .chain(elsewhere::all().into_iter().map(|model| model.name))
+            .collect();
+        let hint = did_you_mean(typed, &known).unwrap_or_else(|| "see `longwick list`".into());
+        format!("`{typed:.200}` is not a catalogue name, a file, a folder or owner/repo; {hint}")
     }
 }
 
-/// The model, if another program has already put all of it in the Hugging Face cache.
-fn cached_selection(repo: &Repo, quant: Option<&str>) -> Option<(PathBuf, Selection)> {
-    let snapshot = repo.main_snapshot()?;
-    let selection = select::choose(&list_files(&snapshot).ok()?, quant).ok()?;
-    Some((snapshot, selection))
+/// `models/m.gguf` could be a repository too, but is far more likely a slip.
+fn looks_like_path(name: &str) -> bool {
+    name.starts_with(['.', '/', '~'])
+        || (select::is_gguf(name) && !name.contains("://") && !name.contains(".co/"))
 }
 
-fn split_quant(typed: &str) -> (&str, Option<&str>) {
-    match typed.rsplit_once(':') {
-        Some((name, quant)) if !quant.contains('/') => (name, Some(quant)),
-        _ => (typed, None),
+fn local(path: &Path, quant: Option<&str>) -> Result<Source> {
+    if path.is_dir() {
+        return Ok(Source::Folder(path.canonicalize()?, quant.map(String::from)));
     }
+    ensure!(quant.is_none(), "{} is used as it is, so it takes no quant", path.display());
+    Ok(Source::File(path.into()))
 }
 
 fn local_parts(path: &Path) -> Result<Vec<PathBuf>> {
@@ -244,19 +280,4 @@ fn local_parts(path: &Path) -> Result<Vec<PathBuf>> {
         Some(missing) => bail!("a part of this split model is missing: {}", missing.display()),
         None => Ok(parts),
     }
-}
-
-/// The files in a folder and in its subfolders, where publishers put each large quant.
-fn list_files(folder: &Path) -> Result<Vec<String>> {
-    let entries = |folder: &Path| {
-        fs::read_dir(folder)?.map(|entry| Ok(entry?.path())).collect::<std::io::Result<Vec<_>>>()
-    };
-    let mut paths = entries(folder).with_context(|| format!("cannot read {}", folder.display()))?;
-    let nested: Vec<_> = paths.iter().flat_map(|path| entries(path).unwrap_or_default()).collect();
-    paths.extend(nested);
-    let relative = |path: &PathBuf| Some(path.strip_prefix(folder).ok()?.to_str()?.to_owned());
-    let mut files: Vec<_> =
-        paths.iter().filter(|path| path.is_file()).filter_map(relative).collect();
-    files.sort();
-    Ok(files)
 }

@@ -1,8 +1,13 @@
-//! Picks a model's files out of a listing, by their names alone.
+//! Picks a model's files out of a listing.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::Path;
 
 use anyhow::{Context as _, Result, bail, ensure};
+use serde::Deserialize;
 
 use super::convert::Quant;
+use crate::files;
 
 /// Files with these marks accompany a model, and are never the model.
 const SIDE_FILES: [&str; 6] = ["mmproj", "imatrix", "mtp-", "eagle3-", "dflash-", "dspark-"];
@@ -11,7 +16,13 @@ pub const HEAD: &str = "mtp";
 /// Without a quant, the first of these that the repository has.
 const PREFERRED: [&str; 4] = ["q4_k_m", "q4_0", "mxfp4", "q8_0"];
 const REQUIRED: [&str; 3] = ["config.json", "tokenizer.json", "tokenizer_config.json"];
-const OPTIONAL: [&str; 2] = ["generation_config.json", "chat_template.jinja"];
+pub const TOOL_TEMPLATE: &str = "additional_chat_templates/tool_use.jinja";
+const OPTIONAL: [&str; 3] = ["generation_config.json", "chat_template.jinja", TOOL_TEMPLATE];
+const UNSHARDED: &str = "model.safetensors";
+const INDEX: &str = "model.safetensors.index.json";
+/// The words that go on a quant's name, as in `Q4_K_M` and `Q4_0_4_8`.
+const QUANT_ENDINGS: [&str; 13] =
+    ["k", "s", "m", "l", "xl", "xs", "xxs", "nl", "0", "1", "4", "8", "moe"];
 
 #[derive(Debug, PartialEq)]
 pub enum Selection {
@@ -26,10 +37,23 @@ impl Selection {
     }
 }
 
-pub fn choose(names: &[String], quant: Option<&str>) -> Result<Selection> {
+/// Reads one of the listed files.
+pub type Read<'a> = &'a dyn Fn(&str) -> Result<String>;
+
+pub fn in_folder(folder: &Path, quant: Option<&str>) -> Result<Selection> {
+    choose(&list(folder)?, quant, &|name| files::read_text(&folder.join(name)))
+}
+
+/// The files in a folder and in its subfolders, where publishers put each large quant.
+pub fn list(folder: &Path) -> Result<Vec<String>> {
+    folder.read_dir().with_context(|| format!("cannot read {}", folder.display()))?;
+    let relative = |path: &Path| Some(path.strip_prefix(folder).ok()?.to_str()?.to_owned());
+    Ok(files::walk(folder, 2).iter().filter_map(|path| relative(path)).collect())
+}
+
+pub fn choose(names: &[String], quant: Option<&str>, read: Read) -> Result<Selection> {
     if quant.is_some_and(|quant| quant.eq_ignore_ascii_case(HEAD)) {
-        let heads =
-            names.iter().filter(|name| is_gguf(name) && file_name(name).starts_with("mtp-"));
+        let heads = names.iter().filter(|name| is_gguf(name) && is_head(name));
         let head = heads.min_by_key(|name| {
             PREFERRED.iter().position(|tag| has_tag(name, tag)).unwrap_or(usize::MAX)
         });
@@ -38,20 +62,17 @@ pub fn choose(names: &[String], quant: Option<&str>) -> Result<Selection> {
             quant: HEAD.into(),
         });
     }
-    let models: Vec<_> = names
-        .iter()
-        .filter(|name| is_gguf(name) && !is_side_file(name) && parts(name)[0] == **name)
-        .collect();
+    let models = gguf_models(names);
     let tagged =
         |tag: &str| models.iter().filter(|name| has_tag(name, tag)).min_by_key(|name| name.len());
     let found =
         match quant {
             Some(tag) => tagged(tag).map(|name| (name, tag.to_lowercase())),
             None => PREFERRED.iter().find_map(|&tag| Some((tagged(tag)?, tag.to_owned()))).or_else(
-                || models.first().filter(|_| models.len() == 1).map(|name| (name, last_word(name))),
+                || models.first().filter(|_| models.len() == 1).map(|name| (name, quant_of(name))),
             ),
         };
-    let shards = safetensors(names);
+    let shards = if found.is_none() { safetensors(names, read)? } else { Vec::new() };
     let selection = match found {
         Some((first, quant)) => Selection::Gguf { files: parts(first), quant },
         None if !shards.is_empty() => {
@@ -63,7 +84,7 @@ pub fn choose(names: &[String], quant: Option<&str>) -> Result<Selection> {
         }
         None if models.is_empty() => bail!("it holds neither a GGUF model nor model.safetensors"),
         None => {
-            let offered: Vec<_> = models.iter().map(|name| last_word(name)).collect();
+            let offered: Vec<_> = models.iter().map(|name| quant_of(name)).collect();
             let problem = quant
                 .map_or("it has several quants".into(), |tag| format!("it has no quant {tag}"));
             bail!("{problem}; name one of {} after a colon", offered.join(", "))
@@ -78,11 +99,50 @@ pub fn choose(names: &[String], quant: Option<&str>) -> Result<Selection> {
     Ok(selection)
 }
 
-/// The names of all the model's safetensors files, whether they are listed or not.
-pub fn safetensors(names: &[String]) -> Vec<String> {
+/// The first part of each model among the files.
+pub fn gguf_models(names: &[String]) -> Vec<&String> {
+    names
+        .iter()
+        .filter(|name| is_gguf(name) && !is_side_file(name) && parts(name)[0] == **name)
+        .collect()
+}
+
+/// The model's safetensors files, whether they are listed or not, and any index. As in transformers,
+/// a whole file counts before an index, and shards that the index leaves out do not count.
+pub fn safetensors(names: &[String], read: Read) -> Result<Vec<String>> {
+    #[derive(Deserialize)]
+    struct Index {
+        weight_map: BTreeMap<String, String>,
+    }
+    let is_listed = |wanted| names.iter().any(|name| name == wanted);
+    if is_listed(UNSHARDED) {
+        return Ok(vec![UNSHARDED.into()]);
+    }
+    if is_listed(INDEX) {
+        let index: Index =
+            serde_json::from_str(&read(INDEX)?).with_context(|| format!("cannot parse {INDEX}"))?;
+        let shards: BTreeSet<_> = index.weight_map.into_values().collect();
+        return Ok([INDEX.into()].into_iter().chain(shards).collect());
+    }
     let is_model =
         |name: &&String| name.ends_with(".safetensors") && without_part_suffix(name) == "model";
-    names.iter().find(is_model).map_or_else(Vec::new, |name| parts(name))
+    Ok(names.iter().find(is_model).map_or_else(Vec::new, |name| parts(name)))
+}
+
+pub fn split_quant(typed: &str) -> (&str, Option<&str>) {
+    match typed.rsplit_once(':') {
+        Some((name, quant)) if !quant.contains('/') => (name, Some(quant)),
+        _ => (typed, None),
+    }
+}
+
+/// What to give `choose` for this file, or for this folder if it is a quant's.
+pub fn tag_of(path: &str) -> Option<String> {
+    match () {
+        () if is_gguf(path) && is_head(path) => Some(HEAD.into()),
+        () if is_gguf(path) => Some(without_part_suffix(&file_name(path))),
+        () => words(path).iter().any(|word| opens_quant(word)).then(|| path.to_lowercase()),
+    }
 }
 
 pub fn is_gguf(name: &str) -> bool {
@@ -121,9 +181,19 @@ fn split(name: &str) -> Option<(&str, u32, &str)> {
 /// The marks that end in a dash count only at the start, since `Model-MTP-Q4_0` is a model.
 fn is_side_file(path: &str) -> bool {
     let name = file_name(path);
-    SIDE_FILES
-        .iter()
-        .any(|mark| if mark.ends_with('-') { name.starts_with(mark) } else { name.contains(mark) })
+    let bears = |mark: &&str| match mark.strip_suffix('-') {
+        Some(folder) => name.starts_with(mark) || is_in(path, folder),
+        None => name.contains(mark),
+    };
+    SIDE_FILES.iter().any(bears)
+}
+
+fn is_head(path: &str) -> bool {
+    file_name(path).starts_with("mtp-") || is_in(path, HEAD)
+}
+
+fn is_in(path: &str, folder: &str) -> bool {
+    path.rsplit('/').skip(1).any(|part| part.eq_ignore_ascii_case(folder))
 }
 
 fn file_name(path: &str) -> String {
@@ -131,13 +201,34 @@ fn file_name(path: &str) -> String {
 }
 
 /// A tag is whole words of the name, so `Q4_K` is not in `Q4_K_M`, nor `F16` in `BF16`.
-fn has_tag(name: &str, tag: &str) -> bool {
-    let words = |text: &str| format!("-{}-", text.to_lowercase().replace(['.', '/'], "-"));
-    words(&without_part_suffix(name)).contains(&words(tag))
+pub fn has_tag(name: &str, tag: &str) -> bool {
+    let plain = |text: &str| format!("-{}-", text.to_lowercase().replace(['.', '/'], "-"));
+    let (name, tag) = (plain(&without_part_suffix(name)), plain(tag));
+    let (spaced, tag) = (name.replace('_', "-"), tag.replace('_', "-"));
+    spaced.match_indices(&tag).any(|(at, _)| {
+        let goes_on = name[at + tag.len() - 1..].strip_prefix('_').map(words);
+        !goes_on.is_some_and(|rest| QUANT_ENDINGS.contains(&&*rest[0]))
+    })
 }
 
-fn last_word(name: &str) -> String {
-    without_part_suffix(name).rsplit(['-', '.', '/']).next().unwrap_or_default().to_lowercase()
+/// The quant in a file's name, or else its last word.
+pub fn quant_of(name: &str) -> String {
+    let words = words(&without_part_suffix(name));
+    let Some(at) = words.iter().rposition(|word| opens_quant(word)) else {
+        return words[words.len() - 1].clone();
+    };
+    let endings = words[at + 1..].iter().take_while(|word| QUANT_ENDINGS.contains(&word.as_str()));
+    let dynamic = if at > 0 && words[at - 1] == "ud" { "ud-" } else { "" };
+    endings.fold(format!("{dynamic}{}", words[at]), |quant, ending| format!("{quant}_{ending}"))
+}
+
+fn words(text: &str) -> Vec<String> {
+    text.to_lowercase().split(['-', '.', '/', '_']).map(String::from).collect()
+}
+
+fn opens_quant(word: &str) -> bool {
+    let kind = word.trim_end_matches(|c: char| c.is_ascii_digit());
+    kind != word && ["q", "iq", "tq", "f", "bf", "fp", "mxfp", "nvfp"].contains(&kind)
 }
 
 #[cfg(test)]
@@ -157,7 +248,24 @@ mod tests {
             "Q8_0/m-Q8_0-00002-of-00002.gguf",
             "m-Q6_K-00001-of-00002.gguf",
         ];
-        choose(&names.map(String::from), quant).map(|selection| selection.files().to_vec())
+        among(&names, quant)
+    }
+
+    fn among(names: &[&str], quant: Option<&str>) -> Result<Vec<String>> {
+        let names: Vec<_> = names.iter().map(|&name| name.into()).collect();
+        choose(&names, quant, &|_| bail!("unread")).map(|selection| selection.files().to_vec())
+    }
+
+    #[test]
+    fn a_folder_of_heads_is_passed_over_and_underscores_may_part_the_words() {
+        let names =
+            ["MTP/m-Q8_0.gguf", "model-it-Q8_0.gguf", "x_q4_0-it.gguf", "x_q4_0_4_8_it.gguf"];
+        assert_eq!(among(&names, Some("q8_0")).unwrap(), ["model-it-Q8_0.gguf"]);
+        assert_eq!(among(&names, Some("mtp")).unwrap(), ["MTP/m-Q8_0.gguf"]);
+        assert_eq!(among(&names, None).unwrap(), ["x_q4_0-it.gguf"]);
+        assert!(
+            among(&names[3..], Some("q4_0")).unwrap_err().to_string().contains("one of q4_0_4_8 ")
+        );
     }
 
     #[test]

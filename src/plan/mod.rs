@@ -11,10 +11,11 @@ use tracing::{info, warn};
 
 pub use self::budget::Budget;
 pub use self::models::{Assistant, Models};
-use self::placement::{AGENT_CONTEXT, DryRun, MIN_CONTEXT, place};
+pub use self::placement::AGENT_CONTEXT;
+use self::placement::{DryRun, MIN_CONTEXT, place};
 use crate::device;
 use crate::kv::{Rates, first_shape, kv_bytes};
-use crate::llama::{Context, Placement, Shape};
+use crate::llama::{Context, Placement, Reading, Shape};
 use crate::protocol::{Compute, DeviceUsage, HOST, KvType, Settings};
 
 const DEFAULT_PARALLEL: usize = 8;
@@ -47,9 +48,22 @@ pub enum Fit {
 }
 
 impl Plan {
+    pub fn new(settings: &Settings, budget: Budget) -> Result<Self> {
+        let opens = || {
+            Models::open(&settings.weights[0], None, &Placement::default(), Reading::DryRun).is_ok()
+        };
+        Self::with_any_drafter(settings, budget).map_err(|error| match settings.is_ollamas && !opens() {
+            true => error.context(format!(
+                "only Ollama can load its file of {}; get the same model's GGUF with `longwick pull OWNER/REPO:QUANT`",
+                settings.name
+            )),
+            false => error,
+        })
+    }
+
     /// A drafter that nobody asked for is left out if it does not work, or if it is what pushes the
     /// model off the GPU or leaves an agent too little context.
-    pub fn new(settings: &Settings, budget: Budget) -> Result<Self> {
+    fn with_any_drafter(settings: &Settings, budget: Budget) -> Result<Self> {
         let assisted = Assistant::choose(settings)
             .and_then(|assistant| Self::with(settings, assistant, budget.clone()));
         if settings.speculation.is_required

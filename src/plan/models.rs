@@ -82,7 +82,9 @@ impl Models {
         reading: Reading,
     ) -> Result<Self> {
         // A drafter runs several times a step, so all of it goes to the GPUs.
-        let whole = Placement { gpu_layers: u32::MAX >> 1, cpu_moe_layers: 0, ..placement.clone() };
+        let mut whole =
+            Placement { gpu_layers: u32::MAX >> 1, cpu_moe_layers: 0, ..placement.clone() };
+        whole.loading.cpu_tensors.clear();
         let mut target =
             Model::open(path, placement, reading, assistant == Some(&Assistant::OwnHead))?;
         let mut draft = None;

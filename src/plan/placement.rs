@@ -38,7 +38,9 @@ impl DryRun {
         let models = Models::open(&settings.weights[0], assistant, &placement, Reading::DryRun)?;
         let (mut compute, given) = (settings.compute.clone(), settings.given);
         let is_split = placement.gpus.len() > 1 && placement.gpu_layers >= models.target.layers();
-        if placement.cpu_moe_layers > 0 && placement.gpu_layers > 0 {
+        let has_tensors_in_ram =
+            placement.cpu_moe_layers > 0 || !placement.loading.cpu_tensors.is_empty();
+        if has_tensors_in_ram && models.target.has_experts() && placement.gpu_layers > 0 {
             let batch_size = if given.batch { compute.batch_size } else { usize::MAX };
             if !given.ubatch {
                 compute.ubatch_size = UBATCH_WITH_EXPERTS_IN_RAM.min(batch_size);
@@ -67,7 +69,8 @@ pub fn place(
     assistant: Option<&Assistant>,
     budget: &Budget,
 ) -> Result<DryRun> {
-    let on_cpu = DryRun::new(settings, assistant, Placement::default())?;
+    let on_cpu = Placement { loading: settings.loading.clone(), ..Placement::default() };
+    let on_cpu = DryRun::new(settings, assistant, on_cpu)?;
     let (given, cards) = (settings.tensor_split.len(), budget.gpus.len());
     ensure!(
         given == 0 || given == cards,
@@ -200,8 +203,13 @@ impl<'a> Search<'a> {
         } else {
             settings.tensor_split.clone()
         };
-        let spills = cpu_moe_layers > 0 || step > 0 || settings.gpu_layers.is_some();
-        let avoids_mapping =
+        let mut loading = settings.loading.clone();
+        let spills = cpu_moe_layers > 0
+            || step > 0
+            || settings.gpu_layers.is_some()
+            || !loading.cpu_tensors.is_empty();
+        // Metal maps a file from its own first tensor to its last, and so would take the CPU's too.
+        loading.avoids_mapping |=
             spills && gpu_layers > 0 && budget.gpus.iter().any(|gpu| gpu.is_unified);
         let shape = Shape {
             cells: tokens.next_multiple_of(Shape::CELL_STEP),
@@ -214,7 +222,7 @@ impl<'a> Search<'a> {
                 gpu_layers,
                 cpu_moe_layers,
                 shares: shares.clone(),
-                avoids_mapping,
+                loading: loading.clone(),
             };
             let dry_run = DryRun::new(settings, *assistant, placement)?;
             let usage = dry_run.usage(&dry_run.compute, shape)?;

@@ -43,7 +43,7 @@ struct Run {
 }
 
 pub(super) async fn supervise(link: Arc<Link>, settings: Settings) {
-    let mut pause = Duration::ZERO;
+    let (mut pause, name) = (Duration::ZERO, &settings.name);
     loop {
         let started = Instant::now();
         let ending = run(&link, &settings).await;
@@ -53,7 +53,10 @@ pub(super) async fn supervise(link: Arc<Link>, settings: Settings) {
         }) {
             Ending::Stopped => break,
             Ending::WeightsChanged => {
-                warn!("{} has changed, and is being loaded again", settings.weights[0].display());
+                warn!(
+                    "{name}: {} has changed, and is being loaded again",
+                    settings.weights[0].display()
+                );
                 link.restarts.fetch_add(1, Ordering::Relaxed);
                 link.status.send_replace(Status::Loading);
                 link.end_all_routes(|| Delivery::Reloading);
@@ -61,7 +64,7 @@ pub(super) async fn supervise(link: Arc<Link>, settings: Settings) {
             Ending::Died(reason) => {
                 let message =
                     format!("the model's worker process died ({reason}), and is being restarted");
-                error!("{message}");
+                error!("{name}: {message}");
                 link.restarts.fetch_add(1, Ordering::Relaxed);
                 link.status.send_replace(Status::Loading);
                 link.end_all_routes(|| {
@@ -71,7 +74,7 @@ pub(super) async fn supervise(link: Arc<Link>, settings: Settings) {
             Ending::DidNotLoad(reason) => {
                 // Whoever started the worker reports a failure of the first load.
                 if link.restarts.load(Ordering::Relaxed) > 0 {
-                    error!("{reason}");
+                    error!("{name}: {reason}");
                 }
                 link.status.send_replace(Status::Failed(reason));
             }
@@ -166,7 +169,7 @@ impl Run {
         };
         let misses_deadline = self.stopping_since.is_some_and(is_late);
         if misses_deadline {
-            warn!("the model's worker process does not stop, so it is killed");
+            warn!("{}: the model's worker process does not stop, so it is killed", settings.name);
         }
         verdict == Verdict::Hung || misses_deadline
     }

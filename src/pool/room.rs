@@ -31,7 +31,7 @@ impl Pool {
     /// Takes one more measure to free memory for `model`. Returns false if none is left. A model
     /// that has requests is unloaded only if it `may_wait` for them.
     pub(super) async fn make_room_for(&self, model: &Served, may_wait: bool) -> bool {
-        let mut others: Vec<_> = self.loaded_beside(model).collect();
+        let mut others = self.loaded_beside(model);
         others.sort_by_cached_key(|(other, _)| (other.is_busy(), other.state().last_used));
         others.retain(|(other, _)| may_wait || !other.is_busy());
         for (other, worker) in &others {
@@ -56,7 +56,7 @@ impl Pool {
 
     /// A device says what is free, but only the server knows what is left of `--ram-budget`.
     pub(super) async fn tell_of_neighbours(&self, model: &Served) {
-        let has_budget = model.settings.ram_budget_bytes.is_some() && self.models.len() > 1;
+        let has_budget = model.settings.ram_budget_bytes.is_some() && self.models().len() > 1;
         if let Some(worker) = model.worker().filter(|_| has_budget) {
             let ledgers = self.ledgers_beside(model).await;
             worker.tell(&Command::NeighboursRam(
@@ -65,16 +65,16 @@ impl Pool {
         }
     }
 
-    async fn ledgers_beside(&self, model: &Served) -> Vec<(&Arc<Served>, Ledger)> {
+    async fn ledgers_beside(&self, model: &Served) -> Vec<(Arc<Served>, Ledger)> {
         let mut ledgers = Vec::new();
-        for (other, worker) in self.loaded_beside(model).collect::<Vec<_>>() {
+        for (other, worker) in self.loaded_beside(model) {
             ledgers.extend(worker.ledger().await.map(|ledger| (other, ledger)));
         }
         ledgers
     }
 
-    fn loaded_beside(&self, model: &Served) -> impl Iterator<Item = (&Arc<Served>, Arc<Worker>)> {
-        let others = self.models.iter().filter(move |other| !std::ptr::eq(&***other, model));
-        others.filter_map(|other| Some((other, other.worker()?)))
+    fn loaded_beside(&self, model: &Served) -> Vec<(Arc<Served>, Arc<Worker>)> {
+        let others = self.with_retired().into_iter().filter(|other| !std::ptr::eq(&**other, model));
+        others.filter_map(|other| other.worker().map(|worker| (other, worker))).collect()
     }
 }

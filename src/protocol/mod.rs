@@ -2,9 +2,11 @@
 
 mod chat;
 mod command;
+mod defaults;
 mod error;
 mod event;
 mod ledger;
+mod names;
 mod packed;
 mod prompt;
 mod request;
@@ -17,14 +19,16 @@ pub use command::{
     Accepted, Call, Command, Detokenize, Embed, Embedding, GiveBack, Heartbeat, ReadLedger, Report,
     Tokenize,
 };
+pub use defaults::Defaults;
 pub use error::{Error, ErrorKind};
 pub use event::{Delta, Event, FinishReason, Logprob, ModelInfo, Piece, TokenLogprobs};
 pub use ledger::{DeviceUsage, HOST, Ledger, SequenceState, SequenceUsage};
+pub use names::did_you_mean;
 pub use prompt::{Prompt, common_prefix};
 pub use request::{Constraint, Infill, PromptInput, Request, Rules, Sampling};
 pub use settings::{
-    CacheSettings, Claim, Compute, FlashAttention, GivenSizes, KvType, RopeScaling, Settings,
-    Speculate, Speculation,
+    CacheSettings, Claim, Compute, FlashAttention, GivenSizes, KvType, Loading, RopeScaling,
+    Settings, Speculate, Speculation,
 };
 pub use units::{RequestId, Token, unix_time};
 pub use usage::{Divergence, MissReason, Stats, Usage, millis, per_second};

@@ -6,12 +6,18 @@ use std::time::Duration;
 use clap::ValueEnum;
 use serde::{Deserialize, Serialize};
 
-use super::Sampling;
+use super::Defaults;
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Settings {
+    /// In the API and in the log.
+    pub name: String,
+    pub aliases: Vec<String>,
     /// A GGUF file, or the parts of a split one in order.
     pub weights: Vec<PathBuf>,
+    /// They lie in Ollama's store, where some are of kinds that only it can load.
+    pub is_ollamas: bool,
+    pub loading: Loading,
     pub ctx_size: Option<usize>,
     pub parallel: Option<usize>,
     pub compute: Compute,
@@ -44,8 +50,17 @@ pub struct Settings {
     pub logs_requests: bool,
     /// Jinja source that replaces the model's template.
     pub chat_template: Option<String>,
-    /// The catalogue's defaults.
-    pub sampling: Sampling,
+    pub defaults: Defaults,
+}
+
+/// How the weights come into memory.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct Loading {
+    pub avoids_mapping: bool,
+    /// Against being swapped out.
+    pub is_locked: bool,
+    /// Regular expressions for the names of tensors that stay in RAM.
+    pub cpu_tensors: Vec<String>,
 }
 
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]
@@ -124,7 +139,9 @@ pub struct Compute {
 #[serde(rename_all = "lowercase")]
 pub enum FlashAttention {
     Auto,
+    #[value(aliases = ["true", "1", "enabled"])]
     On,
+    #[value(aliases = ["false", "0", "disabled"])]
     Off,
 }
 

@@ -104,7 +104,7 @@ impl Commands {
                 });
             }
             Command::Tokenize(Tokenize(input)) => self.hand_over(move |intake, outbox| {
-                answer::<Tokenize>(outbox, id, intake.tokenize(&input))
+                answer::<Tokenize>(outbox, id, intake.tokenize(input))
             }),
             Command::Detokenize(Detokenize(tokens)) => self.hand_over(move |intake, outbox| {
                 answer::<Detokenize>(outbox, id, intake.detokenize(&tokens))

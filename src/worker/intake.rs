@@ -10,7 +10,7 @@ use super::generator::{SpecialTokens, TextGenerator};
 use crate::chat::{Encoded, LengthLimit, Tokenizer};
 use crate::engine::{Cancellation, Origin, Sequence};
 use crate::protocol::{
-    Accepted, Embed, Error, ModelInfo, Prompt, PromptInput, Request, RequestId, Token,
+    Accepted, Defaults, Embed, Error, ModelInfo, Prompt, PromptInput, Request, RequestId, Token,
 };
 
 /// Of a prompt's tokens and their alternatives, in all choices together. A reply that is not
@@ -21,6 +21,7 @@ pub struct Intake {
     pub tokenizer: Tokenizer,
     pub special: Arc<SpecialTokens>,
     pub info: ModelInfo,
+    pub defaults: Defaults,
     pub decoder: Sender<Vec<Sequence<TextGenerator>>>,
     pub encoder: Sender<EmbeddingJob>,
 }
@@ -37,6 +38,7 @@ impl Intake {
         if !self.info.generates {
             return Err(Error::invalid("model", "it makes embeddings, and cannot generate text"));
         }
+        self.defaults.fill(&mut request);
         request.sampling = request.sampling.or(self.info.sampling);
         self.tokenizer
             .check_tokens("logit_bias", request.logit_bias.iter().map(|&(token, _)| token))?;
@@ -118,8 +120,9 @@ impl Intake {
         })
     }
 
-    pub fn tokenize(&self, input: &PromptInput) -> Result<Vec<Token>, Error> {
-        Ok(self.tokenizer.encode(input, None, LengthLimit::UNLIMITED)?.tokens)
+    pub fn tokenize(&self, mut input: PromptInput) -> Result<Vec<Token>, Error> {
+        self.defaults.fill_prompt(&mut input);
+        Ok(self.tokenizer.encode(&input, None, LengthLimit::UNLIMITED)?.tokens)
     }
 
     pub fn detokenize(&self, tokens: &[Token]) -> Result<String, Error> {

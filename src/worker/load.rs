@@ -119,6 +119,9 @@ fn load_as_decided(
         let usage = encoder.warm_up().context("the model cannot compute a first step")?;
         ledgers.publish(ledger_of_weights(usage, decisions));
     }
+    if engine.is_some() {
+        warn_without_template(model, settings);
+    }
     let needs_checkpoints = engine.as_ref().is_some_and(Engine::needs_checkpoints);
     let notes = Notes::new(cache.clone());
     let tokenizer = Tokenizer::new(
@@ -134,7 +137,14 @@ fn load_as_decided(
     );
     let logs_requests = settings.logs_requests;
     Ok(Loaded {
-        intake: Intake { tokenizer, special, info, decoder: to_decoder, encoder: to_encoder },
+        intake: Intake {
+            tokenizer,
+            special,
+            info,
+            defaults: settings.defaults.clone(),
+            decoder: to_decoder,
+            encoder: to_encoder,
+        },
         decoder: engine.map(|engine| Decoder { engine, inbox: sequences, logs_requests }),
         encoder,
         cache,
@@ -285,8 +295,20 @@ fn describe(
         thinks: tokenizer.conversations.probe.reply.thinks,
         infills: model.vocab().infill_marks().is_some(),
         chat_template: tokenizer.conversations.template.abilities.source.clone(),
-        sampling: settings.sampling.or(published).or(Sampling::USUAL),
+        sampling: settings.defaults.sampling.or(published).or(Sampling::USUAL),
         boundary_tokens: model.vocab().boundaries(),
+    }
+}
+
+fn warn_without_template(model: &Model, settings: &Settings) {
+    if settings.chat_template.is_none()
+        && model.metadata::<String>("tokenizer.chat_template").is_none()
+    {
+        let whose =
+            if settings.is_ollamas { " (Ollama keeps its own apart, in Go's syntax)" } else { "" };
+        warn!(
+            "its GGUF has no Jinja chat template{whose}, so ChatML stands in; give one with --chat-template FILE, or pull a GGUF that has one"
+        );
     }
 }
 

@@ -40,7 +40,7 @@ use self::outbox::Outbox;
 use self::pulse::Pulses;
 use self::weights::Weights;
 use crate::protocol::{Report, Settings};
-use crate::{llama, signals};
+use crate::{llama, log, signals};
 
 /// At the end, a write that takes longer than this is taken to be stuck.
 const LONGEST_WRITE: Duration = Duration::from_secs(5);
@@ -53,6 +53,7 @@ pub fn run() -> Result<()> {
     let mut lines = BufReader::new(socket.try_clone()?).lines().map_while(Result::ok);
     let settings: Settings =
         serde_json::from_str(&lines.next().context("only the server starts workers")?)?;
+    log::name_model(&settings.name);
 
     let (weights, pulses) = (Arc::new(Weights::watch(&settings.weights)), Pulses::default());
     let outbox = Outbox::open(socket, Arc::clone(&weights));
@@ -84,6 +85,9 @@ fn serve(
     // A service manager signals every process of the service, not just the server.
     let signalled = stop.clone();
     signals::on_termination(move || signalled.request())?;
+    if !settings.logs_requests {
+        log::quieten();
+    }
     outbox.send(&Report::Ready(Box::new(intake.info.clone())));
     let commands =
         Commands::new(intake, outbox.clone(), machine.clone(), pulses.clone(), cache.clone());

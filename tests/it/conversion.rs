@@ -145,3 +145,53 @@ fn what_cannot_convert_exactly_is_refused_with_a_pointer_to_a_gguf() {
         assert_has(&error, "Use a GGUF");
     }
 }
+
+#[test]
+fn a_plan_before_the_conversion_is_the_plan_after_it() {
+    let home = Home::new();
+    let sizes = json!({"hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 9, "num_attention_heads": 4});
+    checkpoint(&home, sizes, json!({}), None);
+    for quant in ["f16", "q8_0", "q4_0", "q4_k_m"] {
+        let plan = format!("plan source:{quant} --vram 8GB --ram-budget 1GB");
+        let early = home.json(&plan);
+        assert!(
+            items(&home.json("list"))
+                .iter()
+                .all(|model| !model["name"].as_str().unwrap().ends_with(quant))
+        );
+        home.run(&format!("pull source:{quant}"));
+        assert_eq!(early, home.json(&plan), "{quant}");
+    }
+}
+
+#[test]
+fn the_tokenizers_settings_and_the_index_are_read_as_transformers_reads_them() {
+    let home = Home::new();
+    checkpoint(&home, json!({}), json!({}), None);
+    let shard = "weights.safetensors";
+    std::fs::rename(home.path("source/model.safetensors"), home.path(&format!("source/{shard}")))
+        .unwrap();
+    home.write("source/model-00001-of-00002.safetensors", "stale");
+    home.write("source/model-00002-of-00002.safetensors", "stale");
+    home.write(
+        "source/model.safetensors.index.json",
+        json!({"weight_map": {"any": shard}}).to_string(),
+    );
+    let for_tools = format!("TOOLS {{{{ tools | tojson }}}}{}", vocab::TEMPLATE);
+    let templates = [("default", vocab::TEMPLATE), ("tool_use", &for_tools)];
+    let templates = templates.map(|(name, template)| json!({"name": name, "template": template}));
+    for (class, start) in
+        [("LlamaTokenizerFast", json!([0, 100])), ("PreTrainedTokenizerFast", json!([100]))]
+    {
+        let settings = json!({"eos_token": "<|im_end|>", "bos_token": "<|endoftext|>", "add_bos_token": true,
+            "tokenizer_class": class, "chat_template": templates});
+        home.write("source/tokenizer_config.json", settings.to_string());
+        let server = Server::start(&home, "source");
+        assert_eq!(server.post("/tokenize", &json!({"prompt": "a"}))["tokens"], start);
+        let prompt = |tools| {
+            server.post("/apply-template", &with(ask("a"), json!({"tools": tools}))).to_string()
+        };
+        assert!(!prompt(json!([])).contains("TOOLS"));
+        assert_has(&prompt(json!([{"type": "function", "function": {"name": "f"}}])), "TOOLS [");
+    }
+}

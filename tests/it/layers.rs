@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 /// From the top.
 const LAYERS: &str = "main cli http tune bench pool worker engine speculate plan kv chat sampling cache models \
-    device llama cores report progress signals paths files testing protocol";
+    device llama cores log report progress signals paths files testing protocol";
 
 fn sources(path: &Path) -> Vec<PathBuf> {
     match fs::read_dir(path) {

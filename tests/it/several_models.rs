@@ -60,9 +60,14 @@ fn bare_serve_loads_an_installed_model_on_demand_and_unloads_it_when_idle() {
     let server = Server::start(&home, "--unload-after 0.2");
     assert!(server.get("/health")["status"] == "ok" && server.worker_pids().is_empty());
     assert_eq!(server.get("/api/tags")["models"][0]["name"], "owner/repo:q4_0");
-    server.post(CHAT, &request("any"));
+    let refusal = server.refusal(CHAT, &request("owner/rep:q4"), 404);
+    assert_has(refusal["message"].as_str().unwrap(), "did you mean owner/repo:q4_0?");
+    server.post(CHAT, &request("owner/repo"));
     wait_until("it is unloaded", || server.worker_pids().is_empty());
-    assert_eq!(figures(&server.post(CHAT, &request("any")))["cache_disk_hit"], true);
+    assert_eq!(
+        figures(&server.post(CHAT, &request("hf.co/owner/repo:Q4_0")))["cache_disk_hit"],
+        true
+    );
 }
 
 #[test]

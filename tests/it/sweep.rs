@@ -133,3 +133,27 @@ fn saved_sweeps_are_drawn_together_below_their_legend() {
     assert!(points.len() == 2 * 3 * 2 + 2 && points.iter().all(|&point| point > last_name + 15));
     assert_has(&home.fail("bench plot tiny.gguf --plot x.svg"), "tiny.gguf");
 }
+
+#[test]
+fn a_sweep_compares_the_same_however_its_table_was_saved() {
+    let home = Home::new();
+    let clean =
+        "ctx_tokens,prefill_tps,gen_tps,kvcache_bytes\n8,100.5,20.25,1024\n16,90,10.5,2048\n";
+    let markdown = "# Mine\n\n| ctx_tokens | prefill_tps | gen_tps | kvcache_bytes |\n|--:|--:|--:|--:|\n\
+        | 8 | 100.50 | 20.25 | 1.0 KiB |\n| 16 | 90 | 10.5 | 2.0 KiB |\n\nRun in 2026.\n";
+    let plot = |table: &str| {
+        home.write("saved.csv", table);
+        home.run("bench plot saved.csv --plot plot.svg");
+        std::fs::read_to_string(home.path("plot.svg")).unwrap()
+    };
+    let tables = [
+        clean.replace(',', "\t"),
+        clean.replace(',', ";").replace('.', ","),
+        format!(
+            "\u{feff}My card, 2026,,\r\n,,,\r\n{}",
+            clean.replace('\n', "\r\n,,,\r\n\r\n").to_uppercase()
+        ),
+        markdown.into(),
+    ];
+    tables.iter().for_each(|table| assert!(plot(table) == plot(clean), "{table}"));
+}

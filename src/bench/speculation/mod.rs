@@ -12,15 +12,17 @@ use futures_util::future::try_join_all;
 use tracing::info;
 
 pub use self::cases::Case;
-use super::{Spread, alternating, name, speedup_cells};
+use super::{Spread, alternating, name, speedup_cells, text};
 use crate::plan::Assistant;
 use crate::pool::Worker;
-use crate::protocol::{Constraint, Request, Sampling, Settings, Speculate, Usage};
+use crate::protocol::{Constraint, Defaults, Request, Sampling, Settings, Speculate, Usage};
 use crate::report::{Cell, Table};
 
 pub struct Options<'a> {
     pub cases: &'a [Case],
     pub clients: usize,
+    /// Of a system prompt, which puts the case that deep.
+    pub words: usize,
     pub gen_tokens: usize,
     pub repeat: usize,
 }
@@ -38,10 +40,16 @@ pub async fn run(placements: &[Settings], options: &Options<'_>) -> Result<Table
                     Settings { cache: None, logs_requests: false, ..settings.clone() }
                         .with_speculation(mode),
                 );
-                generate(&worker, Case::Open, 0, 8).await?;
+                generate(&worker, Case::Open, 0, 0, 8).await?;
                 for &case in options.cases {
                     let replies = (0..options.clients).map(|client| {
-                        generate(&worker, case, (repeat + client) as u64, options.gen_tokens)
+                        generate(
+                            &worker,
+                            case,
+                            (repeat + client) as u64,
+                            options.words,
+                            options.gen_tokens,
+                        )
                     });
                     runs.entry((at, case)).or_default().push(try_join_all(replies).await?);
                 }
@@ -86,8 +94,16 @@ fn drafters(settings: &Settings) -> Result<Vec<Speculate>> {
     })
 }
 
-async fn generate(worker: &Arc<Worker>, case: Case, seed: u64, tokens: usize) -> Result<Usage> {
-    let (prompt, rules) = case.task(seed);
+async fn generate(
+    worker: &Arc<Worker>,
+    case: Case,
+    seed: u64,
+    words: usize,
+    tokens: usize,
+) -> Result<Usage> {
+    let (mut prompt, rules) = case.task(seed);
+    let system = (words > 0).then(|| text::prose(words, seed));
+    Defaults { system, ..Defaults::default() }.fill_prompt(&mut prompt);
     let request = Request {
         max_tokens: Some(tokens),
         sampling: Sampling { temperature: Some(0.0), ..Sampling::default() },

@@ -79,8 +79,40 @@ fn parse(text: &str) -> Result<Vec<Row>> {
     if text.trim_start().starts_with('{') {
         return Ok(serde_json::from_str::<Report>(text)?.rows);
     }
-    let mut reader = csv::ReaderBuilder::new().trim(csv::Trim::All).from_reader(text.as_bytes());
-    Ok(reader.deserialize().collect::<Result<_, _>>()?)
+    // A spreadsheet or a page may have put a title above the table, and rules and notes in and below it.
+    let mut lines = text
+        .lines()
+        .map(str::trim_end)
+        .skip_while(|line| !["ctx_tokens", "gen_tps"].iter().all(|name| line.contains(name)));
+    let header = lines.next().context("no line names the columns ctx_tokens and gen_tps")?;
+    let delimiter =
+        *b"|\t;".iter().find(|&&mark| header.contains(char::from(mark))).unwrap_or(&b',');
+    let is_row = |line: &&str| {
+        line.contains(char::from(delimiter)) && line.contains(|c: char| c.is_ascii_digit())
+    };
+    let table = [header].into_iter().chain(lines.filter(is_row)).collect::<Vec<_>>().join("\n");
+    let mut reader = csv::ReaderBuilder::new()
+        .delimiter(delimiter)
+        .trim(csv::Trim::All)
+        .flexible(true)
+        .from_reader(table.as_bytes());
+    let columns = reader.headers()?.clone();
+    let row = |record: csv::Result<csv::StringRecord>| {
+        let record = record?;
+        let cells: csv::StringRecord =
+            (0..columns.len()).map(|at| plain_number(record.get(at).unwrap_or_default())).collect();
+        Ok(cells.deserialize(Some(&columns))?)
+    };
+    reader.records().map(row).collect()
+}
+
+/// Without a decimal comma, or the unit that our own tables give to bytes.
+fn plain_number(cell: &str) -> String {
+    let cell = cell.replace(',', ".");
+    cell.parse::<bytesize::ByteSize>()
+        .ok()
+        .filter(|_| cell.ends_with('b'))
+        .map_or(cell, |size| size.0.to_string())
 }
 
 pub fn draw<'a>(

@@ -1,6 +1,5 @@
 //! `bench`.
 
-mod local;
 mod servers;
 
 use std::path::PathBuf;
@@ -119,6 +118,9 @@ pub struct SpeculationArgs {
     /// Requests that run at the same time
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = count(1, 255))]
     clients: usize,
+    /// Words of prose to put before each case
+    #[arg(long, value_name = "N", default_value_t = 0, value_parser = count(0, MAX_TOKENS))]
+    words: usize,
     /// The longest reply
     #[arg(long, value_name = "N", default_value_t = 192, value_parser = count(2, MAX_TOKENS))]
     gen_tokens: usize,
@@ -199,6 +201,7 @@ fn speculation(args: &SpeculationArgs, paths: &Paths) -> Result<()> {
             &args.cases
         },
         clients: args.clients,
+        words: args.words,
         gen_tokens: args.gen_tokens,
         repeat: args.repeat,
     };

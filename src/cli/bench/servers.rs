@@ -7,11 +7,11 @@ use anyhow::{Context as _, Result, ensure};
 use clap::ValueEnum;
 use serde_json::json;
 
-use super::local::Local;
 use super::measure;
 use crate::bench::client::Target;
 use crate::bench::{self, concurrency, requests};
 use crate::cli::flags::{EngineFlags, MAX_TOKENS, MODEL_HELP, Output};
+use crate::cli::local::Local;
 use crate::cli::values::{count, plot_path};
 use crate::files;
 use crate::paths::Paths;
@@ -145,16 +145,25 @@ impl Subjects {
         paths: &Paths,
         benchmark: impl FnOnce(Vec<Target>, Unload) -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        let models: Vec<_> =
-            self.models.iter().map(|model| engine.resolve(model, paths)).collect::<Result<_>>()?;
+        let models = self.models.iter().map(|model| Ok(engine.resolve(model, paths)?.1));
+        let mut models: Vec<_> = models.collect::<Result<_>>()?;
+        let scratch = crate::bench::scratch_folder(&engine.cache.path(paths))?;
+        let caches = models.iter_mut().filter_map(|settings| settings.cache.as_mut());
+        caches.for_each(|cache| cache.folder = scratch.path().into());
         let remote = self.remote()?;
         measure(async {
-            let local = Local::start(models, &engine.cache.path(paths)).await?;
-            let (url, pool, runtime) =
-                (local.url.clone(), local.pool.clone(), tokio::runtime::Handle::current());
+            let local = Local::start(models).await?;
+            let (url, key, pool, runtime) = (
+                local.url.clone(),
+                local.key.clone(),
+                local.pool.clone(),
+                tokio::runtime::Handle::current(),
+            );
             let measured = tokio::task::spawn_blocking(move || {
-                let own =
-                    pool.models.iter().map(|model| Target::new(&url, Some(&model.name), None));
+                let own = pool
+                    .models()
+                    .into_iter()
+                    .map(|model| Target::new(&url, Some(&model.name), Some(&key)));
                 let targets = own.chain(remote.into_iter().map(Ok)).collect::<Result<_>>()?;
                 benchmark(targets, &|target| {
                     let model =

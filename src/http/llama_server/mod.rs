@@ -88,7 +88,7 @@ pub async fn apply_template(app: Shared, mut body: Body) -> Result<Json<Value>, 
 
 pub async fn properties(app: Shared, which: Query<Which>) -> Result<Json<Value>, Error> {
     let model = app.pool.find(which.model.as_deref())?;
-    let info = app.info(model).await?;
+    let info = app.info(&model).await?;
     let [start, end, _] = &info.boundary_tokens;
     Ok(Json(json!({
         "default_generation_settings": {"n_ctx": info.context_tokens, "params": info.sampling},

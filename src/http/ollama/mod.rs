@@ -2,6 +2,7 @@
 
 pub mod error;
 pub mod models;
+pub mod pull;
 mod reply;
 mod wire;
 

@@ -1,5 +1,6 @@
 //! `/api/tags`, `/api/ps`, `/api/show` and `/api/version`.
 
+use std::path::PathBuf;
 use std::time::{Duration, SystemTime};
 
 use axum::Json;
@@ -10,7 +11,7 @@ use super::wire::{Details, Model, Models, Running, Shown};
 use crate::http::app::Shared;
 use crate::http::body::Body;
 use crate::pool::Served;
-use crate::protocol::Error;
+use crate::protocol::{Defaults, Error, Settings};
 
 /// Clients turn features on by Ollama's version, so this is the one whose API is spoken here.
 const SPOKEN_VERSION: &str = "0.13.4";
@@ -20,13 +21,13 @@ pub async fn version() -> Json<Value> {
 }
 
 pub async fn tags(app: Shared) -> Json<Models> {
-    Json(Models { models: join_all(app.pool.models.iter().map(|model| describe(model))).await })
+    Json(Models { models: join_all(app.pool.models().iter().map(|model| describe(model))).await })
 }
 
 pub async fn loaded(app: Shared) -> Json<Models> {
     const NEVER: Duration = Duration::from_secs(100 * 365 * 86_400);
     let mut models = Vec::new();
-    for model in &app.pool.models {
+    for model in &app.pool.models() {
         let Some(info) = model.worker().and(model.info()) else { continue };
         let expiry = SystemTime::now() + app.pool.time_left(model).unwrap_or(NEVER).min(NEVER);
         let running = Running {
@@ -46,8 +47,7 @@ pub async fn loaded(app: Shared) -> Json<Models> {
 /// Editors ask this of every model when they start, so nothing is loaded for it. What only loading
 /// tells for certain is taken from the header until then.
 pub async fn show(app: Shared, mut body: Body) -> Result<Json<Shown>, Error> {
-    let name = body.take::<String>("model")?.filter(|name| !name.is_empty()).or(body.take("name")?);
-    let model = app.pool.find(name.as_deref())?;
+    let model = &app.pool.find(named(&mut body)?.as_deref())?;
     let (header, info) = (model.header().await, model.info());
     let template = model.settings.chat_template.as_ref().unwrap_or(&header.chat_template);
     let (generates, infills, thinks, context) = match &info {
@@ -68,12 +68,16 @@ pub async fn show(app: Shared, mut body: Body) -> Result<Json<Shown>, Error> {
         ("thinking", thinks),
         ("embedding", !generates),
     ];
-    let (Model { modified_at, details, .. }, family) =
+    let (Model { modified_at, details, size, .. }, family) =
         (describe(model).await, &header.architecture);
     Ok(Json(Shown {
+        size,
         modified_at,
         details,
         template: info.map_or_else(|| template.clone(), |info| info.chat_template.clone()),
+        system: model.settings.defaults.system.clone(),
+        parameters: parameters(&model.settings),
+        settings: placement(&model.settings),
         capabilities: abilities.into_iter().filter_map(|(name, has)| has.then_some(name)).collect(),
         model_info: json!({
             "general.architecture": family,
@@ -85,15 +89,54 @@ pub async fn show(app: Shared, mut body: Body) -> Result<Json<Shown>, Error> {
     }))
 }
 
-async fn describe(model: &Served) -> Model {
-    let files: Vec<_> =
-        model.settings.weights.iter().filter_map(|part| part.metadata().ok()).collect();
-    let modified = files
+/// Older clients call the field `name`.
+pub(super) fn named(body: &mut Body) -> Result<Option<String>, Error> {
+    Ok(body.take::<String>("model")?.filter(|name| !name.is_empty()).or(body.take("name")?))
+}
+
+/// As a Modelfile has them, one to a line.
+fn parameters(settings: &Settings) -> Option<String> {
+    let Defaults { sampling, seed, max_tokens, stop, .. } = &settings.defaults;
+    let counts = json!({"num_ctx": settings.ctx_size, "num_predict": max_tokens, "seed": seed});
+    // By way of text, since 0.6 as an f32 would show as 0.6000000238418579.
+    let sampling: Value = serde_json::from_str(&serde_json::to_string(sampling).ok()?).ok()?;
+    let given = counts
+        .as_object()?
         .iter()
-        .filter_map(|file| file.modified().ok())
-        .max()
-        .unwrap_or(SystemTime::UNIX_EPOCH);
-    let size: u64 = files.iter().map(|file| file.len()).sum();
+        .chain(sampling.as_object()?)
+        .filter(|(_, value)| !value.is_null());
+    let stops = stop.iter().map(|stop| format!("stop {}", json!(stop)));
+    let lines: Vec<_> = given.map(|(name, value)| format!("{name} {value}")).chain(stops).collect();
+    (!lines.is_empty()).then(|| lines.join("\n"))
+}
+
+fn placement(settings: &Settings) -> Value {
+    let Settings { compute, parallel, gpu_layers, cpu_moe_layers, speculation, .. } = settings;
+    json!({
+        "kv_type": compute.kv_type,
+        "flash_attn": compute.flash_attention,
+        "threads": compute.threads,
+        "parallel": parallel,
+        "gpu_layers": gpu_layers,
+        "n_cpu_moe": cpu_moe_layers,
+        "speculate": speculation.mode,
+    })
+}
+
+/// Clients use it only to tell models apart.
+pub fn digest(name: &str, weights: &[PathBuf]) -> String {
+    let (size, modified) = stamp(weights);
+    blake3::hash(format!("{name} {size} {modified:?}").as_bytes()).to_string()
+}
+
+fn stamp(weights: &[PathBuf]) -> (u64, SystemTime) {
+    let files: Vec<_> = weights.iter().filter_map(|part| part.metadata().ok()).collect();
+    let modified = files.iter().filter_map(|file| file.modified().ok()).max();
+    (files.iter().map(|file| file.len()).sum(), modified.unwrap_or(SystemTime::UNIX_EPOCH))
+}
+
+async fn describe(model: &Served) -> Model {
+    let (size, modified) = stamp(&model.settings.weights);
     let header = model.header().await;
     let parameter_size = match header.parameters {
         0 => String::new(),
@@ -105,8 +148,8 @@ async fn describe(model: &Served) -> Model {
         model: model.name.clone(),
         modified_at: timestamp(modified),
         size,
-        // Clients use it only to tell models apart.
-        digest: blake3::hash(format!("{} {size} {modified:?}", model.name).as_bytes()).to_string(),
+        digest: digest(&model.name, &model.settings.weights),
+        aliases: model.settings.aliases.clone(),
         details: Details {
             parent_model: "",
             format: "gguf",

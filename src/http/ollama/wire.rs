@@ -94,6 +94,8 @@ pub struct Model {
     pub modified_at: String,
     pub size: u64,
     pub digest: String,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub aliases: Vec<String>,
     pub details: Details,
     #[serde(flatten)]
     pub running: Option<Running>,
@@ -120,7 +122,14 @@ pub struct Details {
 pub struct Shown {
     pub modified_at: String,
     pub details: Details,
+    pub size: u64,
     pub template: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub system: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub parameters: Option<String>,
+    /// Those that Ollama has no name for.
+    pub settings: Value,
     pub capabilities: Vec<&'static str>,
     /// Its keys begin with the model's architecture.
     pub model_info: Value,

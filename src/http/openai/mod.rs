@@ -76,17 +76,17 @@ pub async fn embeddings(app: Shared, mut body: Body) -> Result<Json<Embeddings>,
 }
 
 pub async fn models(app: Shared) -> Json<List<Model>> {
-    Json(List { data: app.pool.models.iter().map(|model| describe(&app, model)).collect() })
+    Json(List { data: app.pool.models().iter().map(|model| describe(&app, model)).collect() })
 }
 
 pub async fn model(app: Shared, name: Path<String>) -> Result<Json<Model>, Error> {
-    Ok(Json(describe(&app, app.pool.find(Some(&name))?)))
+    Ok(Json(describe(&app, &*app.pool.find(Some(&name))?)))
 }
 
-/// A model's context is known once it has been loaded.
+/// Unless it is set, a model's context is known only once it has been loaded.
 fn describe(app: &App, model: &Served) -> Model {
     let info = model.info();
-    let context = info.as_ref().map(|info| info.context_tokens);
+    let context = info.as_ref().map(|info| info.context_tokens).or(model.settings.ctx_size);
     Model {
         id: model.name.clone(),
         created: app.started_at,

@@ -18,9 +18,18 @@ pub use self::quant::Quant;
 use super::gguf;
 use crate::llama;
 
-/// Checks all that can be checked without the weights.
-pub fn check(folder: &Path) -> Result<()> {
-    describe(folder).map(drop).map_err(refusal)
+/// The header that `convert` would write, and the size of the data after it. This needs no weights,
+/// and checks all that can be checked without them.
+pub fn outline(folder: &Path, quant: Quant) -> Result<(Vec<u8>, u64)> {
+    let (config, metadata) = describe(folder).map_err(refusal)?;
+    let tensors = weights::outlines(&config).map_err(refusal)?;
+    Ok(gguf::header(&metadata, &tensors, |tensor| quant.storage(tensor, &config)))
+}
+
+/// The most disk that `convert` takes.
+pub fn disk_bytes(folder: &Path, quant: Quant) -> Result<u64> {
+    let unquantised = if quant == Quant::F16 { 0 } else { outline(folder, Quant::F16)?.1 };
+    Ok(unquantised + outline(folder, quant)?.1)
 }
 
 pub fn convert(folder: &Path, quant: Quant, to: &Path) -> Result<()> {

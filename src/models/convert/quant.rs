@@ -2,6 +2,15 @@
 
 use anyhow::{Context as _, Result};
 
+use super::config::Config;
+use crate::models::gguf::{Storage, Tensor};
+
+const Q4_0: Storage = Storage { id: 2, block_values: 32, block_bytes: 18 };
+const Q5_0: Storage = Storage { id: 6, block_values: 32, block_bytes: 22 };
+const Q8_0: Storage = Storage { id: 8, block_values: 32, block_bytes: 34 };
+const Q4_K: Storage = Storage { id: 12, block_values: 256, block_bytes: 144 };
+const Q6_K: Storage = Storage { id: 14, block_values: 256, block_bytes: 210 };
+
 /// The values are GGUF's `general.file_type`.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Quant {
@@ -19,6 +28,30 @@ impl Quant {
             .with_context(|| {
                 format!("safetensors convert to f16, q8_0, q4_0 or q4_k_m, not to {tag}")
             })
+    }
+
+    /// The type that llama.cpp's quantiser gives a tensor, for a plan that is made before it runs.
+    pub(super) fn storage(self, tensor: &Tensor, config: &Config) -> Storage {
+        let output = if config.ties_output { "token_embd.weight" } else { "output.weight" };
+        let eighth = config.layers / 8;
+        let is_sensitive = match tensor.name.split('.').collect::<Vec<_>>()[..] {
+            ["blk", layer, "attn_v" | "ffn_down", _] => layer.parse().is_ok_and(|layer: usize| {
+                layer < eighth || layer >= 7 * config.layers / 8 || (layer - eighth) % 3 == 2
+            }),
+            _ => false,
+        };
+        let wanted: &[Storage] = match self {
+            Self::F16 => &[],
+            Self::Q8_0 => &[Q8_0],
+            _ if tensor.name == output => &[Q6_K, Q8_0],
+            Self::Q4_0 => &[Q4_0],
+            Self::Q4KM if is_sensitive => &[Q6_K, Q8_0],
+            Self::Q4KM => &[Q4_K, Q5_0],
+        };
+        let fits = |storage: &&Storage| {
+            tensor.is_half() && tensor.width().is_multiple_of(storage.block_values)
+        };
+        wanted.iter().find(fits).copied().unwrap_or_else(|| tensor.storage())
     }
 
     pub fn name(self) -> &'static str {

@@ -11,8 +11,10 @@ use serde_json::Value as Json;
 use super::config::{Config, Metadata};
 use crate::files;
 use crate::models::gguf::Value;
+use crate::models::select::TOOL_TEMPLATE;
 
 const LLAMA_3_SPLIT: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
+const GENERIC_CLASSES: [&str; 2] = ["PreTrainedTokenizerFast", "TokenizersBackend"];
 /// No model comes near this; a config that does would only exhaust memory.
 const LARGEST_VOCAB: usize = 1 << 24;
 
@@ -75,7 +77,12 @@ pub fn metadata(folder: &Path, config: &Config) -> Result<Metadata> {
     };
     let named = |key: &str| id_of(settings[key].as_str().or(settings[key]["content"].as_str()));
 
-    let opening = tokenizer.opening_token()?;
+    // Only a model's own class of tokenizer reads this; the generic one follows tokenizer.json alone.
+    let is_generic = GENERIC_CLASSES.iter().any(|&class| settings["tokenizer_class"] == class);
+    let opening = match settings["add_bos_token"].as_bool().filter(|_| !is_generic) {
+        Some(adds) => id_of(tokenizer.opening_token()?).or(named("bos_token")).filter(|_| adds),
+        None => id_of(tokenizer.opening_token()?),
+    };
     let mut ends: Vec<u32> = Vec::new();
     for id in named("eos_token").into_iter().chain(config.end_tokens.iter().copied()) {
         ends.extend((!ends.contains(&id)).then_some(id));
@@ -104,17 +111,18 @@ pub fn metadata(folder: &Path, config: &Config) -> Result<Metadata> {
         ("ggml.merges", Value::List(merges.collect())),
         ("ggml.add_bos_token", Value::Bool(opening.is_some())),
     ];
-    metadata.extend(
-        id_of(opening).or(named("bos_token")).map(|id| ("ggml.bos_token_id", Value::U32(id))),
-    );
+    metadata.extend(opening.or(named("bos_token")).map(|id| ("ggml.bos_token_id", Value::U32(id))));
     metadata.extend(
         ["ggml.eos_token_id", "ggml.eot_token_id", "ggml.eom_token_id"]
             .into_iter()
             .zip(ends.into_iter().map(Value::U32)),
     );
-    metadata.extend(
-        chat_template(folder, &settings)?.map(|source| ("chat_template", Value::Text(source))),
-    );
+    for (key, source) in ["chat_template", "chat_template.tool_use"]
+        .into_iter()
+        .zip(chat_templates(folder, &settings)?)
+    {
+        metadata.extend(source.map(|source| (key, Value::Text(source))));
+    }
     Ok(metadata.into_iter().map(|(key, value)| (format!("tokenizer.{key}"), value)).collect())
 }
 
@@ -187,14 +195,20 @@ fn steps<'a>(stage: &'a Json, key: &str) -> &'a [Json] {
     stage[key].as_array().map_or(std::slice::from_ref(stage), Vec::as_slice)
 }
 
-fn chat_template(folder: &Path, settings: &Json) -> Result<Option<String>> {
-    let file = folder.join("chat_template.jinja");
-    if file.exists() {
-        return files::read_text(&file).map(Some);
+/// The default one, and any for chats with tools. Files of their own replace all that `settings` has.
+fn chat_templates(folder: &Path, settings: &Json) -> Result<[Option<String>; 2]> {
+    let [default, for_tools] = ["chat_template.jinja", TOOL_TEMPLATE]
+        .map(|name| Some(folder.join(name)).filter(|file| file.exists()))
+        .map(|file| file.as_deref().map(files::read_text).transpose());
+    if let in_files @ ([Some(_), _] | [_, Some(_)]) = [default?, for_tools?] {
+        return Ok(in_files);
     }
-    let given = &settings["chat_template"];
-    let default = given
-        .as_array()
-        .and_then(|named| named.iter().find(|template| template["name"] == "default"));
-    Ok(default.map_or(given, |default| &default["template"]).as_str().map(String::from))
+    Ok(["default", "tool_use"].map(|name| {
+        let source = match &settings["chat_template"] {
+            Json::Array(all) => &all.iter().find(|template| template["name"] == name)?["template"],
+            Json::Object(all) => all.get(name)?,
+            only => Some(only).filter(|_| name == "default")?,
+        };
+        source.as_str().map(String::from)
+    }))
 }

@@ -16,7 +16,10 @@ use super::architecture::TensorRule;
 use super::config::Config;
 use crate::files;
 use crate::models::gguf::Tensor;
-use crate::models::{list_files, select};
+use crate::models::select;
+
+/// llama.cpp's limit.
+const MAX_LAYERS: usize = 512;
 
 /// Where a tensor lies in a checkpoint.
 struct Stored {
@@ -26,32 +29,55 @@ struct Stored {
     info: TensorInfo,
 }
 
+/// A tensor that the config calls for.
+struct Expected {
+    from: String,
+    to: String,
+    shape: Vec<usize>,
+    is_rotated: bool,
+}
+
+fn expected(config: &Config) -> impl Iterator<Item = Expected> {
+    let of = |from: &str, to: &str, rule: &TensorRule| Expected {
+        from: format!("{from}{}.weight", rule.from),
+        to: format!("{to}{}.weight", rule.to),
+        shape: rule.shape.iter().map(|&size| config.size(size)).collect(),
+        is_rotated: rule.is_rotated,
+    };
+    let layers = (0..config.layers).flat_map(move |layer| {
+        let rules = config.architecture.layer_tensors.iter();
+        rules.map(move |rule| of(&format!("model.layers.{layer}."), &format!("blk.{layer}."), rule))
+    });
+    let output = of("", "", &TensorRule::new("lm_head", "output", &[Vocab, Width]));
+    [of("model.", "", &TensorRule::new("embed_tokens", "token_embd", &[Vocab, Width]))]
+        .into_iter()
+        .chain(layers)
+        .chain([of("model.", "", &TensorRule::new("norm", "output_norm", &[Width]))])
+        .chain((!config.ties_output).then_some(output))
+}
+
+/// Their names and shapes, without their rows.
+pub fn outlines(config: &Config) -> Result<Vec<Tensor<'static>>> {
+    let outline = |Expected { to, shape, .. }| {
+        let values = shape.iter().try_fold(1usize, |values, &size| values.checked_mul(size));
+        ensure!(values.is_some_and(|values| values < 1 << 40), "config.json makes {to} too large");
+        Ok(Tensor { name: to, shape, row: Box::new(|_| Ok(Vec::new())) })
+    };
+    ensure!(config.layers <= MAX_LAYERS, "it has {} layers", config.layers);
+    expected(config).map(outline).chain(rope_divisors(config).map(Ok)).collect()
+}
+
 pub fn tensors(config: &Config, folder: &Path) -> Result<Vec<Tensor<'static>>> {
     let mut unused = read_headers(folder)?;
     let mut tensors = Vec::new();
-    let mut take = |from: &str, to: &str, rule: &TensorRule| {
-        let name = format!("{from}{}.weight", rule.from);
-        let stored = unused.remove(&name).with_context(|| format!("it lacks {name}"))?;
-        let shape: Vec<_> = rule.shape.iter().map(|&size| config.size(size)).collect();
+    for Expected { from, to, shape, is_rotated } in expected(config) {
+        let stored = unused.remove(&from).with_context(|| format!("it lacks {from}"))?;
         ensure!(
             stored.info.shape == shape,
-            "{name} has the shape {:?}, but config.json implies {shape:?}",
+            "{from} has the shape {:?}, but config.json implies {shape:?}",
             stored.info.shape
         );
-        let rotated_head = rule.is_rotated.then_some(config.head_width);
-        tensors.push(convert(format!("{to}{}.weight", rule.to), stored, rotated_head)?);
-        Ok(())
-    };
-
-    take("model.", "", &TensorRule::new("embed_tokens", "token_embd", &[Vocab, Width]))?;
-    for layer in 0..config.layers {
-        for rule in config.architecture.layer_tensors {
-            take(&format!("model.layers.{layer}."), &format!("blk.{layer}."), rule)?;
-        }
-    }
-    take("model.", "", &TensorRule::new("norm", "output_norm", &[Width]))?;
-    if !config.ties_output {
-        take("", "", &TensorRule::new("lm_head", "output", &[Vocab, Width]))?;
+        tensors.push(convert(to, stored, is_rotated.then_some(config.head_width))?);
     }
 
     let is_redundant =
@@ -62,17 +88,23 @@ pub fn tensors(config: &Config, folder: &Path) -> Result<Vec<Tensor<'static>>> {
             config.architecture.gguf_name
         );
     }
-    tensors.extend(config.rope_divisors().map(|divisors| Tensor {
+    tensors.extend(rope_divisors(config));
+    Ok(tensors)
+}
+
+fn rope_divisors(config: &Config) -> Option<Tensor<'static>> {
+    config.rope_divisors().map(|divisors| Tensor {
         name: "rope_freqs.weight".into(),
         shape: vec![divisors.len()],
         row: Box::new(move |_| Ok(divisors.clone())),
-    }));
-    Ok(tensors)
+    })
 }
 
 fn read_headers(folder: &Path) -> Result<HashMap<String, Stored>> {
     let mut all = HashMap::new();
-    for name in select::safetensors(&list_files(folder)?) {
+    let names =
+        select::safetensors(&select::list(folder)?, &|name| files::read_text(&folder.join(name)))?;
+    for name in names.into_iter().filter(|name| select::is_weights(name)) {
         let path = folder.join(&name);
         let opened = File::open(&path).and_then(|shard| Ok((Rc::new(shard), files::map(&path)?)));
         let (shard, bytes) = opened.with_context(|| format!("cannot read {name}"))?;

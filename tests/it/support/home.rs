@@ -20,7 +20,14 @@ impl Home {
     pub fn new() -> Self {
         let folder = TempDir::new().unwrap();
         let hub_cache = folder.path().join("hub").display().to_string();
-        let variables = vec![("HF_HUB_CACHE", hub_cache), ("HF_HUB_OFFLINE", "1".into())];
+        let variables = vec![
+            ("HF_HUB_CACHE", hub_cache),
+            ("HF_HUB_OFFLINE", "1".into()),
+            // The developer's own models and servers stay out of sight.
+            ("HOME", folder.path().display().to_string()),
+            ("OLLAMA_MODELS", folder.path().join("ollama").display().to_string()),
+            ("LONGWICK_URL", String::new()),
+        ];
         Self { folder, variables, has_cards: false }
     }
 

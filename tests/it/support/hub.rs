@@ -14,7 +14,15 @@ pub const COMMIT: &str = "0123456789abcdef0123456789abcdef01234567";
 #[derive(Default)]
 pub struct State {
     pub files: BTreeMap<String, Vec<u8>>,
+    /// Of the main branch, once it has moved on from `COMMIT`. The branch `old` stays there.
+    pub commit: Option<String>,
+    /// The repository is gated, and this token opens it. Any other is refused on every route.
     pub token: Option<String>,
+    /// So many requests are answered with a 429.
+    pub throttled: usize,
+    /// Stands in the listing for each file's own.
+    pub size: Option<u64>,
+    pub sent_bytes: usize,
     /// Sends nothing of a file beyond this byte.
     pub breaks_at: Option<usize>,
     pub corrupts: bool,
@@ -23,7 +31,7 @@ pub struct State {
 }
 
 pub struct Hub {
-    url: String,
+    pub url: String,
     state: Arc<Mutex<State>>,
 }
 
@@ -46,7 +54,7 @@ impl Hub {
 
     pub fn home(&self) -> Home {
         let home = Home::new().set("HF_ENDPOINT", &self.url).set("HF_HUB_OFFLINE", "0");
-        home.set("NO_PROXY", "127.0.0.1").set("HF_TOKEN", "")
+        home.set("no_proxy", "127.0.0.1").set("HF_TOKEN", "")
     }
 }
 
@@ -56,45 +64,56 @@ impl State {
         let head: Vec<_> = lines.take_while(|line| !line.is_empty()).collect();
         let header = |start: &str| head.iter().find_map(|line| line.strip_prefix(start));
         let path = head[0].split(' ').nth(1).unwrap();
-        let from =
-            header("range: bytes=").map_or(0, |range| range.trim_end_matches('-').parse().unwrap());
+        let range = header("range: bytes=").and_then(|range| range.split_once('-'));
+        let from = range.map_or(0, |(from, _)| from.parse().unwrap());
+        let last = range.and_then(|(_, last)| last.parse::<usize>().ok());
         self.requests.push((path.to_owned(), from));
 
-        let file = path.strip_prefix(&format!("/owner/repo/resolve/{COMMIT}/"));
-        let mut unsent = 0;
-        let (status, body) = match file.and_then(|file| self.files.get(file)) {
-            _ if self.token.is_some()
-                && header("authorization: Bearer ") != self.token.as_deref() =>
-            {
+        let file = path.strip_prefix("/owner/repo/resolve/").and_then(|rest| rest.split_once('/'));
+        let (token, is_throttled) = (header("authorization: Bearer "), self.throttled > 0);
+        self.throttled = self.throttled.saturating_sub(1);
+        let (mut unsent, mut more) = (0, "");
+        let revision = |commit: &str| (200, json!({"sha": commit}).to_string().into());
+        let (status, body) = match file.and_then(|(_, file)| self.files.get(file)) {
+            _ if is_throttled => {
+                more = "retry-after: 0\r\n";
+                (429, Vec::new())
+            }
+            _ if token.is_some() && token != self.token.as_deref() => (401, Vec::new()),
+            Some(_) if self.token.is_some() && token.is_none() => {
+                more = "x-error-code: GatedRepo\r\n";
                 (401, Vec::new())
             }
             Some(content) => {
                 unsent = self.breaks_at.map_or(0, |at| content.len().saturating_sub(at));
-                let damage = u8::from(self.corrupts);
+                let (damage, wanted) = (
+                    u8::from(self.corrupts),
+                    &content[from..last.map_or(content.len(), |last| last + 1)],
+                );
                 (
-                    if from > 0 { 206 } else { 200 },
-                    content[from..].iter().map(|b| b ^ damage).collect(),
+                    if range.is_some() { 206 } else { 200 },
+                    wanted.iter().map(|b| b ^ damage).collect(),
                 )
             }
-            None if path == "/api/models/owner/repo/revision/main" => {
-                (200, json!({"sha": COMMIT}).to_string().into())
-            }
-            None if path.starts_with("/api/models/owner/repo/tree/") => {
-                (200, self.listing().to_string().into())
-            }
-            None => (404, Vec::new()),
+            None => match path.trim_start_matches("/api/models/owner/repo/") {
+                "revision/main" => revision(self.commit.as_deref().unwrap_or(COMMIT)),
+                "revision/old" => revision(COMMIT),
+                route if route.starts_with("tree/") => (200, self.listing().to_string().into()),
+                _ => (404, Vec::new()),
+            },
         };
         let length = body.len();
+        self.sent_bytes += length;
         _ = write!(
             client,
-            "HTTP/1.1 {status} -\r\ncontent-length: {length}\r\nconnection: close\r\n\r\n"
+            "HTTP/1.1 {status} -\r\n{more}content-length: {length}\r\nconnection: close\r\n\r\n"
         );
         _ = client.write_all(&body[..length.saturating_sub(unsent)]);
     }
 
     fn listing(&self) -> Value {
         let describe = |(path, content): (&String, &Vec<u8>)| {
-            json!({"type": "file", "path": path, "size": content.len(), "oid": COMMIT,
+            json!({"type": "file", "path": path, "size": self.size.unwrap_or(content.len() as u64), "oid": COMMIT,
                 "lfs": {"oid": hex::encode(Sha256::digest(content))}})
         };
         self.files.iter().map(describe).collect()

@@ -144,12 +144,19 @@ impl Tiny {
         let parts = self.parts();
         let tensors: Vec<_> = parts.iter().map(|part| self.tensor(part)).collect();
         if self.is_hollow {
-            let (header, data_bytes) = gguf::header(&self.metadata(), &tensors);
+            let (header, data_bytes) =
+                gguf::header(&self.metadata(), &tensors, |tensor| tensor.storage());
             std::fs::write(path, &header).unwrap();
             let file = std::fs::File::options().write(true).open(path).unwrap();
             return file.set_len(header.len() as u64 + data_bytes).unwrap();
         }
         gguf::write(path, &self.metadata(), &tensors).unwrap();
+    }
+
+    pub fn bytes(&self) -> Vec<u8> {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        self.write(file.path());
+        std::fs::read(file).unwrap()
     }
 
     /// Writes `NAME-00001-of-00002.gguf` and its second half.

@@ -1,0 +1,46 @@
+//! A server of a command's own, on a free loopback port.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Result;
+use tokio::net::TcpListener;
+
+use crate::http::{self, Access};
+use crate::pool::{Policy, Pool};
+use crate::protocol::Settings;
+
+pub struct Local {
+    pub url: String,
+    /// It keeps the machine's other users out.
+    pub key: String,
+    pub pool: Arc<Pool>,
+}
+
+impl Local {
+    pub async fn start(mut models: Vec<Settings>) -> Result<Self> {
+        models.iter_mut().for_each(|settings| settings.logs_requests = false);
+        let policy = Policy { takes_any_name: models.len() == 1, ..Policy::default() };
+        let (pool, listener) = (Pool::new(models, policy), TcpListener::bind("127.0.0.1:0").await?);
+        let (url, key) = (
+            format!("http://{}", listener.local_addr()?),
+            format!("{:032x}", rand::random::<u128>()),
+        );
+        let options = http::Options {
+            has_started: Arc::new(true.into()),
+            access: Access {
+                api_key: Some(key.clone()),
+                origins: Vec::new(),
+                hosts: Vec::new(),
+                is_loopback: true,
+            },
+            max_queue: 1 << 20,
+            keep_alive: Duration::from_secs(2),
+            client_timeout: Duration::from_secs(60),
+            store: None,
+            pull: None,
+        };
+        tokio::spawn(http::serve(listener, Arc::clone(&pool), options, std::future::pending()));
+        Ok(Self { url, key, pool })
+    }
+}

@@ -1,0 +1,127 @@
+//! The models of `serve`, worked out again whenever the files that they come from change.
+
+use std::path::PathBuf;
+use std::time::SystemTime;
+
+use anyhow::{Result, ensure};
+use tracing::warn;
+
+use super::flags::{EngineFlags, library};
+use crate::models::{Fetching, Library, elsewhere};
+use crate::paths::Paths;
+use crate::protocol::Settings;
+use crate::{files, pool};
+
+type Stamps = Vec<(PathBuf, Option<(u64, SystemTime)>)>;
+
+pub struct Roster {
+    engine: EngineFlags,
+    paths: Paths,
+    /// For the first model.
+    alias: Option<String>,
+    /// Those that were named or pulled, each with the last settings that it had.
+    named: Vec<(String, Option<Settings>)>,
+    /// It also serves all that are on this machine.
+    is_bare: bool,
+    /// The files of the user's own entries.
+    watched: Vec<PathBuf>,
+    stamps: Stamps,
+}
+
+impl Roster {
+    /// Fetches what is missing of the named models.
+    pub fn start(
+        names: &[String],
+        alias: Option<String>,
+        engine: EngineFlags,
+        paths: &Paths,
+    ) -> Result<(Self, Vec<Settings>)> {
+        let (library, mut named) = (library(paths)?, Vec::<(String, Option<Settings>)>::new());
+        engine.check()?;
+        for typed in names {
+            let settings = engine.resolve_in(&library, typed, Fetching::Missing, paths)?;
+            let mut others = named.iter().flat_map(|(_, other)| other);
+            ensure!(
+                others.all(|other| !other.name.eq_ignore_ascii_case(&settings.name)),
+                "two models are both named {}",
+                settings.name
+            );
+            named.push((typed.clone(), Some(settings)));
+        }
+        let (is_bare, paths, watched) = (names.is_empty(), paths.clone(), own_files(&library));
+        let mut roster = Self { engine, paths, alias, named, is_bare, watched, stamps: Vec::new() };
+        roster.stamps = roster.stamps();
+        let models = roster.models(&library)?;
+        Ok((roster, models))
+    }
+
+    fn models(&self, library: &Library) -> Result<Vec<Settings>> {
+        let mut models: Vec<_> =
+            self.named.iter().filter_map(|(_, settings)| settings.clone()).collect();
+        if let Some((first, alias)) = models.first_mut().zip(self.alias.clone()) {
+            first.aliases.push(std::mem::replace(&mut first.name, alias));
+        }
+        for (typed, aliases) in if self.is_bare { library.on_this_machine()? } else { Vec::new() } {
+            match self.engine.resolve_in(library, &typed, Fetching::Nothing, &self.paths) {
+                Ok(mut settings) => {
+                    settings.aliases.extend(aliases);
+                    models.push(settings);
+                }
+                Err(error) => warn!("{typed} is not served: {error:#}"),
+            }
+        }
+        let mut names = std::collections::HashSet::new();
+        models.retain(|model| names.insert(model.name.to_lowercase()));
+        Ok(models)
+    }
+
+    fn reread(&mut self) -> Result<Vec<Settings>> {
+        let library = library(&self.paths)?;
+        self.watched = own_files(&library);
+        for (typed, settings) in &mut self.named {
+            match self.engine.resolve_in(&library, typed, Fetching::Nothing, &self.paths) {
+                Ok(latest) => *settings = Some(latest),
+                Err(error) => warn!("{typed} stays as it was: {error:#}"),
+            }
+        }
+        self.models(&library)
+    }
+
+    fn stamps(&self) -> Stamps {
+        let mut records = files::walk(&self.paths.models, 1);
+        records.retain(|file| file.extension().is_some_and(|extension| extension == "json"));
+        let foreign = elsewhere::all().into_iter().map(|model| model.file);
+        let all = [self.paths.catalogue.clone()]
+            .into_iter()
+            .chain(records)
+            .chain(foreign)
+            .chain(self.watched.clone());
+        let stamp = |path: &PathBuf| {
+            path.metadata().and_then(|file| Ok((file.len(), file.modified()?))).ok()
+        };
+        all.map(|path| (path.clone(), stamp(&path))).collect()
+    }
+}
+
+fn own_files(library: &Library) -> Vec<PathBuf> {
+    let written = library.catalogue.entries.iter().filter_map(|entry| entry.path.as_deref());
+    written.map(|path| library.catalogue.path(path)).collect()
+}
+
+impl pool::Roster for Roster {
+    fn changes(&mut self) -> Option<Vec<Settings>> {
+        let stamps = self.stamps();
+        if stamps == self.stamps {
+            return None;
+        }
+        self.stamps = stamps;
+        self.reread().inspect_err(|error| warn!("the models stay as they were: {error:#}")).ok()
+    }
+
+    fn add(&mut self, name: &str) {
+        if !self.is_bare && self.named.iter().all(|(known, _)| !known.eq_ignore_ascii_case(name)) {
+            self.named.push((name.into(), None));
+        }
+        self.stamps.clear();
+    }
+}

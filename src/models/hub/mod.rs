@@ -1,0 +1,129 @@
+//! A repository on the Hugging Face hub.
+
+mod cache;
+mod client;
+pub mod download;
+mod reference;
+
+use std::ops::Range;
+use std::path::{Component, Path, PathBuf};
+
+use anyhow::{Context as _, Result, ensure};
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+use serde::Deserialize;
+use ureq::Body;
+use ureq::http::Response;
+
+pub use self::cache::{CachedRepo, linked_hash};
+use self::client::Client;
+pub use self::client::is_offline;
+pub use self::reference::Reference;
+
+const MAX_PAGES: usize = 50;
+
+/// As it is at one commit.
+pub struct Repo {
+    name: String,
+    client: Client,
+    pub cache: CachedRepo,
+    pub commit: String,
+    pub files: Vec<RemoteFile>,
+}
+
+#[derive(Deserialize)]
+pub struct RemoteFile {
+    #[serde(rename = "type")]
+    kind: String,
+    pub path: String,
+    #[serde(default)]
+    pub size: u64,
+    /// Git's SHA-1 of the blob.
+    oid: String,
+    pub lfs: Option<Large>,
+}
+
+#[derive(Deserialize)]
+pub struct Large {
+    /// SHA-256 of the content.
+    oid: String,
+}
+
+impl RemoteFile {
+    pub fn hash(&self) -> &str {
+        self.lfs.as_ref().map_or(&self.oid, |large| &large.oid)
+    }
+}
+
+impl Repo {
+    /// Names and hashes become paths, so they are checked here.
+    pub fn list(reference: &Reference) -> Result<Self> {
+        #[derive(Deserialize)]
+        struct Revision {
+            sha: String,
+        }
+        let (client, api) = (Client::from_env()?, format!("/api/models/{}", reference.repo));
+        let revision = format!("{api}/revision/{}", reference.revision.replace('/', "%2F"));
+        let revision = client.get(&revision, None)?.body_mut().read_json();
+        let Revision { sha: commit } = revision.context("the hub's answer names no commit")?;
+        ensure!(is_hash(&commit), "the hub named a malformed commit");
+
+        let mut files: Vec<RemoteFile> = Vec::new();
+        let mut next = Some("recursive=true".to_owned());
+        for _ in 0..MAX_PAGES {
+            let Some(query) = next else { break };
+            let mut page = client.get(&format!("{api}/tree/{commit}?{query}"), None)?;
+            next = next_page(&page);
+            files.extend(
+                page.body_mut().read_json::<Vec<_>>().context("the hub's listing is malformed")?,
+            );
+        }
+        files.retain(|file| file.kind == "file");
+        for file in &files {
+            let stays_inside =
+                Path::new(&file.path).components().all(|part| matches!(part, Component::Normal(_)));
+            ensure!(
+                stays_inside && is_hash(file.hash()),
+                "the hub listed an unsafe file: {:?}",
+                file.path
+            );
+        }
+        let (name, cache) = (reference.repo.clone(), CachedRepo::of(&reference.repo)?);
+        Ok(Self { name, client, cache, commit, files })
+    }
+
+    pub fn file(&self, path: &str) -> Result<&RemoteFile> {
+        self.files.iter().find(|file| file.path == path).with_context(|| format!("it lacks {path}"))
+    }
+
+    pub fn snapshot(&self) -> PathBuf {
+        self.cache.snapshot(&self.commit)
+    }
+
+    /// Whether a link in any of its snapshots is to a file as that is now.
+    pub fn is_current(&self, link: &Path) -> bool {
+        CachedRepo::holding(link).is_some_and(|(_, snapshot)| {
+            let file = self.files.iter().find(|file| snapshot.join(&file.path) == link);
+            snapshot.ends_with(&self.commit)
+                || file.is_some_and(|file| linked_hash(link).as_deref() == Some(file.hash()))
+        })
+    }
+
+    /// The hub may send all of the file anyway, and then its status is not 206.
+    fn open(&self, path: &str, bytes: Option<Range<u64>>) -> Result<Response<Body>> {
+        const KEPT: &AsciiSet =
+            &NON_ALPHANUMERIC.remove(b'/').remove(b'.').remove(b'-').remove(b'_');
+        let path = utf8_percent_encode(path, KEPT);
+        self.client.get(&format!("/{}/resolve/{}/{path}", self.name, self.commit), bytes)
+    }
+}
+
+fn is_hash(text: &str) -> bool {
+    matches!(text.len(), 40 | 64) && text.bytes().all(|byte| byte.is_ascii_hexdigit())
+}
+
+/// Only the query of the next page's link is used, so the token goes to no other host.
+fn next_page(response: &Response<Body>) -> Option<String> {
+    let link =
+        client::header(response, "link")?.split(',').find(|link| link.contains("rel=\"next\""))?;
+    Some(link.split_once('?')?.1.split_once('>')?.0.to_owned())
+}

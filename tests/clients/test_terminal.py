@@ -1,0 +1,53 @@
+"""`longwick run` on a terminal, and huggingface_hub on the cache that it shares with longwick."""
+
+import os
+import subprocess
+from pathlib import Path
+
+import pexpect
+from conftest import ROOT
+from huggingface_hub import scan_cache_dir
+
+RUN = str(ROOT / "scripts/run")
+
+
+def test_a_chat_takes_commands_several_lines_and_an_interruption(url: str) -> None:
+    arguments = ["run", "smollm2-360m", "--url", url, "--temp", "0"]
+    chat = pexpect.spawn(RUN, arguments, timeout=300, encoding="utf-8")
+    steps = [
+        ("/help", "/clear +starts afresh"),
+        ("/sytem", "there is no command /sytem"),
+        ("/system Answer in one word.", ""),
+        ("/system", r"\nAnswer in one word"),
+        ('"""What is the capital\nof France?"""', "Paris"),
+        ("/clear", ""),
+        ("/system Write at length.", ""),
+    ]
+    for line, answer in steps:
+        chat.expect_exact("> ")
+        chat.sendline(line)
+        chat.expect(answer or r"\n")
+
+    chat.expect_exact("> ")
+    chat.sendline("Tell the history of Rome. " * 100)
+    chat.expect(r"reading the prompt.*\d+/\d+")
+    chat.sendintr()
+    chat.expect_exact("> ")
+    chat.sendline("/bye")
+    chat.expect(pexpect.EOF)
+    assert chat.wait() == 0
+
+
+def test_huggingface_hub_reads_the_cache_after_pull_and_rm(tmp_path: Path) -> None:
+    cache = tmp_path / "hub"
+    environment = os.environ | {"LONGWICK_HOME": str(tmp_path), "HF_HUB_CACHE": str(cache)}
+
+    def branches_after(*arguments: str) -> list[str]:
+        subprocess.run([RUN, *arguments], env=environment, check=True)
+        found = scan_cache_dir(cache)
+        assert found.warnings == []
+        return [branch for repo in found.repos for branch in repo.refs]
+
+    assert branches_after("pull", "smollm2-135m", "smollm2-135m:f16") == ["main"]
+    assert branches_after("rm", "smollm2-135m") == ["main"]
+    assert branches_after("rm", "smollm2-135m:f16") == []
