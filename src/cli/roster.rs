@@ -19,8 +19,10 @@ pub struct Roster {
     paths: Paths,
     /// For the first model.
     alias: Option<String>,
-    /// Those that were named or pulled, each with the last settings that it had.
-    named: Vec<(String, Option<Settings>)>,
+    /// Each with the last settings that it had.
+    named: Vec<(String, Settings)>,
+    /// While it ran. The flags that describe the named models do not hold for these.
+    pulled: Vec<String>,
     /// It also serves all that are on this machine.
     is_bare: bool,
     /// The files of the user's own entries.
@@ -36,33 +38,44 @@ impl Roster {
         engine: EngineFlags,
         paths: &Paths,
     ) -> Result<(Self, Vec<Settings>)> {
-        let (library, mut named) = (library(paths)?, Vec::<(String, Option<Settings>)>::new());
+        let (library, mut named) = (library(paths)?, Vec::<(String, Settings)>::new());
         engine.check()?;
         for typed in names {
             let settings = engine.resolve_in(&library, typed, Fetching::Missing, paths)?;
-            let mut others = named.iter().flat_map(|(_, other)| other);
             ensure!(
-                others.all(|other| !other.name.eq_ignore_ascii_case(&settings.name)),
+                named.iter().all(|(_, other)| !other.name.eq_ignore_ascii_case(&settings.name)),
                 "two models are both named {}",
                 settings.name
             );
-            named.push((typed.clone(), Some(settings)));
+            named.push((typed.clone(), settings));
         }
         let (is_bare, paths, watched) = (names.is_empty(), paths.clone(), own_files(&library));
-        let mut roster = Self { engine, paths, alias, named, is_bare, watched, stamps: Vec::new() };
+        let mut roster = Self {
+            engine,
+            paths,
+            alias,
+            named,
+            pulled: Vec::new(),
+            is_bare,
+            watched,
+            stamps: Vec::new(),
+        };
         roster.stamps = roster.stamps();
         let models = roster.models(&library)?;
         Ok((roster, models))
     }
 
     fn models(&self, library: &Library) -> Result<Vec<Settings>> {
-        let mut models: Vec<_> =
-            self.named.iter().filter_map(|(_, settings)| settings.clone()).collect();
+        let mut models: Vec<_> = self.named.iter().map(|(_, settings)| settings.clone()).collect();
         if let Some((first, alias)) = models.first_mut().zip(self.alias.clone()) {
             first.aliases.push(std::mem::replace(&mut first.name, alias));
         }
-        for (typed, aliases) in if self.is_bare { library.on_this_machine()? } else { Vec::new() } {
-            match self.engine.resolve_in(library, &typed, Fetching::Nothing, &self.paths) {
+        let (engine, others) = match self.is_bare {
+            true => (self.engine.clone(), library.on_this_machine()?),
+            false => (self.engine.typed.of_the_machine().parse()?, self.pulled_and_here(library)?),
+        };
+        for (typed, aliases) in others {
+            match engine.resolve_in(library, &typed, Fetching::Nothing, &self.paths) {
                 Ok(mut settings) => {
                     settings.aliases.extend(aliases);
                     models.push(settings);
@@ -75,12 +88,30 @@ impl Roster {
         Ok(models)
     }
 
+    /// Under the names that a bare server would give them, and those that they were pulled by.
+    fn pulled_and_here(&self, library: &Library) -> Result<Vec<(String, Vec<String>)>> {
+        let weights = |name: &str| Some(library.resolve(name, Fetching::Nothing).ok()?.weights);
+        let is_named =
+            |weights: &Vec<PathBuf>| self.named.iter().any(|(_, named)| named.weights == *weights);
+        let mut models =
+            if self.pulled.is_empty() { Vec::new() } else { library.on_this_machine()? };
+        models.retain_mut(|(name, aliases)| {
+            let own = weights(name).filter(|own| !is_named(own));
+            let pulled_as: Vec<_> =
+                self.pulled.iter().filter(|typed| own.is_some() && weights(typed) == own).collect();
+            let is_pulled = !pulled_as.is_empty();
+            aliases.extend(pulled_as.into_iter().cloned());
+            is_pulled
+        });
+        Ok(models)
+    }
+
     fn reread(&mut self) -> Result<Vec<Settings>> {
         let library = library(&self.paths)?;
         self.watched = own_files(&library);
         for (typed, settings) in &mut self.named {
             match self.engine.resolve_in(&library, typed, Fetching::Nothing, &self.paths) {
-                Ok(latest) => *settings = Some(latest),
+                Ok(latest) => *settings = latest,
                 Err(error) => warn!("{typed} stays as it was: {error:#}"),
             }
         }
@@ -104,7 +135,13 @@ impl Roster {
 }
 
 fn own_files(library: &Library) -> Vec<PathBuf> {
-    let written = library.catalogue.entries.iter().filter_map(|entry| entry.path.as_deref());
+    let entries = library.catalogue.entries.iter();
+    let templates = entries
+        .clone()
+        .flat_map(|entry| &entry.flags)
+        .filter(|flag| flag.key.ends_with("template"));
+    let written =
+        entries.flat_map(|entry| &entry.path).chain(templates.flat_map(|flag| &flag.values));
     written.map(|path| library.catalogue.path(path)).collect()
 }
 
@@ -119,8 +156,8 @@ impl pool::Roster for Roster {
     }
 
     fn add(&mut self, name: &str) {
-        if !self.is_bare && self.named.iter().all(|(known, _)| !known.eq_ignore_ascii_case(name)) {
-            self.named.push((name.into(), None));
+        if !self.is_bare && !self.pulled.iter().any(|known| known == name) {
+            self.pulled.push(name.into());
         }
         self.stamps.clear();
     }

@@ -142,7 +142,8 @@ pub fn run(args: Args, paths: &Paths) -> Result<()> {
         return Err(nothing_installed(paths));
     }
     let policy = Policy {
-        unload_after: listening.unload_after.or((named.len() != 1).then_some(UNLOAD_AFTER)),
+        unload_after: listening.unload_after.or(Some(UNLOAD_AFTER)),
+        keeps_first: named.len() == 1 && listening.unload_after.is_none(),
         takes_any_name: names.len() == 1,
         roster: Some(Mutex::new(Box::new(roster))),
     };

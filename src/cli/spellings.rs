@@ -73,8 +73,8 @@ const IDLE: [(&str, &str, &str); 12] = [
     ("the trained context is read from the model's file", "", "--yarn-orig-ctx"),
     (
         "there is no such choice",
-        "--warmup --no-warmup --no-mmproj --perf --no-perf --mmap -v --verbose --log-timestamps --log-prefix",
-        "-lv --verbosity --log-verbosity --log-colors",
+        "--warmup --no-warmup --no-mmproj --perf --no-perf --mmap -v --verbose --log-timestamps --log-prefix --log-disable",
+        "-lv --verbosity --log-verbosity --log-colors -to --timeout",
     ),
 ];
 
@@ -92,14 +92,16 @@ pub fn translate(arguments: Vec<OsString>) -> (Vec<OsString>, Vec<String>) {
         return (arguments, Vec::new());
     }
     let (mut ours, mut notes, mut kv_types) = (Vec::new(), Vec::new(), Vec::new());
+    let is_serve = arguments[1] == "serve";
     let mut rest = arguments.into_iter().peekable();
     while let Some(word) = rest.next_if(|word| word != "--") {
         let typed = word.to_str().unwrap_or_default();
         let (typed, attached) =
             typed.split_once('=').map_or((typed, None), |(flag, value)| (flag, Some(value)));
+        let typed = &if typed.starts_with("--") { typed.replace('_', "-") } else { typed.into() };
         let renamed =
             RENAMED.iter().find(|(_, theirs)| is_among(typed, theirs)).map(|(flag, _)| *flag);
-        let flag = renamed.unwrap_or(typed);
+        let flag = renamed.unwrap_or(typed.as_str());
         let automatic = AUTOMATIC
             .iter()
             .find(|(known, _)| *known == flag)
@@ -120,9 +122,13 @@ pub fn translate(arguments: Vec<OsString>) -> (Vec<OsString>, Vec<String>) {
         ) {
             notes.push(format!("{typed} is left to the server, as it is by default"));
         } else {
-            ours.push(renamed.map_or(word.clone(), |flag| {
-                attached.map_or(flag.into(), |value| format!("{flag}={value}")).into()
-            }));
+            let spelled = attached.map_or(flag.into(), |value| format!("{flag}={value}"));
+            match flag {
+                // Only `serve` has such a flag; for the others the model is an argument.
+                "--model" if !is_serve => ours.extend(attached.map(OsString::from)),
+                _ if flag.starts_with('-') => ours.push(spelled.into()),
+                _ => ours.push(word.clone()),
+            }
         }
     }
     if let Some(kv_type) = common_kv_type(&kv_types) {
@@ -171,6 +177,7 @@ mod tests {
             ("serve -ctk q4_0 --cache-type-v=q5_1", "serve --kv-type=q8_0", 1),
             ("serve -ctk q8_0 -ctv q9", "serve --kv-type=q9", 1),
             ("launch codex -- -m other --jinja", "launch codex -- -m other --jinja", 0),
+            ("plan -m a_b --ctx_size=9", "plan a_b --ctx-size=9", 0),
             ("rm -m", "rm -m", 0),
         ];
         for (theirs, ours, notes) in cases {

@@ -20,7 +20,7 @@ pub async fn health(app: Shared) -> impl IntoResponse {
     // This route needs no key, so it gives no reasons.
     let (status, word) = match &statuses[..] {
         _ if is_starting => (StatusCode::SERVICE_UNAVAILABLE, "loading"),
-        [Status::Loading] if app.pool.policy.unload_after.is_none() => {
+        [Status::Loading] if app.pool.policy.keeps_first => {
             (StatusCode::SERVICE_UNAVAILABLE, "loading")
         }
         all if all.iter().any(|status| matches!(status, Status::Failed(_))) => {

@@ -4,7 +4,7 @@ use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context as _, Result, bail, ensure};
+use anyhow::{Context as _, Result, bail};
 use bytesize::ByteSize;
 use tracing::{info, warn};
 
@@ -71,18 +71,26 @@ impl Fetcher<'_> {
         }
         // Another program may have put all of it into the Hugging Face cache.
         let snapshot = CachedRepo::of(&reference.repo)?.snapshot_of(&reference.revision);
-        if let Some(snapshot) = snapshot.filter(|_| !updates)
-            && let Ok(selection) = select::in_folder(&snapshot, quant)
-        {
-            return self.install(&source, &snapshot, selection);
-        }
-        ensure!(!matches!(self.fetching, Fetching::Nothing), "{source} has not been pulled");
-        let fetched = Repo::list(reference).and_then(|repo| {
-            let selection = choose(&repo, quant)?;
-            match self.fetching {
-                Fetching::Headers(folder) => hollow::of_repo(&repo, &selection, folder),
-                _ => self.download(reference, &repo, selection),
+        let cached = snapshot
+            .and_then(|snapshot| Some((select::in_folder(&snapshot, quant).ok()?, snapshot)));
+        let listed = match (self.fetching, &cached) {
+            (_, Some(_)) if !updates => None,
+            (Fetching::Nothing, _) => bail!("{source} has not been pulled"),
+            (_, Some(_)) => {
+                Repo::list(reference).inspect_err(|error| warn_unchecked(&source, error)).ok()
             }
+            (_, None) => {
+                Some(Repo::list(reference).with_context(|| format!("cannot get {source}"))?)
+            }
+        };
+        let Some(repo) = listed else {
+            let (selection, snapshot) =
+                cached.context("the hub is asked unless there is a copy")?;
+            return self.install(&source, &snapshot, selection);
+        };
+        let fetched = choose(&repo, quant).and_then(|selection| match self.fetching {
+            Fetching::Headers(folder) => hollow::of_repo(&repo, &selection, folder),
+            _ => self.download(reference, &repo, selection),
         });
         fetched.with_context(|| format!("cannot get {source}"))
     }
@@ -90,28 +98,29 @@ impl Fetcher<'_> {
     fn update(&self, reference: &Reference, installed: Installed) -> Result<Vec<PathBuf>> {
         let source = reference.source();
         let latest = Repo::list(reference).and_then(|repo| {
-            // A lone file with no quant in its name is recorded under a word that may change.
-            let selection = choose(&repo, Some(&installed.quant))
-                .or_else(|error| choose(&repo, reference.quant.as_deref()).map_err(|_| error))?;
+            // Another file may have come that suits the quant's name better, but is another model.
+            let same = |link: &PathBuf| Some(repo.file_at(link)?.path.clone());
+            let selection = match installed.weights.iter().map(same).collect() {
+                Some(files) => Selection::Gguf { files, quant: installed.quant.clone() },
+                None => choose(&repo, Some(&installed.quant))?,
+            };
             Ok((repo, selection))
         });
         let (repo, selection) = match latest {
             Ok(latest) => latest,
             Err(error) => {
-                warn!(
-                    "{source} is kept as it is, since it cannot be checked for changes: {error:#}"
-                );
+                warn_unchecked(&source, &error);
                 return Ok(installed.weights);
             }
         };
         let is_known = |file: &String| installed.sources.iter().any(|link| link.ends_with(file));
-        if installed.sources.iter().all(|link| repo.is_current(link))
-            && selection.files().iter().filter(|file| select::is_weights(file)).all(is_known)
-        {
-            info!("{source} is up to date");
+        let is_current = installed.sources.iter().all(|link| repo.is_current(link))
+            && selection.files().iter().filter(|file| select::is_weights(file)).all(is_known);
+        info!("{source} {}", if is_current { "is up to date" } else { "has changed on the hub" });
+        // A GGUF moves to the latest commit all the same, where other programs look for it.
+        if is_current && matches!(selection, Selection::Safetensors { .. }) {
             return Ok(installed.weights);
         }
-        info!("{source} has changed on the hub");
         self.download(reference, &repo, selection)
             .with_context(|| format!("cannot update {source}"))
     }
@@ -141,9 +150,15 @@ impl Fetcher<'_> {
 
     fn install(&self, source: &str, snapshot: &Path, selection: Selection) -> Result<Vec<PathBuf>> {
         let sources: Vec<_> = selection.files().iter().map(|file| snapshot.join(file)).collect();
+        let only_looks = matches!(self.fetching, Fetching::Nothing | Fetching::Headers(_));
         match selection {
             Selection::Gguf { .. }
-                if matches!(self.fetching, Fetching::Nothing | Fetching::Headers(_)) =>
+                if only_looks
+                    || self
+                        .installed
+                        .all()?
+                        .iter()
+                        .any(|known| known.source == source && known.weights == sources) =>
             {
                 Ok(sources)
             }
@@ -184,6 +199,10 @@ impl Witness for Fetcher<'_> {
         let Fetching::Latest(report) = self.fetching else { return Ok(()) };
         report(Progress { hash: file.hash(), held, total: file.size })
     }
+}
+
+fn warn_unchecked(source: &str, error: &anyhow::Error) {
+    warn!("{source} is used as it is here, since it cannot be checked for changes: {error:#}");
 }
 
 fn choose(repo: &Repo, quant: Option<&str>) -> Result<Selection> {

@@ -161,6 +161,11 @@ impl Library {
                     .flatten(),
             );
             aliases.retain(|alias| *alias != name && !model.source.starts_with('/'));
+            // An entry with settings of its own is another model than its plain repository.
+            if self.entry(&name).is_some_and(|(entry, _)| !entry.flags.is_empty()) {
+                let plain = format!("{}:{}", model.source, model.quant);
+                models.push((plain, std::mem::take(&mut aliases)));
+            }
             // An entry that leaves the quant open means this one, and is listed in its place.
             match self.entry(&name).filter(|(entry, _)| entry.quant.is_none() && is_first) {
                 Some((entry, _)) => {
@@ -196,8 +201,9 @@ impl Library {
         let (path, foreign) = (Path::new(name), || elsewhere::find(typed).map(Source::Foreign));
         if let Some((entry, quant)) = self.entry(typed).filter(|_| !path.is_file()) {
             // Ollama may have a model of this name, under a tag that is none of our quants.
-            let is_theirs = !entry.is_own
-                && split_quant(typed).1.is_some_and(|tag| select::tag_of(tag).is_none());
+            let tag = split_quant(typed).1.filter(|_| self.catalogue.get(typed).is_none());
+            let is_theirs =
+                tag.is_some_and(|tag| entry.repo.is_none() || select::tag_of(tag).is_none());
             return match is_theirs.then(foreign).flatten() {
                 Some(source) => Ok((source, None)),
                 None => Ok((self.source_of(entry, quant)?, Some(entry))),
@@ -226,6 +232,7 @@ impl Library {
             return local(&path, quant);
         }
         if let Some(from) = &entry.from {
+            ensure!(quant.is_none(), "`{name}` is {from} as it is, so it takes no quant or tag");
             let theirs = elsewhere::find(from).map(Source::Foreign);
             return theirs.with_context(|| {
                 format!("`{name}` is from {from}, which neither Ollama nor LM Studio has")

@@ -54,9 +54,7 @@ pub fn list(folder: &Path) -> Result<Vec<String>> {
 pub fn choose(names: &[String], quant: Option<&str>, read: Read) -> Result<Selection> {
     if quant.is_some_and(|quant| quant.eq_ignore_ascii_case(HEAD)) {
         let heads = names.iter().filter(|name| is_gguf(name) && is_head(name));
-        let head = heads.min_by_key(|name| {
-            PREFERRED.iter().position(|tag| has_tag(name, tag)).unwrap_or(usize::MAX)
-        });
+        let head = heads.min_by_key(|name| preference(name));
         return Ok(Selection::Gguf {
             files: parts(head.context("it has no mtp- file")?),
             quant: HEAD.into(),
@@ -99,6 +97,11 @@ pub fn choose(names: &[String], quant: Option<&str>, read: Read) -> Result<Selec
     Ok(selection)
 }
 
+/// The lowest is taken where no quant is named.
+pub fn preference(name: &str) -> usize {
+    PREFERRED.iter().position(|tag| has_tag(name, tag)).unwrap_or(usize::MAX)
+}
+
 /// The first part of each model among the files.
 pub fn gguf_models(names: &[String]) -> Vec<&String> {
     names
@@ -138,10 +141,11 @@ pub fn split_quant(typed: &str) -> (&str, Option<&str>) {
 
 /// What to give `choose` for this file, or for this folder if it is a quant's.
 pub fn tag_of(path: &str) -> Option<String> {
+    let tag = |path: &str| path.to_lowercase().replace('/', "-");
     match () {
         () if is_gguf(path) && is_head(path) => Some(HEAD.into()),
-        () if is_gguf(path) => Some(without_part_suffix(&file_name(path))),
-        () => words(path).iter().any(|word| opens_quant(word)).then(|| path.to_lowercase()),
+        () if is_gguf(path) => Some(tag(&without_part_suffix(path))),
+        () => words(path).iter().any(|word| opens_quant(word)).then(|| tag(path)),
     }
 }
 

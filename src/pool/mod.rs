@@ -32,6 +32,8 @@ pub struct Pool {
 #[derive(Default)]
 pub struct Policy {
     pub unload_after: Option<Duration>,
+    /// But not the first model.
+    pub keeps_first: bool,
     /// A name that no model has reaches the first.
     pub takes_any_name: bool,
     /// Without one, the models never change.
@@ -108,9 +110,10 @@ impl Pool {
 
     /// How much longer a model stays loaded if nobody uses it. `None` is for ever.
     pub fn time_left(&self, model: &Served) -> Option<Duration> {
-        let state = model.state();
-        let stay =
-            state.keep_alive.or(self.policy.unload_after).filter(|&stay| stay != Duration::MAX)?;
+        let is_kept = self.policy.keeps_first
+            && self.models().first().is_some_and(|first| std::ptr::eq(&**first, model));
+        let (usual, state) = (self.policy.unload_after.filter(|_| !is_kept), model.state());
+        let stay = state.keep_alive.or(usual).filter(|&stay| stay != Duration::MAX)?;
         Some(stay.saturating_sub(state.last_used.elapsed()))
     }
 

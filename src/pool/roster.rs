@@ -59,8 +59,12 @@ impl Pool {
                     format!("is required, to choose among {}", names.join(", ")),
                 );
             };
-            let hint = did_you_mean(name, &names)
-                .unwrap_or_else(|| format!("there are {}", names.join(", ")));
+            let hint = did_you_mean(name, &names).unwrap_or_else(|| {
+                format!(
+                    "there are {}",
+                    if names.is_empty() { "none".into() } else { names.join(", ") }
+                )
+            });
             Error::new(
                 ErrorKind::UnknownModel,
                 format!("the model '{name:.200}' is not served; {hint}"),
@@ -73,7 +77,9 @@ impl Pool {
         let (mut models, mut added) = (self.locked_models(), Vec::new());
         let mut earlier = std::mem::take(&mut models.offered);
         for settings in wanted {
-            let same = earlier.iter().position(|model| are_alike(&model.settings, &settings));
+            let same = earlier
+                .iter()
+                .position(|model| model.has_same_files() && are_alike(&model.settings, &settings));
             added.extend(same.is_none().then(|| settings.name.clone()));
             models
                 .offered

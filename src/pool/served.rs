@@ -3,6 +3,7 @@
 //! A request holds its gate for reading, and loading or unloading holds it for writing. The gate is
 //! fair, so an unload waits for the requests under way, and later ones wait for it.
 
+use std::os::unix::fs::MetadataExt;
 use std::sync::atomic::AtomicUsize;
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant, SystemTime};
@@ -21,6 +22,7 @@ pub struct Served {
     pub in_flight: AtomicUsize,
     pub(super) gate: Arc<RwLock<()>>,
     state: Mutex<State>,
+    inodes: Vec<Option<u64>>,
 }
 
 pub(super) struct State {
@@ -50,14 +52,20 @@ impl Served {
             last_used: Instant::now(),
             keep_alive: None,
         });
-        let name = settings.name.clone();
+        let (name, inodes) = (settings.name.clone(), inodes(&settings));
         Arc::new(Self {
             name,
             settings,
             in_flight: AtomicUsize::new(0),
             gate: Arc::default(),
             state,
+            inodes,
         })
+    }
+
+    /// A worker notices a file that is written to, but not one that is replaced.
+    pub(super) fn has_same_files(&self) -> bool {
+        self.inodes == inodes(&self.settings)
     }
 
     pub fn worker(&self) -> Option<Arc<Worker>> {
@@ -112,6 +120,10 @@ impl Served {
     pub(super) fn state(&self) -> MutexGuard<'_, State> {
         self.state.lock().expect("nothing panics while holding the state")
     }
+}
+
+fn inodes(settings: &Settings) -> Vec<Option<u64>> {
+    settings.weights.iter().map(|part| Some(part.metadata().ok()?.ino())).collect()
 }
 
 impl Drop for Lease {

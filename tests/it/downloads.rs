@@ -39,6 +39,8 @@ fn a_model_is_fetched_once_into_the_shared_cache_and_can_be_removed() {
     let other = Home::new().set("HF_HUB_CACHE", home.path("hub").to_str().unwrap());
     other.run("pull owner/repo:Q4_0");
     other.run("rm owner/repo");
+    hub.state().throttled = 6;
+    other.set("HF_ENDPOINT", &hub.url).set("HF_HUB_OFFLINE", "0").run("pull owner/repo:Q4_0");
     assert!(file.exists());
     home.run("rm owner/repo");
     assert!(!file.exists() && installed(&home).is_empty());
@@ -128,7 +130,9 @@ fn pull_follows_the_repository_and_fetches_only_what_has_changed() {
     let home = hub.home();
     let first = home.run("pull owner/repo");
     hub.state().commit = Some("1".repeat(40));
-    assert_eq!((home.run("pull owner/repo"), hub.state().requests.len()), (first.clone(), 5));
+    hub.state().files.insert("Q4_0.gguf".into(), b"another model".into());
+    assert_eq!(home.run("pull owner/repo"), first.replace(COMMIT, &"1".repeat(40)));
+    assert_eq!(hub.state().requests.len(), 5);
 
     hub.state().commit = Some("2".repeat(40));
     hub.state().files.insert("m-Q4_0.gguf".into(), Tiny::reciting("News.").bytes());
@@ -153,7 +157,12 @@ fn a_bare_name_keeps_its_meaning_when_another_quant_is_pulled() {
 
 #[test]
 fn an_address_or_a_revision_names_a_model() {
-    let hub = Hub::with([("x_q4_0-it.gguf", gguf()), ("MTP/x-Q4_0.gguf", vec![1])]);
+    let hub = Hub::with([
+        ("x_q4_0-it.gguf", gguf()),
+        ("MTP/x-Q4_0.gguf", vec![1]),
+        ("new/x_q4_0-it.gguf", vec![2]),
+    ]);
+    assert_has(&hub.home().run("pull hf.co/owner/repo/new/x_q4_0-it.gguf"), "new/x_q4_0");
     hub.state().commit = Some("1".repeat(40));
     let page = "https://huggingface.co/owner/repo/blob/main/x_q4_0-it.gguf";
     for (name, commit) in

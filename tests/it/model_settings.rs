@@ -78,6 +78,15 @@ fn a_running_server_follows_the_file_and_outlives_a_broken_one() {
     assert_eq!(contexts(&server), json!({"pirate": 768, "clerk": 2048}));
     server.wait_for_log("line 14: invalid value 'long'");
 
+    home.write("models.toml", TWO_ENTRIES);
+    ask("clerk");
+    home.write("other.gguf", Tiny::reciting("New.").bytes());
+    std::fs::rename(home.path("other.gguf"), home.path("tiny.gguf")).unwrap();
+    assert_eq!(
+        content(&server.post(CHAT, &json!({"model": "clerk", "messages": [say("user", "a")]}))),
+        "New."
+    );
+
     home.write("models.toml", "[[model]]\nname = \"new\"\npath = \"tiny.gguf\"\n");
     assert_eq!(contexts(&server), json!({"new": null}));
     wait_until("those that are gone are unloaded", || server.worker_pids().is_empty());
@@ -108,7 +117,7 @@ fn a_pulled_model_is_served_at_once() {
     ]);
     let home = hub.home();
     Tiny::reciting("Named.").write(&home.path("tiny.gguf"));
-    let server = home.serve("");
+    let server = home.serve("--stop ur --stop .");
     let answer =
         |model| content(&server.post(CHAT, &with(ask("a"), json!({"model": model})))).to_owned();
     home.run("pull owner/repo:q4_0");
@@ -120,8 +129,11 @@ fn a_pulled_model_is_served_at_once() {
     );
     assert_eq!(
         ["owner/repo:q4_0", "hf.co/owner/repo:Q8_0", "any"].map(answer),
-        ["Four.", "Eight.", "Named."]
+        ["Four.", "Eight.", "Named"]
     );
+    assert_eq!(answer("owner/repo"), "Four.");
+    home.run("rm owner/repo:q4_0");
+    assert_eq!(contexts(&server), json!({"tiny": 65_536, "owner/repo:q8_0": null}));
 
     for path in ["tiny.gguf", "./absent", home.path("").to_str().unwrap()] {
         let refusal = server.refusal("/api/pull", &json!({"model": path, "stream": false}), 404);

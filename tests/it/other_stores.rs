@@ -43,6 +43,8 @@ fn an_ollama_model_runs_in_place_with_its_system_prompt_and_parameters() {
     );
 
     home.write("models.toml", "[[model]]\nname = \"mine\"\nfrom = \"pirate\"\nctx_size = 512\n");
+    create(&home, "library/mine/2b", &[("model", &weights)]);
+    assert_eq!(home.json("show mine:2b")["system"], Value::Null);
     let [theirs, mine] = ["pirate", "mine"].map(|name| home.json(&format!("show {name}")));
     assert_eq!(
         (&theirs["ctx_size"], &mine["ctx_size"], &mine["system"]),

@@ -27,6 +27,21 @@ impl Given {
         self.0.keys().map(String::as_str)
     }
 
+    /// Those that say nothing of any one model.
+    pub fn of_the_machine(&self) -> Self {
+        const KEPT: [&str; 8] = [
+            "threads",
+            "ram_budget",
+            "gpu_memory_utilization",
+            "backend_module",
+            "rpc",
+            "hang_timeout",
+            "cache_dir",
+            "cache_size",
+        ];
+        Self(self.0.clone().into_iter().filter(|(id, _)| KEPT.contains(&id.as_str())).collect())
+    }
+
     pub fn set(&mut self, id: &str, value: impl ToString) {
         self.0.insert(id.into(), vec![value.to_string().into()]);
     }

@@ -24,6 +24,9 @@ pub struct ReplyFlags {
     /// Whether a model that can think does so
     #[arg(long, value_enum, ignore_case = true, default_value = "auto")]
     reasoning: Reasoning,
+    /// The most tokens that it thinks for
+    #[arg(long, value_name = "N", allow_negative_numbers = true)]
+    reasoning_budget: Option<i64>,
     /// Variables for the chat template
     #[arg(long, value_name = "JSON", value_parser = |text: &str| serde_json::from_str::<Map<String, Value>>(text))]
     chat_template_kwargs: Option<Map<String, Value>>,
@@ -88,10 +91,11 @@ impl ReplyFlags {
                 .max_tokens
                 .and_then(|count| count.min(i64::MAX.into()).try_into().ok()),
             stop: self.stop.clone(),
-            thinking: match self.reasoning {
-                Reasoning::Auto => None,
-                Reasoning::On => Some(Thinking::On),
-                Reasoning::Off => Some(Thinking::Off),
+            thinking: match (self.reasoning, self.reasoning_budget) {
+                (Reasoning::Off, _) | (_, Some(0)) => Some(Thinking::Off),
+                (_, Some(tokens @ 1..)) => Some(Thinking::Budget(tokens as usize)),
+                (Reasoning::On, _) => Some(Thinking::On),
+                (Reasoning::Auto, _) => None,
             },
             variables: self.chat_template_kwargs.clone().unwrap_or_default(),
         }

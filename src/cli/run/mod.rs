@@ -137,6 +137,7 @@ impl Session {
             "max_tokens": max_tokens,
             "stop": stop,
             "think": thinking.as_ref().map(|thinking| *thinking != Thinking::Off),
+            "budget_tokens": if let Some(Thinking::Budget(tokens)) = thinking { Some(tokens) } else { None },
             "chat_template_kwargs": variables,
         });
         report::merge(&mut request, json!(sampling));

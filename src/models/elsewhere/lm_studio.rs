@@ -14,7 +14,11 @@ pub fn list() -> Vec<Foreign> {
     let relative = |path: &Path| Some(path.strip_prefix(&root).ok()?.to_str()?.to_owned());
     let paths: Vec<_> = files::walk(&root, 4).iter().filter_map(|path| relative(path)).collect();
     let mut models: Vec<Foreign> = Vec::new();
-    for path in select::gguf_models(&paths) {
+    let mut firsts = select::gguf_models(&paths);
+    firsts.sort_by_key(|&path| {
+        (path.split('/').take(2).collect::<Vec<_>>(), select::preference(path))
+    });
+    for path in firsts {
         let [publisher, repo, file] = path.splitn(3, '/').collect::<Vec<_>>()[..] else { continue };
         let (quant, lower) = (select::quant_of(file), repo.to_lowercase());
         let (full, key) = (format!("{publisher}/{repo}"), lower.trim_end_matches("-gguf"));

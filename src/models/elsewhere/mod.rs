@@ -58,11 +58,19 @@ pub fn find(name: &str) -> Option<Foreign> {
 
 /// LM Studio keeps the hub's files under the hub's names.
 pub fn copy_of(reference: &Reference) -> Option<Vec<PathBuf>> {
-    let (source, quant) = (reference.source(), reference.quant.as_deref()?);
+    let (source, quant) = (reference.source(), reference.quant.as_deref());
     let is_it = |model: &Foreign| {
         select::split_quant(&model.name).0.eq_ignore_ascii_case(&source)
-            && select::has_tag(&model.file.file_name().unwrap_or_default().to_string_lossy(), quant)
+            && quant.is_none_or(|quant| {
+                select::has_tag(
+                    &model.file.file_name().unwrap_or_default().to_string_lossy(),
+                    quant,
+                )
+            })
     };
     let copies = lm_studio::list().into_iter().filter(is_it);
-    super::local_parts(&copies.min_by_key(|model| model.file.as_os_str().len())?.file).ok()
+    super::local_parts(
+        &copies.min_by_key(|model| quant.map(|_| model.file.as_os_str().len()))?.file,
+    )
+    .ok()
 }

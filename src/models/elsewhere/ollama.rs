@@ -91,7 +91,9 @@ pub fn read(model: &Foreign) -> Result<(Vec<PathBuf>, Vec<Flag>)> {
         let Some(value) = given.get(theirs) else { continue };
         let text = |value: &Value| value.as_str().map_or_else(|| value.to_string(), String::from);
         let values = value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice);
-        flags.push(flag(ours, values.iter().map(text).collect()));
+        let is_unset =
+            |value: &&Value| *value == "" || (theirs == "num_ctx" && value.as_i64() < Some(2));
+        flags.push(flag(ours, values.iter().filter(|value| !is_unset(value)).map(text).collect()));
     }
     Ok((vec![weights], flags))
 }

@@ -99,13 +99,18 @@ impl Repo {
         self.cache.snapshot(&self.commit)
     }
 
-    /// Whether a link in any of its snapshots is to a file as that is now.
+    /// The file that has the name of a link in any of its snapshots.
+    pub fn file_at(&self, link: &Path) -> Option<&RemoteFile> {
+        let (_, snapshot) = CachedRepo::holding(link)?;
+        self.files.iter().find(|file| snapshot.join(&file.path) == link)
+    }
+
+    /// Whether such a link is to the file as it is now.
     pub fn is_current(&self, link: &Path) -> bool {
-        CachedRepo::holding(link).is_some_and(|(_, snapshot)| {
-            let file = self.files.iter().find(|file| snapshot.join(&file.path) == link);
-            snapshot.ends_with(&self.commit)
-                || file.is_some_and(|file| linked_hash(link).as_deref() == Some(file.hash()))
-        })
+        link.starts_with(self.snapshot())
+            || self
+                .file_at(link)
+                .is_some_and(|file| linked_hash(link).as_deref() == Some(file.hash()))
     }
 
     /// The hub may send all of the file anyway, and then its status is not 206.

@@ -25,11 +25,11 @@ impl Reference {
         let (name, rest) = rest.split_at(rest.find(['@', '/']).unwrap_or(rest.len()));
         let parts: Vec<_> = rest.get(1..).unwrap_or_default().split('/').collect();
         let (revision, path) = match &parts[..] {
-            _ if rest.is_empty() => (MAIN.into(), None),
-            ["refs", _, _] if rest.starts_with('@') => (parts.join("/"), None),
-            [revision, path @ ..] if rest.starts_with('@') => (decode(revision), path.last()),
-            ["tree" | "blob" | "resolve", revision, path @ ..] => (decode(revision), path.last()),
-            [.., file] if select::is_gguf(file) => (MAIN.into(), Some(file)),
+            _ if rest.is_empty() => (MAIN.into(), &[][..]),
+            ["refs", _, _] if rest.starts_with('@') => (parts.join("/"), &[][..]),
+            [revision, path @ ..] if rest.starts_with('@') => (decode(revision), path),
+            ["tree" | "blob" | "resolve", revision, path @ ..] => (decode(revision), path),
+            path @ [.., file] if select::is_gguf(file) => (MAIN.into(), path),
             _ => return None,
         };
         let (quant, revision) = match quant.and_then(|quant| quant.split_once('@')) {
@@ -37,7 +37,7 @@ impl Reference {
             None => (quant, revision),
         };
         let shown = query.split('&').find_map(|pair| pair.strip_prefix("show_file_info="));
-        let of_path = path.copied().or(shown).and_then(|path| select::tag_of(&decode(path)));
+        let of_path = select::tag_of(&decode(shown.unwrap_or(&path.join("/"))));
         let quant = quant.filter(|&quant| quant != "latest").map(String::from).or(of_path);
         let is_sound = [owner, name].into_iter().chain(revision.split('/')).all(is_word);
         is_sound.then(|| Self { repo: format!("{owner}/{name}"), revision, quant })
@@ -87,7 +87,7 @@ mod tests {
             ("https://huggingface.co/o/r/tree/refs%2Fpr%2F3/Q8_0", "o/r@refs/pr/3 q8_0"),
             ("https://huggingface.co/o/r/blob/main/config.json", "o/r -"),
             ("https://hf.co/o/r/resolve/dev/m-Q4_0.gguf?download=true", "o/r@dev m-q4_0"),
-            ("huggingface.co/o/r?show_file_info=big%2Fm-F16-00001-of-00002.gguf", "o/r m-f16"),
+            ("huggingface.co/o/r?show_file_info=big%2Fm-F16-00001-of-00002.gguf", "o/r big-m-f16"),
             ("hf://o/r/m-Q4_0.gguf", "o/r m-q4_0"),
         ];
         for (typed, expected) in cases {
