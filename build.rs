@@ -9,7 +9,7 @@ fn main() {
     let source = llama_source();
     let mut build = cc::Build::new();
     build.cpp(true).std("c++17").define("NDEBUG", None);
-    for folder in ["common", "include", "src", "ggml/include", "ggml/src", "vendor"] {
+    for folder in ["common", "include", "src", "ggml/include", "ggml/src", "vendor", "tools/mtmd"] {
         // As system headers, so that warnings are about our code only.
         build.flag("-isystem").flag(source.join(folder));
     }

@@ -1,11 +1,13 @@
 //! A chat to tokens, through the model's own template.
 
+use std::borrow::Cow;
 use std::sync::Arc;
 
 use anyhow::Context as _;
 
 use super::encoded::Encoded;
 use super::format::Format;
+use super::images::{Pictures, SoundImages};
 use super::input::{Ending, Input};
 use super::landmarks::Landmarks;
 use super::length::LengthLimit;
@@ -18,7 +20,7 @@ use super::schema::Fitter;
 use super::syntax::Lexicon;
 use super::wanted::{Family, Forms, Wanted, refused};
 use crate::cache::Notes;
-use crate::llama::{Model, Template};
+use crate::llama::{Model, Projector, Template};
 use crate::protocol::{
     Chat, Constraint, Error, Message, Role, Rules, Thinking, Token, ToolCall, ToolChoice,
     common_prefix, unix_time,
@@ -33,6 +35,7 @@ pub struct Conversations {
     fitter: Fitter,
     forms: Forms,
     renderer: Renderer,
+    images: SoundImages,
     notes: Notes,
     needs_checkpoints: bool,
 }
@@ -54,6 +57,7 @@ impl Conversations {
             fitter: Fitter::default(),
             forms: Forms::default(),
             renderer: Renderer::default(),
+            images: SoundImages::default(),
             template,
             probe,
             notes,
@@ -71,6 +75,7 @@ impl Conversations {
         // A template may leave out part of what the assistant said, so that is judged after it.
         let given = chat.messages.iter().filter(|message| message.role != Role::Assistant);
         limit.check(&given.map(|message| &message.content[..]).collect::<Vec<_>>(), &vocab)?;
+        let pictures = self.images.read(&chat.images, &self.lexicon, limit)?;
         let chat = &settled(chat, constraint)?;
         let recall = Recall::new(&self.notes, chat, self.template.abilities.is_dated);
         let time = recall.time().unwrap_or_else(unix_time);
@@ -108,18 +113,47 @@ impl Conversations {
         let wanted = Wanted::new(family, chat, constraint, held)?;
         let (text, opening, format) = self.render(history, &settings, &wanted)?;
         limit.check(&[&text], &vocab)?;
+        let text = self.without_space_before(&pictures, text);
+        let encode = |text| pictures.encode(text, limit, |text| self.lexicon.encode(text));
         let tokens = match text.split_once(&seam) {
-            Some((_, new)) => [&chat.earlier[..], &self.lexicon.encode(new)].concat(),
-            None => recall.reuse_sampled(self.tokenize(&text), &vocab),
+            Some((_, new)) => [&chat.earlier[..], &encode(new)?].concat(),
+            None => recall.reuse_sampled(self.with_start(encode(&text)?), &vocab),
         };
 
         let history_end = tokens.len().saturating_sub(self.lexicon.encode(&opening).len().max(1));
-        let mut landmarks = Landmarks::find(&chat.messages, &tokens, history_end, &self.lexicon);
+        let mut landmarks = Landmarks::find(
+            &after_images(&chat.messages, &pictures),
+            &tokens,
+            history_end,
+            &self.lexicon,
+        );
         if self.needs_checkpoints {
             landmarks.system_end = self.system_end(chat, &tokens, settings);
         }
         let turn = Some(recall.into_turn(history_end, time));
-        Ok(Encoded { turn, tokens, landmarks, format, ..Encoded::default() })
+        let projector = self.lexicon.model.projector();
+        let media = projector
+            .map_or(Ok(Vec::new()), |projector| projector.media_in(&tokens))
+            .map_err(refused)?;
+        let runs_alone = !media.is_empty() && projector.is_some_and(Projector::uses_mrope);
+        Ok(Encoded {
+            turn,
+            tokens,
+            landmarks,
+            format,
+            media,
+            runs_alone,
+            _pictures: pictures,
+            files_left_out: 0,
+        })
+    }
+
+    /// A template sees an image as text, but SmolVLM's leaves out a space before one that opens a message.
+    fn without_space_before(&self, pictures: &Pictures, text: String) -> String {
+        let minds = self.template.abilities.source.contains("['content'][0]['type'] == 'image'");
+        let markers = pictures.markers().filter(|_| minds);
+        markers
+            .fold(text, |text, marker| text.replace(&format!(": {marker}"), &format!(":{marker}")))
     }
 
     /// The chat's messages. Turns that it has only as tokens are stood in for by a reply that is
@@ -176,8 +210,7 @@ impl Conversations {
         Ok((history.splices.add_to(&text), opening, format))
     }
 
-    fn tokenize(&self, prompt: &str) -> Vec<Token> {
-        let mut tokens = self.lexicon.encode(prompt);
+    fn with_start(&self, mut tokens: Vec<Token>) -> Vec<Token> {
         let start = self.lexicon.model.vocab().required_start();
         if let Some(start) = start.filter(|start| tokens.first() != Some(start)) {
             tokens.insert(0, start);
@@ -192,8 +225,21 @@ impl Conversations {
         let settings = Input { ending: Ending::Opening, ..settings };
         let other = self.repair(other, &WrittenIds::new(), &settings).messages;
         let other = self.template.render(&Input { messages: &other, ..settings }).ok()?;
-        Some(common_prefix(tokens, &self.tokenize(&other)))
+        Some(common_prefix(tokens, &self.with_start(self.lexicon.encode(&other))))
     }
+}
+
+/// Each with the last of its texts that no image interrupts, by which it can be found in the prompt.
+fn after_images<'a>(messages: &'a [Message], pictures: &Pictures) -> Cow<'a, [Message]> {
+    let mut messages = Cow::from(messages);
+    for marker in pictures.markers() {
+        for message in messages.to_mut() {
+            if let Some((_, after)) = message.content.rsplit_once(marker) {
+                message.content = after.into();
+            }
+        }
+    }
+    messages
 }
 
 /// The chat with its fields brought into agreement.

@@ -1,6 +1,9 @@
 //! A prompt as tokens, with all that the reply to it needs.
 
+use std::ops::Range;
+
 use super::format::Format;
+use super::images::Pictures;
 use super::landmarks::Landmarks;
 use super::recall::Turn;
 use crate::protocol::Token;
@@ -8,6 +11,10 @@ use crate::protocol::Token;
 #[derive(Default)]
 pub struct Encoded {
     pub tokens: Vec<Token>,
+    pub media: Vec<Range<usize>>,
+    pub runs_alone: bool,
+    /// A step finds an image's tiles only while this lives.
+    pub _pictures: Pictures,
     pub landmarks: Landmarks,
     pub format: Format,
     /// For a chat, how to remember the reply for the next turn.

@@ -129,7 +129,7 @@ impl Markup {
         tokens
     }
 
-    fn hide_in(&self, text: &str) -> String {
+    pub fn hide_in(&self, text: &str) -> String {
         self.hide(text, false)
     }
 

@@ -11,6 +11,7 @@ mod encoded;
 mod format;
 mod gbnf;
 mod guide;
+mod images;
 mod input;
 mod landmarks;
 mod length;

@@ -11,7 +11,7 @@ use super::format::Format;
 use super::length::LengthLimit;
 use super::token_cache::TokenCache;
 use crate::cache::Notes;
-use crate::llama::Model;
+use crate::llama::{Model, Passage};
 use crate::protocol::{Constraint, Error, Infill, PromptInput, Token};
 
 pub struct Tokenizer {
@@ -69,6 +69,40 @@ impl Tokenizer {
         };
         let format = Format::plain(&self.conversations.lexicon, constraint)?;
         Ok(Encoded { tokens, format, files_left_out, ..Encoded::default() })
+    }
+
+    /// A query with a document, as a reranker reads them. If `limit` has no context, the document
+    /// is cut to what it gives for files.
+    pub fn encode_pair(
+        &self,
+        query: &str,
+        document: &str,
+        limit: LengthLimit,
+    ) -> Result<Passage, Error> {
+        let (vocab, lexicon) = (self.model.vocab(), &self.conversations.lexicon);
+        limit.check(&[query, document], &vocab)?;
+        let (mut tokens, document_start, close) =
+            match self.model.metadata::<String>("tokenizer.chat_template.rerank") {
+                Some(template) => {
+                    let (before, after) =
+                        template.split_once("{document}").unwrap_or((&template, ""));
+                    let fill = |part: &str| part.replace("{query}", &lexicon.markup.hide_in(query));
+                    let text = fill(before) + &lexicon.markup.hide_in(document) + &fill(after);
+                    let (mut tokens, close) =
+                        (lexicon.encode(&text), lexicon.encode(&fill(after)).len());
+                    let close = tokens.split_off(tokens.len().saturating_sub(close));
+                    (tokens, lexicon.encode(&fill(before)).len(), close)
+                }
+                None => {
+                    let [open, between, close] = vocab.pair_marks();
+                    let first = [open, vocab.encode_plain(query), between].concat();
+                    ([&first[..], &vocab.encode_plain(document)].concat(), first.len(), close)
+                }
+            };
+        if limit.context == usize::MAX {
+            tokens.truncate(limit.for_files.saturating_sub(close.len()).max(document_start));
+        }
+        Ok(Passage { tokens: [tokens, close].concat(), document_start: Some(document_start) })
     }
 
     /// Keeps the token that closes the text, by which some models pool it.

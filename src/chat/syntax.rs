@@ -63,7 +63,7 @@ impl Lexicon {
         let table = (tokens.len() > vocab.size() / 8).then(|| self.spellings());
         let add = |&token: &Token| {
             let start = text.len();
-            match table {
+            match table.filter(|_| token >= 0) {
                 Some(table) => text.extend_from_slice(&table.bytes[token as usize]),
                 None => vocab.spell_into(token, &mut text),
             }

@@ -15,8 +15,10 @@ use crate::paths::Paths;
 use crate::{http, signals};
 
 /// The flags that change a model's replies or where its prompts are kept, and that no request can carry.
-const OWN_COPY_FLAGS: [&str; 7] = [
+const OWN_COPY_FLAGS: [&str; 9] = [
     "ctx_size",
+    "lora",
+    "mmproj",
     "kv_type",
     "chat_template",
     "rope_scaling",
@@ -72,7 +74,13 @@ impl Connection {
         {
             return through(client, &name);
         }
-        let model = settings.name.clone();
+        // One who gives a single adapter to a command that talks to a single model means to use it.
+        let model = match &settings.adapters[..] {
+            [only] if engine.typed.names().any(|flag| flag == "lora") && !only.name.is_empty() => {
+                only.name.clone()
+            }
+            _ => settings.name.clone(),
+        };
         let own = runtime.block_on(Local::start(vec![settings]))?;
         Ok(Self {
             client: Client::new(own.url.clone(), own.key.clone()),

@@ -5,11 +5,12 @@ use std::ffi::OsString;
 const COMMANDS: [&str; 5] = ["serve", "plan", "run", "tune", "launch"];
 
 /// Our flag, and theirs.
-const RENAMED: [(&str, &str); 22] = [
+const RENAMED: [(&str, &str); 23] = [
     ("--model", "-m -hf -hfr --hf-repo"),
     ("--hf-file", "-hff"),
     ("--draft", "-md --model-draft --spec-draft-model -hfd -hfrd --hf-repo-draft --spec-draft-hf"),
     ("--alias", "-a"),
+    ("--mmproj", "-mm"),
     ("--ctx-size", "-c"),
     ("--threads", "-t"),
     ("--gpu-layers", "-ngl"),
@@ -50,7 +51,7 @@ const IDLE: [(&str, &str, &str); 12] = [
     ),
     (
         "every route is always on",
-        "--metrics --props --slots --no-slots --webui --no-webui --ui --no-ui --embedding --embeddings",
+        "--metrics --props --slots --no-slots --webui --no-webui --ui --no-ui --embedding --embeddings --rerank --reranking",
         "",
     ),
     ("reasoning always comes in a field of its own", "", "--reasoning-format"),
@@ -73,7 +74,7 @@ const IDLE: [(&str, &str, &str); 12] = [
     ("the trained context is read from the model's file", "", "--yarn-orig-ctx"),
     (
         "there is no such choice",
-        "--warmup --no-warmup --no-mmproj --perf --no-perf --mmap -v --verbose --log-timestamps --log-prefix --log-disable",
+        "--warmup --no-warmup --perf --no-perf --mmap -v --verbose --log-timestamps --log-prefix --log-disable",
         "-lv --verbosity --log-verbosity --log-colors -to --timeout",
     ),
 ];

@@ -6,6 +6,9 @@ use std::time::Duration;
 use bytesize::ByteSize;
 use clap::builder::RangedU64ValueParser;
 
+use crate::paths::expand;
+use crate::protocol::AdapterFile;
+
 /// `None` is as many as fit.
 #[derive(Clone, Copy)]
 pub struct Layers(pub Option<u32>);
@@ -35,6 +38,13 @@ pub fn card_memory(text: &str) -> Result<u64, String> {
         Ok(number @ 1000..1_000_000) => Err(format!("give a unit, such as {number}MiB")),
         _ => memory(text),
     }
+}
+
+pub fn adapter(text: &str) -> Result<AdapterFile, String> {
+    let named = text.split_once('=').filter(|_| !Path::new(text).is_file());
+    let path = expand(named.map_or(text, |(_, path)| path));
+    let stem = || path.file_stem().unwrap_or_default().to_string_lossy().into_owned();
+    Ok(AdapterFile { name: named.map_or_else(stem, |(name, _)| name.into()), path })
 }
 
 /// A pattern for tensors' names, and their device.

@@ -122,7 +122,8 @@ impl<C: KvContext, G: Generator> Engine<C, G> {
         self.publish_if_due();
 
         let started = Instant::now();
-        let mut batch = self.scheduler.next_batch(self.kv.context().batch_limit());
+        let context = self.kv.context();
+        let mut batch = self.scheduler.next_batch(context.batch_limit(), context.pass_limit());
         if batch.is_empty() {
             return Ok(match admitted {
                 Err(Wait::ForMemory) => Pace::Retry,
@@ -363,7 +364,8 @@ impl<C: KvContext, G: Generator> Engine<C, G> {
         let drafts = self.speculator.propose(&requests, room, self.kv.context_mut());
         for (part, draft) in batch.iter_mut().zip(drafts) {
             (part.drafted, part.outputs) = (draft.len(), 1 + draft.len());
-            part.tokens.extend(draft);
+            // Lookup may copy on into an image, whose cells are no tokens.
+            part.tokens.extend(draft.into_iter().map(|token| token.max(0)));
         }
     }
 

@@ -56,7 +56,8 @@ pub fn marks(
         .flat_map(|spacing| grid_points(end, spacing))
         .chain(branches)
         .chain([end]);
-    let private = lengths.map(|length| Mark { length, shared: false });
+    let private =
+        lengths.map(|length| Mark { length: sequence.prompt.whole_up_to(length), shared: false });
     let shared = landmarks.system_end.map(|length| Mark { length, shared: true });
     shared.into_iter().chain(private).filter(|mark| mark.length > reuse.tokens).collect()
 }

@@ -9,6 +9,7 @@
 use super::batch::{self, Demand, Limits, Part};
 use super::sequence::{Generator, Sequence};
 use crate::kv::{Mark, Reuse, SlotId, Snapshot};
+use crate::protocol::{Namespace, Prompt};
 
 /// Room to reply in that a newcomer must find, so that it is not parked straight away.
 const HEADROOM: usize = 256;
@@ -47,6 +48,15 @@ pub struct Scheduler<G> {
     needs_checkpoints: bool,
     /// The next in line did not fit, and will not until something changes.
     is_full: bool,
+    /// That of the last batch.
+    lane: Lane,
+}
+
+/// The sequences that can share a step. An adapter holds for a whole one, and a tile needs its own.
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+struct Lane {
+    namespace: Option<Namespace>,
+    only: Option<SlotId>,
 }
 
 /// The next in line.
@@ -74,7 +84,13 @@ impl State {
 
 impl<G: Generator> Scheduler<G> {
     pub fn new(limits: Limits, needs_checkpoints: bool) -> Self {
-        Self { entries: Vec::new(), limits, needs_checkpoints, is_full: false }
+        Self {
+            entries: Vec::new(),
+            limits,
+            needs_checkpoints,
+            is_full: false,
+            lane: Lane::default(),
+        }
     }
 
     pub fn add(&mut self, mut sequence: Sequence<G>) {
@@ -245,14 +261,34 @@ impl<G: Generator> Scheduler<G> {
         self.entries.len() < before
     }
 
-    /// It has at most `max_tokens`.
-    pub fn next_batch(&self, max_tokens: usize) -> Vec<Part> {
+    /// It has at most `max_tokens`. The lanes take turns, and one of a single sequence gets one pass.
+    pub fn next_batch(&mut self, mut max_tokens: usize, pass: usize) -> Vec<Part> {
         let ready = self.entries.iter().filter_map(|Entry { state, sequence }| match *state {
             State::Prefilling { slot, computed } => Some((slot, computed, false, sequence)),
             State::Decoding { slot } => Some((slot, sequence.prompt.len() - 1, true, sequence)),
             _ => None,
         });
-        let ready: Vec<_> = ready.collect();
+        let lane_of = |slot, computed: usize, prompt: &Prompt| Lane {
+            namespace: prompt.namespace,
+            only: (prompt.runs_alone || prompt.tokens[computed] < 0).then_some(slot),
+        };
+        let lanes = ready
+            .clone()
+            .map(|(slot, computed, _, sequence)| lane_of(slot, computed, &sequence.prompt));
+        self.lane = lanes.min_by_key(|&lane| (lane <= self.lane, lane)).unwrap_or_default();
+        let (ready, others): (Vec<_>, Vec<_>) =
+            ready.partition(|&(slot, computed, _, sequence)| {
+                lane_of(slot, computed, &sequence.prompt) == self.lane
+            });
+        let is_tile = ready
+            .first()
+            .is_some_and(|&(_, computed, _, sequence)| sequence.prompt.tokens[computed] < 0);
+        if self.lane.only.is_some() {
+            max_tokens = max_tokens.min(pass);
+        }
+        if !is_tile && others.iter().any(|&(_, _, is_decoding, _)| is_decoding) {
+            max_tokens = max_tokens.min(ready.len() + self.limits.prefill_beside_decode);
+        }
         // Logits are large, so a prompt is scored a few rows at a time.
         let scoring = ready.iter().filter(|(.., sequence)| sequence.is_scoring()).count();
         let scored_at_once = 1 + self.limits.spare_logit_rows / scoring.max(1);

@@ -131,8 +131,14 @@ impl<G: Generator> Sequence<G> {
 
     /// Where the next step must stop at the latest.
     pub fn next_stop(&self, computed: usize) -> usize {
-        let marks = self.marks.iter().map(|mark| mark.length).filter(|&length| length > computed);
-        marks.fold(self.prompt.len(), usize::min)
+        if let Some(tile) = self.prompt.media.iter().find(|cells| cells.contains(&computed)) {
+            return tile.end;
+        }
+        let (marks, tiles) = (
+            self.marks.iter().map(|mark| mark.length),
+            self.prompt.media.iter().map(|cells| cells.start),
+        );
+        marks.chain(tiles).filter(|&length| length > computed).fold(self.prompt.len(), usize::min)
     }
 
     /// Whether it needs the logits after every token that it computes.

@@ -12,7 +12,7 @@ use super::body::{Body, Timeout};
 use super::metrics::Metrics;
 use crate::cache::Store;
 use crate::models::Progress;
-use crate::pool::{Pool, Served};
+use crate::pool::{Chosen, Pool, Served};
 use crate::protocol::{Error, ModelInfo};
 
 pub struct Options {
@@ -45,8 +45,9 @@ pub type Peer = axum::extract::ConnectInfo<SocketAddr>;
 
 impl App {
     /// The one that the request names, which stays loaded for as long as that says.
-    pub fn model(&self, body: &mut Body) -> Result<Arc<Served>, Error> {
+    pub fn model(&self, body: &mut Body) -> Result<Chosen, Error> {
         let model = self.pool.find(body.take::<String>("model")?.as_deref())?;
+        body.may_have_images = model.settings.projector.is_some();
         model.keep_alive_for(keep_alive(body)?);
         Ok(model)
     }

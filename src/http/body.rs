@@ -13,7 +13,11 @@ use crate::protocol::{Error, ErrorKind};
 pub const LIMIT: usize = 32 << 20;
 
 /// Null counts as absent.
-pub struct Body(Map<String, Value>);
+pub struct Body {
+    fields: Map<String, Value>,
+    /// Its model sees.
+    pub may_have_images: bool,
+}
 
 /// How long a client may take over sending one.
 pub struct Timeout(pub Duration);
@@ -51,7 +55,7 @@ where
         })?;
         json.end().map_err(|error| broken("body", error))?;
         match value {
-            Value::Object(fields) => Ok(Self(fields)),
+            Value::Object(fields) => Ok(Self { fields, may_have_images: false }),
             _ => Err(Error::invalid("body", "must be a JSON object")),
         }
     }
@@ -78,7 +82,7 @@ fn replace_lone_surrogates(json: &mut [u8]) {
 
 impl Body {
     pub fn take<T: DeserializeOwned>(&mut self, field: &str) -> Result<Option<T>, Error> {
-        let Some(value) = self.0.swap_remove(field).filter(|value| !value.is_null()) else {
+        let Some(value) = self.fields.swap_remove(field).filter(|value| !value.is_null()) else {
             return Ok(None);
         };
         serde_path_to_error::deserialize(value).map(Some).map_err(|error| {
@@ -94,27 +98,27 @@ impl Body {
 
     /// Null if it is absent.
     pub fn value(&mut self, field: &str) -> Value {
-        self.0.swap_remove(field).unwrap_or_default()
+        self.fields.swap_remove(field).unwrap_or_default()
     }
 
     /// The same, but it stays to be read again.
     pub fn peek(&self, field: &str) -> &Value {
-        self.0.get(field).unwrap_or(&Value::Null)
+        self.fields.get(field).unwrap_or(&Value::Null)
     }
 
     pub fn set(&mut self, field: &str, value: Value) {
-        self.0.insert(field.to_owned(), value);
+        self.fields.insert(field.to_owned(), value);
     }
 
     /// Lets the fields of the object in `field` be read as if they stood beside it.
     pub fn flatten(&mut self, field: &str) -> Result<(), Error> {
         let inner: Option<Map<_, _>> = self.take(field)?;
-        self.0.extend(inner.unwrap_or_default());
+        self.fields.extend(inner.unwrap_or_default());
         Ok(())
     }
 
     pub fn has(&self, field: &str) -> bool {
-        self.0.get(field).is_some_and(|value| !value.is_null())
+        self.fields.get(field).is_some_and(|value| !value.is_null())
     }
 
     pub fn require<T: DeserializeOwned>(&mut self, field: &str) -> Result<T, Error> {

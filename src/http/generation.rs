@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering;
 
 use super::app::App;
 use super::error;
-use crate::pool::{Lease, Replies, Served, Worker};
+use crate::pool::{Chosen, Lease, Replies, Served, Worker};
 use crate::protocol::{
     Accepted, Embed, Embedding, Error, ErrorKind, Event, PromptInput, Request, Token,
 };
@@ -50,11 +50,8 @@ impl Place {
 
 impl Generation {
     /// Returns once the worker has found the request valid, so an error here precedes any stream.
-    pub async fn start(
-        app: &Arc<App>,
-        model: &Arc<Served>,
-        request: Request,
-    ) -> Result<Self, Error> {
+    pub async fn start(app: &Arc<App>, model: &Chosen, request: Request) -> Result<Self, Error> {
+        let request = Request { adapter: model.adapter, ..request };
         let (mut place, lease) = Place::take(app, model).await?;
         let (Accepted { prompts }, events) = place.note(lease.worker.generate(request).await)?;
         Ok(Self { prompts, events, place, lease })
@@ -88,20 +85,15 @@ impl Generation {
 /// A vector of length one for each text, cut to `dimensions` if given, and the count of tokens.
 pub async fn embed(
     app: &Arc<App>,
-    model: &Arc<Served>,
+    model: &Chosen,
     texts: Vec<PromptInput>,
     dimensions: Option<usize>,
     truncates: bool,
 ) -> Result<(Vec<Vec<f32>>, usize), Error> {
-    const MAX_TEXTS: usize = 2048;
-    if !(1..=MAX_TEXTS).contains(&texts.len()) {
-        return Err(Error::invalid("input", format!("must hold 1 to {MAX_TEXTS} texts")));
-    }
-    let (mut place, lease) = Place::take(app, model).await?;
+    let (mut place, embeddings) =
+        encode(app, model, Embed { texts, query: None, truncates }, "input").await?;
     let (mut vectors, mut total) = (Vec::new(), 0);
-    for Embedding { mut vector, tokens } in
-        place.note(lease.worker.embed(Embed { texts, truncates }).await)?
-    {
+    for Embedding { mut vector, tokens } in embeddings {
         if dimensions > Some(vector.len()) {
             return place.note(Err(Error::invalid(
                 "dimensions",
@@ -114,8 +106,44 @@ pub async fn embed(
         vectors.push(vector.into_iter().map(|value| value / length).collect());
         total += tokens;
     }
-    place.outcome = "completed";
     Ok((vectors, total))
+}
+
+/// A score for each document, and the count of tokens.
+pub async fn rank(
+    app: &Arc<App>,
+    model: &Chosen,
+    query: String,
+    documents: Vec<String>,
+    truncates: bool,
+) -> Result<(Vec<f32>, usize), Error> {
+    let texts =
+        documents.into_iter().map(|text| PromptInput::Text { text, add_special: true }).collect();
+    let (_, scored) =
+        encode(app, model, Embed { texts, query: Some(query), truncates }, "documents").await?;
+    Ok((
+        scored.iter().map(|one| one.vector[0]).collect(),
+        scored.iter().map(|one| one.tokens).sum(),
+    ))
+}
+
+async fn encode(
+    app: &Arc<App>,
+    model: &Chosen,
+    embed: Embed,
+    field: &str,
+) -> Result<(Place, Vec<Embedding>), Error> {
+    const MAX_TEXTS: usize = 2048;
+    if !(1..=MAX_TEXTS).contains(&embed.texts.len()) {
+        return Err(Error::invalid(field, format!("must hold 1 to {MAX_TEXTS} texts")));
+    }
+    if model.adapter.is_some() {
+        return Err(Error::invalid("model", "an adapter is applied only when text is generated"));
+    }
+    let (mut place, lease) = Place::take(app, model).await?;
+    let embeddings = place.note(lease.worker.embed(embed).await)?;
+    place.outcome = "completed";
+    Ok((place, embeddings))
 }
 
 impl Drop for Place {

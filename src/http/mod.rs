@@ -16,6 +16,7 @@ mod llama_server;
 mod metrics;
 mod ollama;
 mod openai;
+mod rerank;
 mod responses;
 mod sampling;
 mod status;
@@ -54,6 +55,8 @@ pub async fn serve(
         .route("/chat/completions", post(openai::chat))
         .route("/responses", post(responses::create))
         .route("/embeddings", post(openai::embeddings))
+        .route("/rerank", post(rerank::rerank))
+        .route("/reranking", post(rerank::rerank))
         .route("/messages", post(anthropic::messages))
         .route("/messages/count_tokens", post(anthropic::count_tokens))
         .route("/models", get(openai::models))
@@ -63,6 +66,7 @@ pub async fn serve(
         .route("/", get(dashboard::page))
         .nest("/v1", versioned.clone().route("/completions", post(openai::completions)))
         .merge(versioned)
+        .route("/v2/rerank", post(rerank::rerank))
         .route("/api/chat", post(ollama::chat))
         .route("/api/generate", post(ollama::generate))
         .route("/api/embed", post(ollama::embed))

@@ -39,7 +39,8 @@ pub async fn detokenize(app: Shared, mut body: Body) -> Result<Json<Value>, Erro
 }
 
 pub async fn info(app: Shared, which: Query<Which>) -> Result<Json<Value>, Error> {
-    let info = app.info(&app.pool.find(which.model.as_deref())?).await?;
+    let model = app.pool.find(which.model.as_deref())?;
+    let info = app.info(&model).await?;
     let [start, end, padding] = &info.boundary_tokens;
     Ok(Json(
         json!({"tokenizer_class": "GGUF", "bos_token": start, "eos_token": end, "pad_token": padding,

@@ -5,9 +5,10 @@ use tracing::warn;
 
 use super::body::Body;
 use super::constraint;
-use crate::protocol::{Chat, Error, Message, Role, ToolCall, ToolChoice};
+use crate::protocol::{Chat, Error, Image, Message, Role, ToolCall, ToolChoice};
 
 const MAX_TOOLS: usize = 512;
+const MAX_IMAGES: usize = 1024;
 const PLACEHOLDER: &str = "[An attachment was left out here: this model reads only text.]";
 const ATTACHMENTS: [&str; 8] = [
     "image",
@@ -37,6 +38,10 @@ const PART_FIELDS: [&str; 7] =
 
 #[derive(Default)]
 pub struct Transcript {
+    /// The model takes images.
+    sees: bool,
+    /// For each of the chat's images, its field and the last message that it is in.
+    image_places: Vec<(String, usize)>,
     pub chat: Chat,
     pub has_one_call: bool,
     /// A sentence for the system prompt.
@@ -46,6 +51,10 @@ pub struct Transcript {
 }
 
 impl Transcript {
+    pub fn new(body: &Body) -> Self {
+        Self { sees: body.may_have_images, ..Self::default() }
+    }
+
     /// `content` is text, null, or a list of parts. Parts are joined by a line break, as llama-server
     /// and vLLM join them. A tool's result may also be any other JSON.
     pub fn push(
@@ -58,12 +67,25 @@ impl Transcript {
             Value::Null => String::new(),
             Value::String(text) => text.clone(),
             Value::Array(parts) if role != Role::Tool || !is_data(parts) => {
-                let read = |(at, part): (usize, &Value)| match role == Role::Tool && !is_part(part)
-                {
-                    true => Ok(part.to_string()),
-                    false => self.read_part(part, &format!("{field}[{at}]")).map(String::from),
-                };
-                parts.iter().enumerate().map(read).collect::<Result<Vec<_>, _>>()?.join("\n")
+                let (mut text, mut follows_text) = (String::new(), false);
+                for (at, part) in parts.iter().enumerate() {
+                    let field = format!("{field}[{at}]");
+                    let image = image_data(part).filter(|_| self.sees);
+                    text += if follows_text && image.is_none() { "\n" } else { "" };
+                    follows_text = image.is_none();
+                    match image {
+                        Some(_) if self.chat.images.len() == MAX_IMAGES => {
+                            return Err(Error::invalid(
+                                &field,
+                                format!("a request may hold at most {MAX_IMAGES} images"),
+                            ));
+                        }
+                        Some(base64) => text += &self.add_image(base64, field),
+                        None if role == Role::Tool && !is_part(part) => text += &part.to_string(),
+                        None => text += self.read_part(part, &field)?,
+                    }
+                }
+                text
             }
             data if role == Role::Tool => data.to_string(),
             _ => return Err(Error::invalid(field, "must be text, a list of parts, or null")),
@@ -175,7 +197,7 @@ impl Transcript {
 
     /// An attachment that the user is asking about is an error. An older one must not end the chat.
     pub fn finish(self, field: &str) -> Result<Chat, Error> {
-        let Self { mut chat, has_one_call, wish, attachments } = self;
+        let Self { mut chat, has_one_call, wish, attachments, sees, image_places } = self;
         if chat.messages.is_empty() {
             return Err(Error::invalid(field, "must hold at least one message"));
         }
@@ -188,10 +210,16 @@ impl Transcript {
             .rposition(|message| matches!(message.role, Role::User | Role::Assistant));
         let is_asked_about = |at: usize| Some(at) == newest && chat.messages[at].role == Role::User;
         if let Some((field, _)) = attachments.iter().find(|(_, at)| is_asked_about(*at)) {
-            return Err(Error::invalid(
-                field,
-                "is an image or a file, but this server reads only text",
-            ));
+            let problem = match sees {
+                true => {
+                    "must be an image whose data is in the request; the server fetches no URL, and reads no other file"
+                }
+                false => "is an image or a file, but this model reads only text",
+            };
+            return Err(Error::invalid(field, problem));
+        }
+        for (image, (field, at)) in chat.images.iter_mut().zip(image_places) {
+            image.asked_in = is_asked_about(at).then_some(field);
         }
         if let Some((first, _)) = attachments.first() {
             warn!(
@@ -208,6 +236,26 @@ impl Transcript {
         Ok(Chat { parallel_calls: !has_one_call, ..chat })
     }
 
+    /// Returns its marker.
+    fn add_image(&mut self, base64: &str, field: String) -> String {
+        let hash =
+            *blake3::hash(base64.as_bytes()).as_bytes().first_chunk().expect("a hash is longer");
+        let (marker, place) =
+            (format!("{:039}", u128::from_le_bytes(hash)), (field, self.chat.messages.len()));
+        match self.chat.images.iter().position(|known| known.marker == marker) {
+            Some(known) => self.image_places[known] = place,
+            None => {
+                self.chat.images.push(Image {
+                    marker: marker.clone(),
+                    base64: base64.into(),
+                    asked_in: None,
+                });
+                self.image_places.push(place);
+            }
+        }
+        marker
+    }
+
     fn read_part<'a>(&mut self, part: &'a Value, field: &str) -> Result<&'a str, Error> {
         if let Some(text) = text_of_part(part) {
             return Ok(text);
@@ -219,8 +267,22 @@ impl Transcript {
             ));
         }
         self.attachments.push((field.to_owned(), self.chat.messages.len()));
-        Ok(PLACEHOLDER)
+        Ok(if self.sees { "[An attachment was left out here.]" } else { PLACEHOLDER })
     }
+}
+
+/// In any dialect's form, or as MCP's tools give it.
+fn image_data(part: &Value) -> Option<&str> {
+    let is_image = ["image", "image_url", "input_image"].iter().any(|kind| part["type"] == *kind);
+    let url = [&part["image_url"]["url"], &part["image_url"], &part["source"]["url"]]
+        .into_iter()
+        .find_map(Value::as_str);
+    let data = [&part["source"]["data"], &part["data"]]
+        .into_iter()
+        .find_map(Value::as_str)
+        .filter(|data| !data.contains("://"));
+    let in_url = |text| Some(str::strip_prefix(text, "data:")?.split_once(";base64,")?.1);
+    url.or(data).and_then(in_url).or(data).filter(|_| is_image)
 }
 
 fn text_of_part(part: &Value) -> Option<&str> {

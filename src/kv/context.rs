@@ -66,7 +66,8 @@ pub trait KvContext {
     fn batch_limit(&self) -> usize;
     /// The most tokens that the device takes at once.
     fn pass_limit(&self) -> usize;
-    /// Returns where each chunk's logits are. After an error its sequences must be cleared.
+    /// The chunks are all of one namespace. Returns where each one's logits are. After an error
+    /// their sequences must be cleared.
     fn decode(&mut self, chunks: &[Chunk]) -> Result<Vec<Range<usize>>>;
     fn logits(&self, row: usize) -> &[f32];
     /// How many of the last step's tokens `reject` can take back.

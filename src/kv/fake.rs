@@ -320,6 +320,9 @@ impl KvContext for FakeContext {
         let width: usize = chunks.iter().map(|chunk| chunk.sequence.len() - chunk.start).sum();
         assert!((1..=self.batch_limit()).contains(&width), "a batch of {width} tokens");
         assert!(self.can_compute, "a step has no buffers");
+        assert!(
+            chunks.iter().all(|chunk| chunk.sequence.namespace == chunks[0].sequence.namespace)
+        );
         self.logits.clear();
         let is_spoilt = strikes(&self.model.faults.nans);
         let mut outputs = Vec::new();

@@ -16,12 +16,17 @@ pub fn first_shape(model: &Model, cells: usize, parallel: usize) -> Shape {
 
 impl KvContext for Context {
     fn decode(&mut self, chunks: &[Chunk]) -> Result<Vec<Range<usize>>> {
+        self.use_adapter(chunks[0].sequence.namespace);
         let mut batch = Batch::default();
         let add = |&Chunk { slot, sequence, start, outputs }: &Chunk| {
             batch.add(slot, start, &sequence.tokens[start..], outputs)
         };
         let rows = chunks.iter().map(add).collect();
-        Context::decode(self, &mut batch).map(|()| rows)
+        match chunks {
+            [only] => self.decode_with_images(&mut batch, &only.sequence.tokens)?,
+            _ => Context::decode(self, &mut batch)?,
+        }
+        Ok(rows)
     }
 
     fn shape(&self) -> Shape {

@@ -30,12 +30,26 @@ pub struct OutOfMemory(pub String);
 pub(super) fn backend() -> &'static LlamaBackend {
     static BACKEND: LazyLock<LlamaBackend> = LazyLock::new(|| {
         // SAFETY: `log` has the callback's signature and uses no user data.
-        unsafe { sys::llama_log_set(Some(log), std::ptr::null_mut()) };
+        unsafe {
+            sys::llama_log_set(Some(log), std::ptr::null_mut());
+            sys::mtmd_log_set(Some(log_projector), std::ptr::null_mut());
+        }
         // SAFETY: every use of ggml waits for this to end.
         unsafe { super::operations::install() };
         LlamaBackend::init().expect("llama.cpp is started only here")
     });
     &BACKEND
+}
+
+/// Its warnings are advice on llama-server's flags.
+unsafe extern "C" fn log_projector(
+    level: sys::ggml_log_level,
+    text: *const c_char,
+    data: *mut c_void,
+) {
+    let level = if level == sys::GGML_LOG_LEVEL_WARN { sys::GGML_LOG_LEVEL_INFO } else { level };
+    // SAFETY: the arguments are passed on as they came.
+    unsafe { log(level, text, data) }
 }
 
 unsafe extern "C" fn log(level: sys::ggml_log_level, text: *const c_char, _: *mut c_void) {

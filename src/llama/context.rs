@@ -108,7 +108,7 @@ impl Context {
         self.reserve_compute()?;
         // A step that is refused memory leaves the buffers unusable.
         self.handle.decode(batch).inspect_err(|_| self.handle.release_compute())?;
-        if let Some(head) = &mut self.head {
+        if let Some(head) = self.head.as_mut().filter(|_| batch.rows.is_empty()) {
             head.follow(batch);
         }
         Ok(())

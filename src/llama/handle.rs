@@ -47,17 +47,30 @@ impl Handle {
     pub fn decode(&mut self, batch: &mut Batch) -> Result<()> {
         let mut owner_counts = vec![1; batch.tokens.len()];
         let mut owners: Vec<_> = batch.sequences.iter_mut().map(std::ptr::from_mut).collect();
+        let has_rows = !batch.rows.is_empty();
+        // For rows, llama.cpp reads as many sections of positions as the model has.
+        let mut positions = batch.positions.repeat(if has_rows { 4 } else { 1 });
         let view = sys::llama_batch {
             n_tokens: batch.tokens.len() as i32,
-            token: batch.tokens.as_mut_ptr(),
-            embd: null_mut(),
-            pos: batch.positions.as_mut_ptr(),
+            token: if has_rows { null_mut() } else { batch.tokens.as_mut_ptr() },
+            embd: if has_rows { batch.rows.as_mut_ptr() } else { null_mut() },
+            pos: positions.as_mut_ptr(),
             n_seq_id: owner_counts.as_mut_ptr(),
             seq_id: owners.as_mut_ptr(),
             logits: batch.wants_logits.as_mut_ptr(),
         };
-        // SAFETY: every array in the view has `n_tokens` items and outlives the call.
-        let decode = || unsafe { shim::lw_decode(self.as_ptr(), &view, batch.sequences.as_ptr()) };
+        // SAFETY: every array in the view has `n_tokens` items or rows and outlives the call.
+        let decode = || unsafe {
+            match &batch.angles[..] {
+                [] => shim::lw_decode(self.as_ptr(), &view, batch.sequences.as_ptr()),
+                angles => shim::lw_decode_turned(
+                    self.as_ptr(),
+                    &view,
+                    batch.sequences.as_ptr(),
+                    angles.as_ptr(),
+                ),
+            }
+        };
         explained(|| (decode() == 0).then_some(()))
     }
 
@@ -77,6 +90,10 @@ impl Drop for Handle {
 #[derive(Default)]
 pub struct Batch {
     pub(super) tokens: Vec<Token>,
+    /// If there are any, one for each token, which the model reads in place of its own embedding.
+    pub(super) rows: Vec<f32>,
+    /// If there are any, the positions that M-RoPE turns them by, in four sections.
+    pub(super) angles: Vec<i32>,
     pub(super) positions: Vec<i32>,
     pub(super) sequences: Vec<i32>,
     wants_logits: Vec<i8>,

@@ -5,6 +5,7 @@
 //! llama.cpp aborts on bad arguments; the wrappers here check what they can and panic instead.
 #![allow(unsafe_code)]
 
+mod adapter;
 mod backend;
 mod bandwidth;
 mod context;
@@ -19,12 +20,14 @@ mod layout;
 mod model;
 mod modules;
 mod operations;
+mod projector;
 mod quantize;
 mod resize;
 mod shim;
 mod state;
 mod template;
 mod threads;
+mod tiles;
 mod usage;
 mod vocab;
 
@@ -32,7 +35,7 @@ pub use backend::{BINDINGS_VERSION, OutOfMemory, features, on_abort, operations_
 pub use bandwidth::measure_bandwidth;
 pub use context::{Context, Shape};
 pub use devices::{Gpu, add_node, gpu, gpus, imagine_gpu, serve_node};
-pub use embedder::{Embedder, Pooled};
+pub use embedder::{Embedder, Passage, Pooled};
 pub use grammar::{Pattern, Symbol, parse_gbnf, schema_to_gbnf};
 pub use handle::Batch;
 pub use head::Head;
@@ -41,9 +44,11 @@ pub use layout::Layout;
 pub use model::{Model, Placement, Reading};
 pub use modules::{load_module, modules};
 pub use operations::cpu_kernels;
+pub use projector::Projector;
 pub use quantize::quantize;
 pub use resize::{Allocation, device_copies};
 pub use state::{KV_EPOCH, is_kv_rotation_off};
 pub use template::{Derived, Parsed, Parser, Template};
 pub use threads::default_threads;
+pub use tiles::Picture;
 pub use vocab::{SpecialToken, Vocab};

@@ -8,9 +8,10 @@ use llama_cpp_2::model::LlamaModel;
 use llama_cpp_2::model::params::LlamaModelParams;
 use llama_cpp_sys_2 as sys;
 
+use super::adapter::Adapter;
 use super::backend::{IS_PLANNING, MODEL_FILE, backend, explained};
-use super::{Gpu, Vocab, shim};
-use crate::protocol::Loading;
+use super::{Gpu, Projector, Vocab, shim};
+use crate::protocol::{DeviceUsage, Loading};
 
 /// Which weights go to which device.
 #[derive(Debug, Clone, Default)]
@@ -33,6 +34,11 @@ pub enum Reading {
 }
 
 pub struct Model {
+    // They are dropped before the weights that they point to.
+    pub(super) adapters: Vec<Adapter>,
+    pub(super) projector: Option<Projector>,
+    /// With its compute buffers.
+    pub(super) projector_usage: Option<DeviceUsage>,
     weights: LlamaModel,
     reading: Reading,
     has_own_head: bool,
@@ -73,7 +79,15 @@ impl Model {
         let mut params = Box::pin(params.with_devices(&devices)?);
         in_ram.iter().for_each(|pattern| params.as_mut().add_cpu_buft_override(pattern));
         explained(|| LlamaModel::load_from_file(backend(), path, &params).ok())
-            .map(|weights| Self { weights, reading, has_own_head: with_head, side_head: None })
+            .map(|weights| Self {
+                adapters: Vec::new(),
+                projector: None,
+                projector_usage: None,
+                weights,
+                reading,
+                has_own_head: with_head,
+                side_head: None,
+            })
             .with_context(|| format!("cannot load {}", path.display()))
     }
 
@@ -121,6 +135,33 @@ impl Model {
 
     pub(super) fn pooling(&self) -> Option<sys::llama_pooling_type> {
         self.setting("pooling_type").filter(|&pooling| pooling > 0)
+    }
+
+    pub(super) fn classifier(&self) -> shim::lw_classifier {
+        // SAFETY: the model is alive.
+        unsafe { shim::lw_classifier_of(self.as_ptr()) }
+    }
+
+    /// Many rerankers' files name no pooling, and show what they are only by their head.
+    pub fn ranks(&self) -> bool {
+        let shim::lw_classifier { has_pooler, has_output, .. } = self.classifier();
+        (has_pooler || has_output)
+            && !self.generates()
+            && (self.pooling().is_none() || !self.embeds())
+    }
+
+    pub fn embeds(&self) -> bool {
+        self.pooling() != Some(sys::LLAMA_POOLING_TYPE_RANK)
+    }
+
+    /// llama.cpp's own converter drops it from a BERT cross-encoder, whose scores are then wrong.
+    pub fn lacks_pooler(&self) -> bool {
+        self.ranks() && self.architecture() == "bert" && !self.classifier().has_pooler
+    }
+
+    pub(super) fn input_width(&self) -> usize {
+        // SAFETY: the model is alive.
+        unsafe { sys::llama_model_n_embd_inp(self.as_ptr()) as usize }
     }
 
     /// False for a model that is made for embedding.

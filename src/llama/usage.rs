@@ -13,6 +13,14 @@ impl Context {
         if self.layout == Layout::Opaque {
             devices.iter_mut().for_each(|device| device.fixed_state_bytes = 0);
         }
+        // An adapter's parts lie beside the layers that they change.
+        if let Some(most) = devices.iter_mut().max_by_key(|device| device.weights_bytes) {
+            most.weights_bytes += self.model.adapter_bytes();
+        }
+        if let Some(projector) = &self.model.projector_usage {
+            DeviceUsage::named(&mut devices, &projector.name).weights_bytes +=
+                projector.weights_bytes;
+        }
         if let Some(mut head) = self.head().map(|head| head.context.usage()) {
             if self.model.has_own_head() {
                 head.iter_mut().for_each(|device| device.weights_bytes = 0);

@@ -70,24 +70,40 @@ impl Vocab<'_> {
         self.0.token_to_piece(self.checked(token), true, None)
     }
 
+    /// The cells of an image spell nothing.
     pub fn spell_into(&self, token: Token, text: &mut Vec<u8>) {
+        if token < 0 {
+            return;
+        }
         // The crate grows a full buffer by exactly one piece, which would copy it every time.
         text.reserve(256);
         self.0.token_to_piece_into(self.checked(token), text, true, None);
     }
 
     pub fn is_end(&self, token: Token) -> bool {
-        self.0.is_eog(self.checked(token))
+        token >= 0 && self.0.is_eog(self.checked(token))
     }
 
     pub fn is_control(&self, token: Token) -> bool {
-        self.0.is_control(self.checked(token))
+        token >= 0 && self.0.is_control(self.checked(token))
     }
 
     /// The spellings of the tokens that begin, end and pad a text.
     pub fn boundaries(&self) -> [Option<String>; 3] {
         [self.0.bos(), self.0.eos(), self.0.pad()]
             .map(|token| present(token).map(|token| self.decode(&[token])))
+    }
+
+    /// What comes before a query, between it and a document, and after that.
+    pub fn pair_marks(&self) -> [Vec<Token>; 3] {
+        let mut close = self.encode("", true);
+        let open = Vec::from_iter(close.first().copied().filter(|&first| first == self.0.bos().0));
+        close.drain(..open.len());
+        // RoBERTa's kind closes the query and then parts the two, with the same token.
+        let parts = self.0.should_add_sep() && self.0.should_add_eos();
+        let between =
+            close.iter().copied().chain(present(self.0.sep()).filter(|_| parts)).collect();
+        [open, between, close]
     }
 
     pub fn infill_marks(&self) -> Option<InfillMarks> {

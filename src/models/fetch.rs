@@ -131,7 +131,10 @@ impl Fetcher<'_> {
         repo: &Repo,
         selection: Selection,
     ) -> Result<Vec<PathBuf>> {
-        let wanted = repo.files.iter().filter(|file| selection.files().contains(&file.path));
+        let projector = selection.projector(&repo.names()).cloned();
+        let wanted = repo.files.iter().filter(|file| {
+            selection.files().iter().chain(&projector).any(|path| *path == file.path)
+        });
         let (weights, descriptions): (Vec<_>, Vec<_>) =
             wanted.partition(|file| select::is_weights(&file.path));
         descriptions.iter().try_for_each(|file| download::fetch(repo, file, self))?;
@@ -149,27 +152,23 @@ impl Fetcher<'_> {
     }
 
     fn install(&self, source: &str, snapshot: &Path, selection: Selection) -> Result<Vec<PathBuf>> {
-        let sources: Vec<_> = selection.files().iter().map(|file| snapshot.join(file)).collect();
+        let weights: Vec<_> = selection.files().iter().map(|file| snapshot.join(file)).collect();
+        let projector =
+            selection.projector(&select::list(snapshot)?).map(|file| snapshot.join(file));
+        let sources: Vec<_> = weights.iter().cloned().chain(projector).collect();
         let only_looks = matches!(self.fetching, Fetching::Nothing | Fetching::Headers(_));
+        let is_recorded = |known: &Installed| known.source == source && known.sources == sources;
         match selection {
             Selection::Gguf { .. }
-                if only_looks
-                    || self
-                        .installed
-                        .all()?
-                        .iter()
-                        .any(|known| known.source == source && known.weights == sources) =>
+                if only_looks || self.installed.all()?.iter().any(is_recorded) =>
             {
-                Ok(sources)
+                Ok(weights)
             }
-            Selection::Gguf { quant, .. } => {
-                let weights = sources.clone();
-                self.installed.record(Installed {
-                    weights,
-                    sources,
-                    ..Installed::new(source, &quant, "")
-                })
-            }
+            Selection::Gguf { quant, .. } => self.installed.record(Installed {
+                weights,
+                sources,
+                ..Installed::new(source, &quant, "")
+            }),
             Selection::Safetensors { quant, .. } => {
                 let commit = snapshot.file_name().unwrap_or_default().to_string_lossy();
                 let model = Installed { sources, ..Installed::new(source, quant.name(), &commit) };
@@ -206,8 +205,9 @@ fn warn_unchecked(source: &str, error: &anyhow::Error) {
 }
 
 fn choose(repo: &Repo, quant: Option<&str>) -> Result<Selection> {
-    let names: Vec<_> = repo.files.iter().map(|file| file.path.clone()).collect();
-    select::choose(&names, quant, &|path| Ok(String::from_utf8(hollow::small_file(repo, path)?)?))
+    select::choose(&repo.names(), quant, &|path| {
+        Ok(String::from_utf8(hollow::small_file(repo, path)?)?)
+    })
 }
 
 /// Folders on one disk share its room.

@@ -45,9 +45,12 @@ impl Tensor<'_> {
         self.shape.iter().product()
     }
 
-    /// llama.cpp needs norms, routers and convolution kernels in full precision.
+    /// llama.cpp needs norms, routers, convolution kernels and tables that it adds in full precision.
     pub fn is_half(&self) -> bool {
-        self.shape.len() > 1 && self.width() >= 32 && !self.name.contains("gate_inp")
+        let marks = ["gate_inp", "token_types", "position_embd", "cls.output"];
+        self.shape.len() > 1
+            && self.width() >= 32
+            && !marks.iter().any(|mark| self.name.contains(mark))
     }
 
     /// As `write` stores it.

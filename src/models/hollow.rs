@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
 use bytesize::ByteSize;
+use tracing::warn;
 
 use super::convert::{self, Quant};
 use super::hub::{RemoteFile, Repo, download};
@@ -20,7 +21,17 @@ pub fn of_repo(repo: &Repo, selection: &Selection, into: &Path) -> Result<Vec<Pa
     let folder = own_folder(into)?;
     match selection {
         Selection::Gguf { files, .. } => {
-            files.iter().map(|path| of_gguf(repo, repo.file(path)?, folder.join(path))).collect()
+            let flat = |path: &String| {
+                of_gguf(
+                    repo,
+                    repo.file(path)?,
+                    folder.join(path.rsplit('/').next().unwrap_or(path)),
+                )
+            };
+            if let Some(Err(error)) = selection.projector(&repo.names()).map(flat) {
+                warn!("its projector is not counted: {error:#}");
+            }
+            files.iter().map(flat).collect()
         }
         Selection::Safetensors { files, quant } => {
             for path in files.iter().filter(|path| !select::is_weights(path)) {
@@ -34,11 +45,13 @@ pub fn of_repo(repo: &Repo, selection: &Selection, into: &Path) -> Result<Vec<Pa
 
 /// The config gives every tensor's shape, so the weights' own headers are not needed.
 pub fn of_safetensors(folder: &Path, quant: Quant, into: &Path) -> Result<Vec<PathBuf>> {
-    let ((header, data_bytes), path) =
-        (convert::outline(folder, quant)?, own_folder(into)?.join("model.gguf"));
-    let mut hollow = File::create(&path)?;
-    hollow.write_all(&header)?;
-    hollow.set_len(header.len() as u64 + data_bytes)?;
+    let path = own_folder(into)?.join("model.gguf");
+    let files = [path.clone(), convert::projector_of(&path)];
+    for ((header, data_bytes), path) in convert::outline(folder, quant)?.into_iter().zip(files) {
+        let mut hollow = File::create(path)?;
+        hollow.write_all(&header)?;
+        hollow.set_len(header.len() as u64 + data_bytes)?;
+    }
     Ok(vec![path])
 }
 

@@ -7,6 +7,7 @@ use anyhow::{Context as _, Result};
 use serde::{Deserialize, Serialize};
 use tracing::warn;
 
+use super::convert::projector_of;
 use super::hub::{CachedRepo, linked_hash};
 use super::select;
 use crate::files;
@@ -133,8 +134,14 @@ impl ModelsFolder {
         }
         // One name under the lock, so that the next conversion replaces what a killed one left.
         let staged = self.folder.join("converting.part");
-        convert(&staged).inspect_err(|_| _ = fs::remove_file(&staged))?;
+        let (projector, discard) = (projector_of(&staged), |file: &Path| _ = fs::remove_file(file));
+        discard(&projector);
+        convert(&staged)
+            .inspect_err(|_| [&staged, &projector].into_iter().for_each(|file| discard(file)))?;
         model.weights = vec![self.path(&model, "gguf")];
+        if projector.exists() {
+            fs::rename(projector, projector_of(&model.weights[0]))?;
+        }
         fs::rename(staged, &model.weights[0])?;
         self.record(model)
     }
@@ -158,9 +165,12 @@ impl ModelsFolder {
         let in_use: Vec<_> =
             records.flat_map(|other| [other.weights, other.sources].concat()).collect();
         let (conversion, mut freed) = (self.path(model, "gguf"), 0);
-        if !in_use.contains(&conversion) {
-            freed += fs::metadata(&conversion).map_or(0, |file| file.len());
-            files::remove_if_present(&conversion)?;
+        for file in [&conversion, &projector_of(&conversion)]
+            .into_iter()
+            .filter(|_| !in_use.contains(&conversion))
+        {
+            freed += fs::metadata(file).map_or(0, |file| file.len());
+            files::remove_if_present(file)?;
         }
         for link in model.sources.iter().filter(|link| !in_use.contains(link)) {
             let ours = linked_hash(link).filter(|hash| self.note_path(hash).exists());

@@ -19,7 +19,7 @@ pub use self::catalogue::{Catalogue, Entry, Flag};
 use self::elsewhere::{Foreign, Store};
 use self::fetch::Fetcher;
 pub use self::fetch::{Fetching, Progress};
-use self::hub::Reference;
+use self::hub::{CachedRepo, Reference};
 pub use self::installed::{Installed, ModelsFolder};
 use self::select::split_quant;
 use crate::protocol::{Sampling, did_you_mean};
@@ -35,6 +35,7 @@ pub struct Resolved {
     pub name: String,
     pub aliases: Vec<String>,
     pub weights: Vec<PathBuf>,
+    pub projector: Option<PathBuf>,
     pub sampling: Sampling,
     /// Later ones count before earlier ones.
     pub flags: Vec<Flag>,
@@ -55,7 +56,8 @@ impl Library {
         let fetcher = Fetcher { installed: &self.installed, fetching };
         let short =
             |path: &Path| path.file_name().unwrap_or_default().to_string_lossy().into_owned();
-        let mut model = Resolved::default();
+        // A lone file may lie among other models' projectors.
+        let (mut model, is_alone) = (Resolved::default(), matches!(source, Source::File(_)));
         match source {
             Source::File(path) => {
                 (model.name, model.weights) =
@@ -74,6 +76,7 @@ impl Library {
                 model.is_ollamas = foreign.store == Store::Ollama;
             }
         }
+        model.projector = projector_beside(&model.weights[0], is_alone || model.is_ollamas);
         if let Some(entry) = entry {
             let is_alias = entry.aliases.iter().any(|alias| alias.eq_ignore_ascii_case(typed));
             model.name = if is_alias { entry.name.clone() } else { typed.into() };
@@ -266,6 +269,13 @@ impl Library {
 fn looks_like_path(name: &str) -> bool {
     name.starts_with(['.', '/', '~'])
         || (select::is_gguf(name) && !name.contains("://") && !name.contains(".co/"))
+}
+
+fn projector_beside(weights: &Path, is_alone: bool) -> Option<PathBuf> {
+    let converted = Some(convert::projector_of(weights)).filter(|file| file.is_file());
+    let snapshot = CachedRepo::holding(weights).map(|(_, snapshot)| snapshot);
+    let folder = snapshot.or(weights.parent().filter(|_| !is_alone));
+    converted.or_else(|| Some(folder?.join(select::projector(&select::list(folder?).ok()?)?)))
 }
 
 fn local(path: &Path, quant: Option<&str>) -> Result<Source> {

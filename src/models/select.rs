@@ -17,7 +17,19 @@ pub const HEAD: &str = "mtp";
 const PREFERRED: [&str; 4] = ["q4_k_m", "q4_0", "mxfp4", "q8_0"];
 const REQUIRED: [&str; 3] = ["config.json", "tokenizer.json", "tokenizer_config.json"];
 pub const TOOL_TEMPLATE: &str = "additional_chat_templates/tool_use.jinja";
-const OPTIONAL: [&str; 3] = ["generation_config.json", "chat_template.jinja", TOOL_TEMPLATE];
+pub const MODULES: &str = "modules.json";
+pub const POOLING: &str = "1_Pooling/config.json";
+pub const PROCESSOR_TEMPLATE: &str = "chat_template.json";
+pub const PREPROCESSOR: &str = "preprocessor_config.json";
+const OPTIONAL: [&str; 7] = [
+    "generation_config.json",
+    "chat_template.jinja",
+    TOOL_TEMPLATE,
+    MODULES,
+    POOLING,
+    PROCESSOR_TEMPLATE,
+    PREPROCESSOR,
+];
 const UNSHARDED: &str = "model.safetensors";
 const INDEX: &str = "model.safetensors.index.json";
 /// The words that go on a quant's name, as in `Q4_K_M` and `Q4_0_4_8`.
@@ -31,6 +43,11 @@ pub enum Selection {
 }
 
 impl Selection {
+    /// The one among `names` that goes with it. That of safetensors is among its own files.
+    pub fn projector<'a>(&self, names: &'a [String]) -> Option<&'a String> {
+        projector(names).filter(|_| matches!(self, Self::Gguf { quant, .. } if quant != HEAD))
+    }
+
     pub fn files(&self) -> &[String] {
         let (Self::Gguf { files, .. } | Self::Safetensors { files, .. }) = self;
         files
@@ -100,6 +117,17 @@ pub fn choose(names: &[String], quant: Option<&str>, read: Read) -> Result<Selec
 /// The lowest is taken where no quant is named.
 pub fn preference(name: &str) -> usize {
     PREFERRED.iter().position(|tag| has_tag(name, tag)).unwrap_or(usize::MAX)
+}
+
+/// Of a repository's projectors, the most precise that is no larger than it need be.
+pub fn projector(names: &[String]) -> Option<&String> {
+    let rank = |name: &str| {
+        ["f16", "bf16", "q8_0"].iter().position(|tag| has_tag(name, tag)).unwrap_or(usize::MAX)
+    };
+    names
+        .iter()
+        .filter(|name| is_gguf(name) && file_name(name).contains("mmproj"))
+        .min_by_key(|name| rank(name))
 }
 
 /// The first part of each model among the files.

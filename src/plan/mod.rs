@@ -49,9 +49,7 @@ pub enum Fit {
 
 impl Plan {
     pub fn new(settings: &Settings, budget: Budget) -> Result<Self> {
-        let opens = || {
-            Models::open(&settings.weights[0], None, &Placement::default(), Reading::DryRun).is_ok()
-        };
+        let opens = || Models::open(settings, None, &Placement::default(), Reading::DryRun).is_ok();
         Self::with_any_drafter(settings, budget).map_err(|error| match settings.is_ollamas && !opens() {
             true => error.context(format!(
                 "only Ollama can load its file of {}; get the same model's GGUF with `longwick pull OWNER/REPO:QUANT`",

@@ -1,11 +1,12 @@
 //! The weights that serve one model: its own, and those of whatever drafts for it.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context as _, Result, ensure};
+use tracing::warn;
 
-use crate::llama::{Context, Model, Placement, Reading, Shape};
+use crate::llama::{Context, Model, OutOfMemory, Placement, Reading, Shape};
 use crate::protocol::{Compute, DeviceUsage, Settings, Speculate};
 
 /// A draft model reads only the end of each sequence, so its context need not grow.
@@ -30,13 +31,12 @@ impl Assistant {
         if matches!(mode, Speculate::Off | Speculate::Lookup) {
             return Ok(None);
         }
-        let dry_run = |path, assistant| {
-            Models::open(path, assistant, &Placement::default(), Reading::DryRun)
-                .map(|models| models.target)
+        let dry_run = |path, with_head| {
+            Model::open(path, &Placement::default(), Reading::DryRun, with_head).map(Arc::new)
         };
-        let target = dry_run(&settings.weights[0], None)?;
+        let target = dry_run(&settings.weights[0], false)?;
         if let Some(path) = &settings.speculation.draft {
-            let draft = dry_run(path, None)?;
+            let draft = dry_run(path, false)?;
             if mode != Speculate::Draft && draft.is_head_for(&target) {
                 return Ok(Some(Self::SideHead(path.clone())));
             }
@@ -60,7 +60,7 @@ impl Assistant {
             context.ok().map(|context| context.usage()[0].weights_bytes)
         };
         let has_head = target.is_head_for(&target)
-            && dry_run(&settings.weights[0], Some(&Self::OwnHead))
+            && dry_run(&settings.weights[0], true)
                 .is_ok_and(|whole| weights(&whole) > weights(&target));
         ensure!(
             has_head || mode == Speculate::Auto,
@@ -76,7 +76,7 @@ impl Assistant {
 
 impl Models {
     pub fn open(
-        path: &Path,
+        settings: &Settings,
         assistant: Option<&Assistant>,
         placement: &Placement,
         reading: Reading,
@@ -85,8 +85,26 @@ impl Models {
         let mut whole =
             Placement { gpu_layers: u32::MAX >> 1, cpu_moe_layers: 0, ..placement.clone() };
         whole.loading.cpu_tensors.clear();
-        let mut target =
-            Model::open(path, placement, reading, assistant == Some(&Assistant::OwnHead))?;
+        let mut target = Model::open(
+            &settings.weights[0],
+            placement,
+            reading,
+            assistant == Some(&Assistant::OwnHead),
+        )?;
+        settings.adapters.iter().try_for_each(|adapter| target.add_adapter(&adapter.path))?;
+        if let Some(file) = &settings.projector {
+            let gpu = placement.gpus.first().filter(|_| !file.stays_in_ram);
+            match target
+                .add_projector(&file.path, gpu, &settings.compute)
+                .with_context(|| format!("cannot use the projector {}", file.path.display()))
+            {
+                Err(error) if file.is_required || error.is::<OutOfMemory>() => return Err(error),
+                Err(error) if reading == Reading::Whole => {
+                    warn!("the model reads only text: {error:#}")
+                }
+                _ => {}
+            }
+        }
         let mut draft = None;
         match assistant {
             Some(Assistant::SideHead(path)) => {

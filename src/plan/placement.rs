@@ -35,7 +35,7 @@ impl DryRun {
         assistant: Option<&Assistant>,
         placement: Placement,
     ) -> Result<Self> {
-        let models = Models::open(&settings.weights[0], assistant, &placement, Reading::DryRun)?;
+        let models = Models::open(settings, assistant, &placement, Reading::DryRun)?;
         let (mut compute, given) = (settings.compute.clone(), settings.given);
         let is_split = placement.gpus.len() > 1 && placement.gpu_layers >= models.target.layers();
         let has_tensors_in_ram =

@@ -14,7 +14,7 @@ use std::time::Duration;
 
 pub use self::link::Status;
 use self::roster::Models;
-pub use self::roster::Roster;
+pub use self::roster::{Chosen, Roster};
 pub use self::served::{Lease, Served};
 pub use self::worker::{Replies, Worker};
 use crate::protocol::{Error, Settings};

@@ -22,7 +22,46 @@ pub(super) struct Models {
     retired: Vec<Arc<Served>>,
 }
 
+/// What a name means: a model, and one of its adapters or none.
+pub struct Chosen {
+    pub name: String,
+    pub adapter: Option<usize>,
+    served: Arc<Served>,
+}
+
+impl Chosen {
+    /// The model under its own name, and then under each adapter's.
+    fn all_of(served: &Arc<Served>) -> impl Iterator<Item = Self> {
+        let adapters = &served.settings.adapters;
+        let own = (&served.name, adapters.iter().position(|adapter| adapter.name.is_empty()));
+        let named = adapters.iter().enumerate().map(|(at, adapter)| (&adapter.name, Some(at)));
+        let names = [own].into_iter().chain(named.filter(|(name, _)| !name.is_empty()));
+        names.map(|(name, adapter)| Self {
+            name: name.clone(),
+            adapter,
+            served: Arc::clone(served),
+        })
+    }
+
+    pub fn aliases(&self) -> &[String] {
+        if self.name == self.served.name { &self.served.settings.aliases } else { &[] }
+    }
+}
+
+impl std::ops::Deref for Chosen {
+    type Target = Arc<Served>;
+
+    fn deref(&self) -> &Arc<Served> {
+        &self.served
+    }
+}
+
 impl Pool {
+    /// Every name that is listed.
+    pub fn choices(&self) -> Vec<Chosen> {
+        self.models().iter().flat_map(Chosen::all_of).collect()
+    }
+
     pub fn models(&self) -> Vec<Arc<Served>> {
         self.locked_models().offered.clone()
     }
@@ -41,17 +80,17 @@ impl Pool {
         }
     }
 
-    pub fn find(&self, name: Option<&str>) -> Result<Arc<Served>, Error> {
-        let models = self.models();
+    pub fn find(&self, name: Option<&str>) -> Result<Chosen, Error> {
+        let mut models = self.choices();
         let spellings = name.into_iter().chain(name.and_then(|name| name.strip_suffix(":latest")));
         let is_wanted =
             |known: &String| spellings.clone().any(|name| known.eq_ignore_ascii_case(name));
         let takes_first =
             self.policy.takes_any_name || (name.is_none_or(str::is_empty) && models.len() == 1);
-        let found = (models.iter().find(|model| is_wanted(&model.name)))
-            .or_else(|| models.iter().find(|model| model.settings.aliases.iter().any(is_wanted)))
-            .or(models.first().filter(|_| takes_first));
-        found.cloned().ok_or_else(|| {
+        let found = (models.iter().position(|model| is_wanted(&model.name)))
+            .or_else(|| models.iter().position(|model| model.aliases().iter().any(is_wanted)))
+            .or((takes_first && !models.is_empty()).then_some(0));
+        found.map(|at| models.swap_remove(at)).ok_or_else(|| {
             let names: Vec<_> = models.iter().map(|model| model.name.as_str()).collect();
             let Some(name) = name else {
                 return Error::invalid(

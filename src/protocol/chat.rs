@@ -8,6 +8,7 @@ use super::Token;
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct Chat {
     pub messages: Vec<Message>,
+    pub images: Vec<Image>,
     /// Function definitions in OpenAI's form, which is what templates read.
     pub tools: Vec<Value>,
     pub tool_choice: ToolChoice,
@@ -24,6 +25,15 @@ pub struct Chat {
     pub earlier: Vec<Token>,
     /// Further variables for the template.
     pub variables: Map<String, Value>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Image {
+    /// Digits that stand for it in the messages' text. They are a hash, so every turn has the same.
+    pub marker: String,
+    pub base64: String,
+    /// The request's field, if the user is asking about it. Otherwise a fault in it must not end the chat.
+    pub asked_in: Option<String>,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]

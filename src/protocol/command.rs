@@ -41,6 +41,8 @@ pub struct Accepted {
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Embed {
     pub texts: Vec<PromptInput>,
+    /// With one, each text's vector is a single number: how well it answers this.
+    pub query: Option<String>,
     /// A text that is too long is cut, and not refused.
     pub truncates: bool,
 }

@@ -19,6 +19,8 @@ pub struct ModelInfo {
     /// What it takes with a full context, if a flag has set that; or else nothing.
     pub promised: Vec<DeviceUsage>,
     pub generates: bool,
+    pub embeds: bool,
+    pub ranks: bool,
     pub thinks: bool,
     pub infills: bool,
     pub chat_template: String,

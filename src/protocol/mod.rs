@@ -14,7 +14,7 @@ mod settings;
 mod units;
 mod usage;
 
-pub use chat::{Chat, Message, Role, Thinking, ToolCall, ToolChoice};
+pub use chat::{Chat, Image, Message, Role, Thinking, ToolCall, ToolChoice};
 pub use command::{
     Accepted, Call, Command, Detokenize, Embed, Embedding, GiveBack, Heartbeat, ReadLedger, Report,
     Tokenize,
@@ -24,11 +24,11 @@ pub use error::{Error, ErrorKind};
 pub use event::{Delta, Event, FinishReason, Logprob, ModelInfo, Piece, TokenLogprobs};
 pub use ledger::{DeviceUsage, HOST, Ledger, SequenceState, SequenceUsage};
 pub use names::did_you_mean;
-pub use prompt::{Prompt, common_prefix};
+pub use prompt::{Namespace, Prompt, common_prefix, medium_cells};
 pub use request::{Constraint, Infill, PromptInput, Request, Rules, Sampling};
 pub use settings::{
-    CacheSettings, Claim, Compute, FlashAttention, GivenSizes, KvType, Loading, RopeScaling,
-    Settings, Speculate, Speculation,
+    AdapterFile, CacheSettings, Claim, Compute, FlashAttention, GivenSizes, KvType, Loading,
+    ProjectorFile, RopeScaling, Settings, Speculate, Speculation,
 };
 pub use units::{RequestId, Token, unix_time};
 pub use usage::{Divergence, MissReason, Stats, Usage, millis, per_second};

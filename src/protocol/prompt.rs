@@ -4,35 +4,38 @@ use std::ops::Range;
 
 use super::Token;
 
+pub type Namespace = [u8; 16];
+
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Prompt {
     /// A hash of what changes the KV of every token, such as an adapter. `None` is the model alone.
     /// Prompts in different namespaces have nothing in common.
-    pub namespace: Option<[u8; 16]>,
+    pub namespace: Option<Namespace>,
     /// One for each cell of KV. The cells of a medium hold parts of its hash, as negative numbers,
     /// so that it is keyed and compared as text is.
     pub tokens: Vec<Token>,
-    /// The cells of each image or sound, in order. One is reused whole or not at all.
-    media: Vec<Range<usize>>,
+    /// The cells of each tile of an image, in order. One is reused whole or not at all.
+    pub media: Vec<Range<usize>>,
+    /// Its positions are not its cells', as with M-RoPE after an image, so it shares no step.
+    pub runs_alone: bool,
     /// The first token whose logits are needed, if that is not the last.
     pub first_needed: Option<usize>,
 }
 
 impl Prompt {
-    pub fn new(namespace: Option<[u8; 16]>, tokens: Vec<Token>) -> Self {
-        Self { namespace, tokens, media: Vec::new(), first_needed: None }
+    pub fn new(namespace: Option<Namespace>, tokens: Vec<Token>) -> Self {
+        Self { namespace, tokens, media: Vec::new(), runs_alone: false, first_needed: None }
     }
 
+    #[cfg(test)]
     pub fn of_text(tokens: Vec<Token>) -> Self {
         Self::new(None, tokens)
     }
 
-    /// No route takes media yet, so only the simulation makes them.
     #[cfg(test)]
     pub fn push_medium(&mut self, hash: [u8; 16], cells: usize) {
-        let parts = hash.as_chunks().0.iter().map(|&part| Token::from_le_bytes(part) | Token::MIN);
         self.media.push(self.len()..self.len() + cells);
-        self.tokens.extend(parts.cycle().take(cells));
+        self.tokens.extend(medium_cells(hash, cells));
     }
 
     pub fn len(&self) -> usize {
@@ -56,6 +59,11 @@ impl Prompt {
     pub fn reusable_length(&self) -> usize {
         self.whole_up_to(self.first_needed.unwrap_or(self.len() - 1))
     }
+}
+
+pub fn medium_cells(hash: [u8; 16], count: usize) -> Vec<Token> {
+    let parts = hash.as_chunks().0.iter().map(|&part| Token::from_le_bytes(part) | Token::MIN);
+    parts.cycle().take(count).collect()
 }
 
 pub fn common_prefix<T: PartialEq>(a: &[T], b: &[T]) -> usize {

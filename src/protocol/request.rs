@@ -10,6 +10,8 @@ use super::{Chat, Error, Token};
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Request {
     pub prompts: Vec<PromptInput>,
+    /// Its place among the model's adapters.
+    pub adapter: Option<usize>,
     /// Replies to each prompt. Choices are numbered prompt by prompt.
     pub replies: usize,
     /// `None` runs until the end token or the end of the context.
@@ -40,6 +42,7 @@ impl Request {
     pub fn new(prompts: impl Into<Vec<PromptInput>>) -> Self {
         Self {
             prompts: prompts.into(),
+            adapter: None,
             prompt_logprobs: None,
             constraint: None,
             replies: 1,

@@ -18,6 +18,8 @@ pub struct Settings {
     /// They lie in Ollama's store, where some are of kinds that only it can load.
     pub is_ollamas: bool,
     pub loading: Loading,
+    pub adapters: Vec<AdapterFile>,
+    pub projector: Option<ProjectorFile>,
     pub ctx_size: Option<usize>,
     pub parallel: Option<usize>,
     pub compute: Compute,
@@ -51,6 +53,22 @@ pub struct Settings {
     /// Jinja source that replaces the model's template.
     pub chat_template: Option<String>,
     pub defaults: Defaults,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct AdapterFile {
+    /// A request chooses it by this. If it is empty, the model's own names do.
+    pub name: String,
+    pub path: PathBuf,
+}
+
+/// With one, a model sees images.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct ProjectorFile {
+    pub path: PathBuf,
+    /// A flag names it, so it is an error if it cannot be used.
+    pub is_required: bool,
+    pub stays_in_ram: bool,
 }
 
 /// How the weights come into memory.

@@ -37,7 +37,8 @@ impl Dry {
         for (at, &next) in history.iter().enumerate() {
             let matched =
                 history[..at].iter().rev().zip(&ending).take_while(|(a, b)| a == *b).count();
-            if matched >= self.allowed_length.max(1) && !self.breakers.contains(&next) {
+            if next >= 0 && matched >= self.allowed_length.max(1) && !self.breakers.contains(&next)
+            {
                 longest
                     .entry(next)
                     .and_modify(|known| *known = matched.max(*known))

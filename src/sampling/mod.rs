@@ -100,7 +100,9 @@ impl Sampler {
         }
         logits.clone_into(&mut self.adjusted);
         // Assigned from the original, so that a token that repeats is penalised once.
-        for &token in &history[history.len().saturating_sub(self.repeat_last_n)..] {
+        let recent = history[history.len().saturating_sub(self.repeat_last_n)..].iter();
+        // An image's cells are no tokens.
+        for &token in recent.filter(|&&token| token >= 0) {
             let (logit, penalty) = (logits[token as usize], self.repeat_penalty);
             self.adjusted[token as usize] =
                 if logit > 0.0 { logit / penalty } else { logit * penalty };

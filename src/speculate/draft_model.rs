@@ -78,9 +78,9 @@ impl DraftModel {
         let (mut batch, mut rows) = (Batch::default(), Vec::new());
         let known = self.context.vocab_size().min(self.target_vocabulary);
         for &(slot, tokens) in parts {
-            // The target may have a few more tokens, which stand for padding.
+            // The target may have a few more tokens, which stand for padding, and an image's cells are none.
             let readable: Vec<_> =
-                tokens.iter().map(|&token| token.min(known as Token - 1)).collect();
+                tokens.iter().map(|&token| token.clamp(0, known as Token - 1)).collect();
             rows.extend(batch.add(slot, self.mirrors[slot].tokens.len(), &readable, 1));
             self.mirrors[slot].tokens.extend(tokens);
         }

@@ -33,7 +33,7 @@ pub fn run(settings: &Settings, before: Tuning, options: &Options) -> Result<(Tu
     let cpus = std::thread::available_parallelism().map_or(1, usize::from);
     let plan = Plan::new(settings, Budget::here(settings)?)?;
     plan.check()?;
-    let model = Models::open(&settings.weights[0], None, plan.placement(), Reading::Whole)?.target;
+    let model = Models::open(settings, None, plan.placement(), Reading::Whole)?.target;
     anyhow::ensure!(
         model.generates(),
         "this model makes embeddings, and there is nothing to tune for that"

@@ -1,4 +1,4 @@
-//! The backend that makes embeddings. A step computes one text, or one part of a long one.
+//! The backend that embeds and ranks. A step computes several short texts, or one part of a long one.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -12,13 +12,13 @@ use super::outbox::Outbox;
 use crate::device;
 use crate::engine::{Cancellation, Pace};
 use crate::kv::Patience;
-use crate::llama::{Embedder, Model, Pooled};
-use crate::protocol::{Compute, DeviceUsage, Embedding, Error, ErrorKind, RequestId, Token};
+use crate::llama::{Embedder, Model, Passage, Pooled};
+use crate::protocol::{Compute, DeviceUsage, Embedding, Error, ErrorKind, RequestId};
 
 pub struct EmbeddingJob {
     pub id: RequestId,
     /// Those that are still to do.
-    pub texts: VecDeque<Vec<Token>>,
+    pub texts: VecDeque<Passage>,
     pub cancellation: Cancellation,
 }
 
@@ -26,7 +26,7 @@ pub struct Encoder {
     model: Arc<Model>,
     compute: Compute,
     inbox: Receiver<EmbeddingJob>,
-    /// Requests take turns, a text at a time.
+    /// Requests take turns, a batch at a time.
     queue: VecDeque<EmbeddingJob>,
     /// Of the first text of the first request.
     pooled: Pooled,
@@ -49,25 +49,27 @@ impl Encoder {
 
     /// Has the device load its kernels. Returns what the model and a small context take.
     pub fn warm_up(&mut self) -> Result<Vec<DeviceUsage>> {
-        self.advance(&vec![0; self.model.trained_context().clamp(1, 32)])?;
+        let tokens = vec![0; self.model.trained_context().clamp(1, 32)];
+        self.advance(
+            &[Passage { tokens, document_start: self.model.ranks().then_some(1) }].into(),
+        )?;
         let usage = self.embedder.as_ref().map_or_else(Vec::new, Embedder::usage);
         self.pooled = Pooled::default();
         self.shrink();
         Ok(usage)
     }
 
-    fn advance(&mut self, text: &[Token]) -> Result<()> {
-        let mut embedder =
-            match self.embedder.take().filter(|embedder| embedder.capacity >= text.len()) {
-                Some(fitting) => fitting,
-                None => {
-                    Embedder::new(&self.model, &self.compute, text.len(), device::ram().free_bytes)?
-                }
-            };
+    fn advance(&mut self, texts: &VecDeque<Passage>) -> Result<Vec<Pooled>> {
+        let mut embedder = match self.embedder.take().filter(|embedder| embedder.takes(&texts[0])) {
+            Some(fitting) => fitting,
+            None => Embedder::new(&self.model, &self.compute, &texts[0], device::ram().free_bytes)?,
+        };
         // After a failure its buffers may be gone, so it is kept only if this works.
-        embedder.advance(text, &mut self.pooled)?;
+        let finished = embedder
+            .advance(texts.iter(), &mut self.pooled)
+            .inspect_err(|_| self.pooled = Pooled::default())?;
         self.embedder = Some(embedder);
-        Ok(())
+        Ok(finished)
     }
 
     fn publish(&self) {
@@ -80,21 +82,19 @@ impl Backend for Encoder {
     fn step(&mut self, outbox: &Outbox) -> Result<Pace> {
         self.queue.extend(self.inbox.try_iter());
         let Some(mut job) = self.queue.pop_front() else { return Ok(Pace::Idle) };
-        let Some(text) = job.texts.front().filter(|_| !job.cancellation.is_set()) else {
+        if job.texts.is_empty() || job.cancellation.is_set() {
             self.pooled = Pooled::default();
             return Ok(Pace::Busy);
-        };
-        let advanced = self.advance(text);
-        self.publish();
-        if advanced.is_ok() && self.pooled.tokens < text.len() {
-            self.queue.push_front(job);
-            return Ok(Pace::Busy);
         }
-        let Pooled { sum: vector, tokens } = std::mem::take(&mut self.pooled);
+        let advanced = self.advance(&job.texts);
+        self.publish();
         match advanced {
-            Ok(()) => {
-                outbox.reply(job.id, Ok(Embedding { vector, tokens }));
-                job.texts.pop_front();
+            Ok(finished) if finished.is_empty() => self.queue.push_front(job),
+            Ok(finished) => {
+                job.texts.drain(..finished.len());
+                for Pooled { sum: vector, tokens } in finished {
+                    outbox.reply(job.id, Ok(Embedding { vector, tokens }));
+                }
                 self.queue.extend((!job.texts.is_empty()).then_some(job));
             }
             Err(error) if self.patience.allows_retry(&error) => {

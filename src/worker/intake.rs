@@ -9,8 +9,10 @@ use super::encoder::EmbeddingJob;
 use super::generator::{SpecialTokens, TextGenerator};
 use crate::chat::{Encoded, LengthLimit, Tokenizer};
 use crate::engine::{Cancellation, Origin, Sequence};
+use crate::llama::Passage;
 use crate::protocol::{
-    Accepted, Defaults, Embed, Error, ModelInfo, Prompt, PromptInput, Request, RequestId, Token,
+    Accepted, Defaults, Embed, Error, ModelInfo, Namespace, Prompt, PromptInput, Request,
+    RequestId, Token,
 };
 
 /// Of a prompt's tokens and their alternatives, in all choices together. A reply that is not
@@ -22,6 +24,8 @@ pub struct Intake {
     pub special: Arc<SpecialTokens>,
     pub info: ModelInfo,
     pub defaults: Defaults,
+    /// Of each adapter.
+    pub namespaces: Vec<Namespace>,
     pub decoder: Sender<Vec<Sequence<TextGenerator>>>,
     pub encoder: Sender<EmbeddingJob>,
 }
@@ -36,7 +40,7 @@ impl Intake {
     ) -> Result<(Accepted, Vec<Sequence<TextGenerator>>), Error> {
         let received = Instant::now();
         if !self.info.generates {
-            return Err(Error::invalid("model", "it makes embeddings, and cannot generate text"));
+            return Err(Error::invalid("model", "it embeds or ranks, and cannot generate text"));
         }
         self.defaults.fill(&mut request);
         request.sampling = request.sampling.or(self.info.sampling);
@@ -64,13 +68,20 @@ impl Intake {
         } else {
             &[]
         }));
+        let namespace = request.adapter.map(|adapter| self.namespaces[adapter]);
         let mut sequences = Vec::new();
         for mut encoded in prompts {
             let landmarks = Arc::new(std::mem::take(&mut encoded.landmarks));
             let encoded = Arc::new(encoded);
             for reply in 0..request.replies {
-                let (special, prompt) =
-                    (Arc::clone(&self.special), Prompt::of_text(encoded.tokens.clone()));
+                let (special, prompt) = (
+                    Arc::clone(&self.special),
+                    Prompt {
+                        media: encoded.media.clone(),
+                        runs_alone: encoded.runs_alone,
+                        ..Prompt::new(namespace, encoded.tokens.clone())
+                    },
+                );
                 let generator = TextGenerator::new(
                     special,
                     Arc::clone(origin),
@@ -100,18 +111,42 @@ impl Intake {
         embed: &Embed,
         cancellation: Cancellation,
     ) -> Result<EmbeddingJob, Error> {
+        match embed.query {
+            Some(_) if !self.info.ranks => {
+                return Err(Error::invalid(
+                    "model",
+                    "it has no head that scores a text; serve a reranker, such as minilm-reranker",
+                ));
+            }
+            None if !self.info.embeds => {
+                return Err(Error::invalid(
+                    "model",
+                    "it ranks texts, and does not embed them; use /v1/rerank",
+                ));
+            }
+            _ => {}
+        }
         let longest = self.info.context_tokens.min(self.info.trained_context_tokens);
         let limit = LengthLimit {
             field: "input",
             context: if embed.truncates { usize::MAX } else { longest },
             for_files: longest,
         };
-        let encode = |input| {
+        let encode = |input: &PromptInput| {
+            if let (Some(query), PromptInput::Text { text, .. }) = (&embed.query, input) {
+                let pair = self.tokenizer.encode_pair(
+                    query,
+                    text,
+                    LengthLimit { field: "documents", ..limit },
+                )?;
+                return check_length(&pair.tokens, "documents", longest, 0).map(|()| pair);
+            }
             let mut tokens = self.tokenizer.encode(input, None, limit)?.tokens;
             if embed.truncates {
                 self.tokenizer.truncate(&mut tokens, longest);
             }
-            check_length(&tokens, "input", longest, 0).map(|()| tokens)
+            check_length(&tokens, "input", longest, 0)
+                .map(|()| Passage { tokens, document_start: None })
         };
         Ok(EmbeddingJob {
             id,
@@ -143,6 +178,9 @@ impl Intake {
 }
 
 fn check_logprobs(prompts: &[Encoded], request: &Request) -> Result<(), Error> {
+    if request.prompt_logprobs.is_some() && prompts.iter().any(|prompt| !prompt.media.is_empty()) {
+        return Err(Error::invalid("prompt_logprobs", "an image has no logprobs"));
+    }
     let tokens: usize = prompts.iter().map(|prompt| prompt.tokens.len()).sum();
     match request.prompt_logprobs.map(|alternatives| tokens * request.replies * (1 + alternatives))
     {

@@ -122,6 +122,11 @@ fn load_as_decided(
     if engine.is_some() {
         warn_without_template(model, settings);
     }
+    if model.lacks_pooler() {
+        warn!(
+            "its GGUF lacks the pooler that it was trained with, so its scores are wrong; pull its original repository, which converts whole"
+        );
+    }
     let needs_checkpoints = engine.as_ref().is_some_and(Engine::needs_checkpoints);
     let notes = Notes::new(cache.clone());
     let tokenizer = Tokenizer::new(
@@ -142,6 +147,7 @@ fn load_as_decided(
             special,
             info,
             defaults: settings.defaults.clone(),
+            namespaces: model.adapter_namespaces(),
             decoder: to_decoder,
             encoder: to_encoder,
         },
@@ -163,8 +169,7 @@ fn open(settings: &Settings, decisions: &Decisions) -> Result<(Models, Option<Ar
     thread::scope(|scope| {
         let cache = scope.spawn(|| settings.cache.as_ref().map(open_cache).transpose());
         let Decisions { assistant, placement, .. } = decisions;
-        let models =
-            Models::open(&settings.weights[0], assistant.as_ref(), placement, Reading::Whole)?;
+        let models = Models::open(settings, assistant.as_ref(), placement, Reading::Whole)?;
         Ok((models, cache.join().expect("opening the cache does not panic")?))
     })
 }
@@ -292,6 +297,8 @@ fn describe(
         gpu_bytes: bytes(false),
         promised: decisions.promised.clone(),
         generates: model.generates(),
+        embeds: model.embeds(),
+        ranks: model.ranks(),
         thinks: tokenizer.conversations.probe.reply.thinks,
         infills: model.vocab().infill_marks().is_some(),
         chat_template: tokenizer.conversations.template.abilities.source.clone(),

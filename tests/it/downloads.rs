@@ -30,10 +30,10 @@ fn a_model_is_fetched_once_into_the_shared_cache_and_can_be_removed() {
     let home = hub.home();
     let file = home.path(&format!("hub/models--owner--repo/snapshots/{COMMIT}/m-Q4_0.gguf"));
     assert_eq!(home.run("pull owner/repo:Q4_0").trim(), file.to_str().unwrap());
-    assert_eq!(hub.state().requests.len(), 3);
+    assert_eq!(hub.state().requests.len(), 4);
 
     assert_eq!(home.run("run Owner/Repo:q4_0 hi --threads 1"), "Hello there.\n");
-    assert_eq!((installed(&home), hub.state().requests.len()), (vec![json!("owner/repo:q4_0")], 3));
+    assert_eq!((installed(&home), hub.state().requests.len()), (vec![json!("owner/repo:q4_0")], 4));
 
     // Another home finds it in the shared cache, and does not delete what it did not fetch.
     let other = Home::new().set("HF_HUB_CACHE", home.path("hub").to_str().unwrap());

@@ -1,5 +1,6 @@
 //! Tests of the real binary. They are one program, so that it is linked once.
 
+mod adapters;
 mod agents;
 mod api;
 mod batching;
@@ -20,6 +21,7 @@ mod gpu_check;
 mod guards;
 mod histories;
 mod hostile_requests;
+mod images;
 mod layers;
 mod llama_server;
 mod measuring;
@@ -29,6 +31,7 @@ mod other_stores;
 mod placement;
 mod random_histories;
 mod residency;
+mod retrieval;
 mod scoring;
 mod several_models;
 mod smollm2;

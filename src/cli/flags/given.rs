@@ -53,7 +53,11 @@ impl Given {
             check(flag).with_context(|| flag.origin.clone())?;
             let argument = named(&command, &flag.key)?;
             let is_path = argument.get_value_hint() == ValueHint::AnyPath;
-            let value = |text: &String| if is_path { locate(text).into() } else { text.into() };
+            let value = |text: &String| match (argument.get_id() == "lora", text.split_once('=')) {
+                (true, Some((name, path))) => format!("{name}={}", locate(path).display()).into(),
+                (is_adapter, _) if is_adapter || is_path => locate(text).into(),
+                _ => text.into(),
+            };
             all.0.insert(argument.get_id().to_string(), flag.values.iter().map(value).collect());
         }
         all.0.extend(self.0.clone());

@@ -12,10 +12,12 @@ use clap::Args;
 
 use self::given::Given;
 use self::replies::ReplyFlags;
-use super::values::{Layers, count, layers, memory, seconds, share, size, tensor_override};
+use super::values::{
+    Layers, adapter, count, layers, memory, seconds, share, size, tensor_override,
+};
 use crate::models::{Catalogue, Library, ModelsFolder};
 use crate::paths::Paths;
-use crate::protocol::{FlashAttention, KvType, RopeScaling, Speculate};
+use crate::protocol::{AdapterFile, FlashAttention, KvType, RopeScaling, Speculate};
 use crate::report::Format;
 use crate::speculate::LONGEST_DRAFT;
 use crate::{files, llama};
@@ -110,6 +112,18 @@ pub struct EngineFlags {
     rope_scale: Option<f32>,
     #[command(flatten)]
     template: TemplateFile,
+    /// A LoRA adapter, which a request chooses by giving its name as the model [default name: the file's]
+    #[arg(long, value_name = "[NAME=]FILE", value_parser = adapter, help_heading = "Computing")]
+    lora: Vec<AdapterFile>,
+    /// The projector with which the model sees images [default: its repository's]
+    #[arg(long, value_name = "FILE", help_heading = "Images")]
+    mmproj: Option<PathBuf>,
+    /// Read only text, and save the projector's memory
+    #[arg(long, help_heading = "Images")]
+    no_mmproj: bool,
+    /// Keep the projector in RAM, where it is slower
+    #[arg(long, help_heading = "Images")]
+    no_mmproj_offload: bool,
 
     /// What drafts tokens, whenever that is faster [default: auto, but off in a sweep]
     #[arg(long, value_enum, ignore_case = true, help_heading = "Speculation")]

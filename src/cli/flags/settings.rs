@@ -1,5 +1,6 @@
 //! From flags, a model's own settings and its tuning, in that order, to `Settings`.
 
+use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
@@ -13,8 +14,8 @@ use crate::cli::values::Layers;
 use crate::models::{Fetching, Library, Resolved};
 use crate::paths::Paths;
 use crate::protocol::{
-    CacheSettings, Compute, FlashAttention, GivenSizes, KvType, Loading, Settings, Speculate,
-    Speculation,
+    CacheSettings, Compute, FlashAttention, GivenSizes, KvType, Loading, ProjectorFile, Settings,
+    Speculate, Speculation,
 };
 use crate::tune::Tuning;
 use crate::{device, llama};
@@ -163,7 +164,16 @@ impl EngineFlags {
     }
 
     fn settings(&self, model: Resolved, paths: &Paths, is_tuned: bool) -> Result<Settings> {
-        let Resolved { name, aliases, weights, sampling, is_ollamas, .. } = model;
+        let Resolved { name, aliases, weights, sampling, is_ollamas, projector, .. } = model;
+        for (at, adapter) in self.lora.iter().enumerate() {
+            let mut taken = self.lora[..at].iter().map(|other| &other.name).chain([&name]);
+            ensure!(adapter.path.is_file(), "there is no adapter {}", adapter.path.display());
+            ensure!(
+                !taken.any(|taken| taken.eq_ignore_ascii_case(&adapter.name)),
+                "the name {} is taken; give the adapter another, as in --lora NAME=FILE",
+                adapter.name
+            );
+        }
         let mut compute = self.compute(self.given())?;
         let tuning =
             Tuning::load(&Tuning::path(&paths.tuning, &weights[0])).usable_with(self.kv_type[0]);
@@ -187,6 +197,8 @@ impl EngineFlags {
             weights,
             is_ollamas,
             loading: self.loading(),
+            adapters: self.lora.clone(),
+            projector: self.projector(projector)?,
             ctx_size: self.ctx_size,
             parallel: self.parallel,
             compute,
@@ -213,6 +225,23 @@ impl EngineFlags {
             defaults,
         };
         Ok(settings.with_speculation(mode))
+    }
+
+    fn projector(&self, found: Option<PathBuf>) -> Result<Option<ProjectorFile>> {
+        if let Some(path) = &self.mmproj {
+            ensure!(
+                llama::has_whole_header(path),
+                "--mmproj {} is not a GGUF file",
+                path.display()
+            );
+        }
+        let path = self.mmproj.clone().or(found.filter(|path| llama::has_whole_header(path)));
+        let (is_required, stays_in_ram) = (self.mmproj.is_some(), self.no_mmproj_offload);
+        Ok(path.filter(|_| !self.no_mmproj).map(|path| ProjectorFile {
+            path,
+            is_required,
+            stays_in_ram,
+        }))
     }
 
     fn loading(&self) -> Loading {

@@ -3,10 +3,12 @@
 mod reply;
 
 use std::io::{self, IsTerminal};
+use std::path::PathBuf;
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Duration;
 
 use anyhow::{Context as _, Result, ensure};
+use base64::prelude::*;
 use rustyline::DefaultEditor;
 use rustyline::error::ReadlineError;
 use serde_json::{Value, json};
@@ -33,6 +35,9 @@ pub struct Args {
     model: String,
     /// It follows any piped input. With neither, a chat starts
     prompt: Vec<String>,
+    /// A picture to go with the first message
+    #[arg(long, value_name = "FILE")]
+    image: Vec<PathBuf>,
     #[command(flatten)]
     server: ServerFlags,
     #[command(flatten)]
@@ -43,6 +48,8 @@ struct Session {
     connection: Connection,
     defaults: Defaults,
     history: Vec<Value>,
+    /// For the next message, in base64.
+    images: Vec<String>,
 }
 
 pub fn run(args: &Args, paths: &Paths) -> Result<()> {
@@ -55,13 +62,25 @@ pub fn run(args: &Args, paths: &Paths) -> Result<()> {
         (false, false) => format!("{}\n\n{typed}", piped.trim_end_matches('\n')),
     };
     ensure!(is_chat || !prompt.trim().is_empty(), "the prompt is empty");
+    let read = |file: &PathBuf| {
+        std::fs::read(file).with_context(|| format!("cannot read {}", file.display()))
+    };
+    let images = args
+        .image
+        .iter()
+        .map(|file| Ok(BASE64_STANDARD.encode(read(file)?)))
+        .collect::<Result<_>>()?;
 
     let connection =
         Connection::open(&args.model, &args.server, &args.engine, Fetching::Missing, paths)?;
     connection.load()?;
     log::quieten();
-    let mut session =
-        Session { connection, defaults: args.engine.replies.defaults(), history: Vec::new() };
+    let mut session = Session {
+        connection,
+        defaults: args.engine.replies.defaults(),
+        history: Vec::new(),
+        images,
+    };
     if is_chat { session.chat() } else { session.answer(&prompt) }
 }
 
@@ -125,7 +144,7 @@ impl Session {
     fn answer(&mut self, question: &str) -> Result<()> {
         let Defaults { system, sampling, seed, max_tokens, stop, thinking, variables } =
             &self.defaults;
-        let question = json!({"role": "user", "content": question});
+        let question = json!({"role": "user", "content": question, "images": std::mem::take(&mut self.images)});
         let system = system.iter().map(|system| json!({"role": "system", "content": system}));
         let messages: Vec<_> =
             system.chain(self.history.iter().cloned()).chain([question.clone()]).collect();

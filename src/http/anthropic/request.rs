@@ -10,7 +10,7 @@ use crate::protocol::{Chat, Error, Role, Thinking};
 const BILLING: &str = "x-anthropic-billing-header:";
 
 pub fn read_chat(body: &mut Body, output_config: &Value) -> Result<Chat, Error> {
-    let mut transcript = Transcript::default();
+    let mut transcript = Transcript::new(body);
     let system = without_billing(body.value("system"));
     if transcript.push(Role::System, &system, "system")?.content.is_empty() {
         transcript.chat.messages.clear();

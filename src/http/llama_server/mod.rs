@@ -2,7 +2,6 @@
 
 mod reply;
 
-use std::sync::Arc;
 use std::time::Duration;
 
 use axum::Json;
@@ -18,7 +17,7 @@ use super::generation::Generation;
 use super::tokens::Which;
 use super::transcript::{each, text};
 use super::{dialect, fields, openai};
-use crate::pool::Served;
+use crate::pool::Chosen;
 use crate::protocol::{Error, Infill, PromptInput};
 
 pub async fn completion(app: Shared, peer: Peer, mut body: Body) -> Result<Response, Error> {
@@ -55,7 +54,7 @@ pub async fn infill(app: Shared, peer: Peer, mut body: Body) -> Result<Response,
 async fn answer(
     app: Shared,
     peer: Peer,
-    model: &Arc<Served>,
+    model: &Chosen,
     mut body: Body,
     prompts: Vec<PromptInput>,
 ) -> Result<Response, Error> {
@@ -78,7 +77,8 @@ async fn answer(
 pub async fn apply_template(app: Shared, mut body: Body) -> Result<Json<Value>, Error> {
     let (model, chat) = (app.model(&mut body)?, openai::read_chat(&mut body)?);
     let lease = app.pool.lease(&model).await?;
-    let tokens = lease.worker.tokenize(PromptInput::Chat(chat)).await?;
+    let mut tokens = lease.worker.tokenize(PromptInput::Chat(chat)).await?;
+    tokens.retain(|&token| token >= 0);
     // `/completion` adds the token that begins every text, so it must not be here too.
     let start =
         lease.worker.tokenize(PromptInput::Text { text: String::new(), add_special: true }).await?;
@@ -95,7 +95,7 @@ pub async fn properties(app: Shared, which: Query<Which>) -> Result<Json<Value>,
         "total_slots": info.parallel,
         "model_alias": model.name,
         "model_path": model.settings.weights[0].file_name().unwrap_or_default().to_string_lossy(),
-        "modalities": {"vision": false, "audio": false},
+        "modalities": {"vision": model.settings.projector.is_some(), "audio": false},
         "chat_template": info.chat_template,
         "bos_token": start,
         "eos_token": end,

@@ -6,7 +6,6 @@ pub mod pull;
 mod reply;
 mod wire;
 
-use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use axum::Json;
@@ -20,7 +19,7 @@ use super::body::Body;
 use super::fields::Own;
 use super::generation::{self, Generation};
 use super::{constraint, dialect, fields, openai};
-use crate::pool::Served;
+use crate::pool::Chosen;
 use crate::protocol::{Chat, Error, Infill, PromptInput};
 
 pub async fn chat(app: Shared, peer: Peer, mut body: Body) -> Result<Response, Error> {
@@ -50,19 +49,24 @@ pub async fn generate(app: Shared, peer: Peer, mut body: Body) -> Result<Respons
     let [prompt, suffix, system] = ["prompt", "suffix", "system"]
         .map(|field| body.take::<String>(field).map(Option::unwrap_or_default));
     let (prompt, suffix, system) = (prompt?, suffix?, system?);
-    let has_images = body.peek("images").as_array().is_some_and(|images| !images.is_empty());
-    if has_images {
-        return Err(Error::invalid("images", "this server reads only text"));
+    let images = body.take::<Vec<String>>("images")?.unwrap_or_default();
+    let is_chat = suffix.is_empty() && body.peek("raw") != true;
+    if !(images.is_empty() || (body.may_have_images && is_chat)) {
+        let problem =
+            if is_chat { "this model reads only text" } else { "cannot go with `raw` or `suffix`" };
+        return Err(Error::invalid("images", problem));
     }
     let prompt = match () {
         () if !suffix.is_empty() => {
             PromptInput::Infill(Infill { prefix: prompt, suffix, files: Vec::new() })
         }
-        () if prompt.is_empty() => return load_or_unload(&app, &model, body, &reply).await,
+        () if prompt.is_empty() && images.is_empty() => {
+            return load_or_unload(&app, &model, body, &reply).await;
+        }
         () if body.flag("raw", false)? => PromptInput::Text { text: prompt, add_special: true },
         () => {
             let system = (!system.is_empty()).then(|| json!({"role": "system", "content": system}));
-            let question = json!({"role": "user", "content": prompt});
+            let question = json!({"role": "user", "content": prompt, "images": images});
             body.set("messages", system.into_iter().chain([question]).collect());
             reply.gives_context = true;
             let earlier = body.take("context")?.unwrap_or_default();
@@ -75,7 +79,7 @@ pub async fn generate(app: Shared, peer: Peer, mut body: Body) -> Result<Respons
 async fn answer(
     app: Shared,
     peer: Peer,
-    model: &Arc<Served>,
+    model: &Chosen,
     mut body: Body,
     prompt: PromptInput,
     mut reply: Reply,
@@ -93,13 +97,15 @@ async fn answer(
     let streams = body.flag("stream", true)?;
     let mut generation = Generation::start(&app, model, request).await?;
     reply.tokens = std::mem::take(&mut generation.prompts[0]);
+    // A `context` cannot carry an image.
+    reply.tokens.retain(|&token| token >= 0);
     dialect::respond(&app, generation, reply, streams).await
 }
 
 /// What Ollama does for a request with nothing to answer.
 async fn load_or_unload(
     app: &App,
-    model: &Arc<Served>,
+    model: &Chosen,
     body: Body,
     reply: &Reply,
 ) -> Result<Response, Error> {

@@ -1,6 +1,7 @@
 //! `/api/tags`, `/api/ps`, `/api/show` and `/api/version`.
 
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use axum::Json;
@@ -10,7 +11,7 @@ use serde_json::{Value, json};
 use super::wire::{Details, Model, Models, Running, Shown};
 use crate::http::app::Shared;
 use crate::http::body::Body;
-use crate::pool::Served;
+use crate::pool::Chosen;
 use crate::protocol::{Defaults, Error, Settings};
 
 /// Clients turn features on by Ollama's version, so this is the one whose API is spoken here.
@@ -21,13 +22,15 @@ pub async fn version() -> Json<Value> {
 }
 
 pub async fn tags(app: Shared) -> Json<Models> {
-    Json(Models { models: join_all(app.pool.models().iter().map(|model| describe(model))).await })
+    Json(Models { models: join_all(app.pool.choices().iter().map(describe)).await })
 }
 
 pub async fn loaded(app: Shared) -> Json<Models> {
     const NEVER: Duration = Duration::from_secs(100 * 365 * 86_400);
     let mut models = Vec::new();
-    for model in &app.pool.models() {
+    let mut choices = app.pool.choices();
+    choices.dedup_by(|adapter, own| Arc::ptr_eq(adapter, own));
+    for model in &choices {
         let Some(info) = model.worker().and(model.info()) else { continue };
         let expiry = SystemTime::now() + app.pool.time_left(model).unwrap_or(NEVER).min(NEVER);
         let running = Running {
@@ -66,6 +69,7 @@ pub async fn show(app: Shared, mut body: Body) -> Result<Json<Shown>, Error> {
         ("tools", generates),
         ("insert", infills),
         ("thinking", thinks),
+        ("vision", model.settings.projector.is_some()),
         ("embedding", !generates),
     ];
     let (Model { modified_at, details, size, .. }, family) =
@@ -135,7 +139,7 @@ fn stamp(weights: &[PathBuf]) -> (u64, SystemTime) {
     (files.iter().map(|file| file.len()).sum(), modified.unwrap_or(SystemTime::UNIX_EPOCH))
 }
 
-async fn describe(model: &Served) -> Model {
+async fn describe(model: &Chosen) -> Model {
     let (size, modified) = stamp(&model.settings.weights);
     let header = model.header().await;
     let parameter_size = match header.parameters {
@@ -149,7 +153,7 @@ async fn describe(model: &Served) -> Model {
         modified_at: timestamp(modified),
         size,
         digest: digest(&model.name, &model.settings.weights),
-        aliases: model.settings.aliases.clone(),
+        aliases: model.aliases().into(),
         details: Details {
             parent_model: "",
             format: "gguf",

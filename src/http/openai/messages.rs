@@ -7,12 +7,19 @@ use crate::http::transcript::{Transcript, each, role, template_variables, text};
 use crate::protocol::{Chat, Error, Thinking};
 
 pub fn read_chat(body: &mut Body) -> Result<Chat, Error> {
-    let mut transcript = Transcript::default();
+    let mut transcript = Transcript::new(body);
     for (incoming, field) in each(&body.value("messages"), "messages")? {
         let either = |names: &[&str]| names.iter().find_map(|&name| text(&incoming[name]));
         let content = match incoming["images"].as_array().filter(|images| !images.is_empty()) {
-            Some(_) => {
-                &json!([incoming["content"].as_str().unwrap_or_default(), {"type": "image"}])
+            Some(images) => {
+                let images = images.iter().map(|data| json!({"type": "image", "data": data}));
+                let text = [json!(incoming["content"].as_str().unwrap_or_default())];
+                // Ollama puts them first; a placeholder has always come last.
+                &if body.may_have_images {
+                    images.chain(text).collect()
+                } else {
+                    text.into_iter().chain(images.take(1)).collect()
+                }
             }
             None => &incoming["content"],
         };

@@ -19,7 +19,7 @@ use super::app::{App, Peer, Shared};
 use super::body::Body;
 use super::generation::{self, Generation};
 use super::{dialect, fields, unsupported};
-use crate::pool::Served;
+use crate::pool::Chosen;
 use crate::protocol::Error;
 
 pub async fn chat(app: Shared, peer: Peer, body: Body) -> Result<Response, Error> {
@@ -76,15 +76,15 @@ pub async fn embeddings(app: Shared, mut body: Body) -> Result<Json<Embeddings>,
 }
 
 pub async fn models(app: Shared) -> Json<List<Model>> {
-    Json(List { data: app.pool.models().iter().map(|model| describe(&app, model)).collect() })
+    Json(List { data: app.pool.choices().iter().map(|model| describe(&app, model)).collect() })
 }
 
 pub async fn model(app: Shared, name: Path<String>) -> Result<Json<Model>, Error> {
-    Ok(Json(describe(&app, &*app.pool.find(Some(&name))?)))
+    Ok(Json(describe(&app, &app.pool.find(Some(&name))?)))
 }
 
 /// Unless it is set, a model's context is known only once it has been loaded.
-fn describe(app: &App, model: &Served) -> Model {
+fn describe(app: &App, model: &Chosen) -> Model {
     let info = model.info();
     let context = info.as_ref().map(|info| info.context_tokens).or(model.settings.ctx_size);
     Model {

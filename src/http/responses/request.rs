@@ -18,7 +18,7 @@ pub fn read_chat(
     items: &[(Value, String)],
     verbosity: &Value,
 ) -> Result<(Chat, Kinds), Error> {
-    let (mut transcript, mut kinds) = (Transcript::default(), Kinds::new());
+    let (mut transcript, mut kinds) = (Transcript::new(body), Kinds::new());
     if let Some(instructions) = body.take::<String>("instructions")?.filter(|text| !text.is_empty())
     {
         transcript.push(Role::System, &instructions.into(), "instructions")?;

@@ -17,6 +17,7 @@ struct ggml_backend_device;
 struct ggml_backend_reg;
 struct ggml_tensor;
 struct ggml_threadpool;
+struct llama_adapter_lora;
 struct llama_batch;
 struct llama_context;
 struct llama_context_params;
@@ -138,6 +139,27 @@ bool lw_head_follow(struct lw_head *head, const int32_t *tokens, const int32_t *
 void lw_head_draft(struct lw_head *head, const int32_t *tokens, const int32_t *positions,
                    const int32_t *sequences, size_t count, int32_t length,
                    int32_t *out) LW_NOEXCEPT;
+
+// inputs.cpp
+struct lw_classifier {
+    bool has_pooler;
+    bool has_output;
+    bool has_segments;
+};
+struct lw_classifier lw_classifier_of(const struct llama_model *model) LW_NOEXCEPT;
+void lw_embed_token(const struct llama_model *model, int32_t token, bool is_second,
+                    float *out) LW_NOEXCEPT;
+void lw_use_adapter(struct llama_context *context, struct llama_adapter_lora *adapter) LW_NOEXCEPT;
+
+// images.cpp
+struct lw_projector_needs {
+    size_t bytes;
+    int32_t longest_tile;
+    bool is_causal;
+};
+struct lw_projector_needs lw_projector_needs_of(const char *path) LW_NOEXCEPT;
+int32_t lw_decode_turned(struct llama_context *context, const struct llama_batch *batch,
+                         const int32_t *sequences, const int32_t *angles) LW_NOEXCEPT;
 
 // operations.cpp. A hook returns false to leave the operation to ggml.
 struct lw_operations {

@@ -1,4 +1,4 @@
-//! The architectures that convert. A new one is a row of `ARCHITECTURES`.
+//! The decoders of Llama's kind that convert. A new one is a row of `ARCHITECTURES`.
 
 use anyhow::{Context as _, Result, ensure};
 use serde_json::{Value as Json, json};
@@ -75,7 +75,9 @@ impl Architecture {
     pub fn of(model_type: &Json) -> Result<&'static Self> {
         ARCHITECTURES.iter().find(|known| model_type == known.model_type).with_context(|| {
             let known = ARCHITECTURES.map(|known| known.model_type).join(", ");
-            format!("its model_type is {model_type}, and only these convert: {known}")
+            format!(
+                "its model_type is {model_type}, and only these convert: {known}, bert, idefics3"
+            )
         })
     }
 }
@@ -116,7 +118,7 @@ fn check_smollm3(config: &Json) -> Result<()> {
     check_setting(config, "no_rope_layers", &usual.collect())
 }
 
-fn check_setting(config: &Json, key: &str, usual: &Json) -> Result<()> {
+pub fn check_setting(config: &Json, key: &str, usual: &Json) -> Result<()> {
     let given = &config[key];
     ensure!(given.is_null() || given == usual, "config.json sets {key} to {given}");
     Ok(())

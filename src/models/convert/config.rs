@@ -1,4 +1,4 @@
-//! `config.json` and `generation_config.json`.
+//! A decoder's `config.json` and `generation_config.json`.
 
 use std::f32::consts::TAU;
 use std::path::Path;
@@ -9,6 +9,7 @@ use serde_json::{Map, Value as Json};
 
 use super::architecture::{Architecture, Size};
 use super::quant::Quant;
+use super::recipe::Metadata;
 use crate::files;
 use crate::models::gguf::Value;
 
@@ -34,8 +35,6 @@ struct Stretch {
     original_max_position_embeddings: f32,
 }
 
-pub type Metadata = Vec<(String, Value)>;
-
 pub struct Config {
     pub architecture: &'static Architecture,
     pub vocab: usize,
@@ -55,8 +54,8 @@ pub struct Config {
 }
 
 impl Config {
-    pub fn read(folder: &Path) -> Result<Self> {
-        let given: Map<String, Json> = files::read_json(&folder.join("config.json"))?;
+    pub fn read(folder: &Path, given: Json) -> Result<Self> {
+        let given = Map::deserialize(given).context("in config.json")?;
         let architecture = Architecture::of(given.get("model_type").unwrap_or(&Json::Null))?;
         let mut json = (architecture.defaults)();
         given.into_iter().for_each(|(key, value)| json[key] = value);

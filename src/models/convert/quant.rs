@@ -2,7 +2,7 @@
 
 use anyhow::{Context as _, Result};
 
-use super::config::Config;
+use super::recipe::Recipe;
 use crate::models::gguf::{Storage, Tensor};
 
 const Q4_0: Storage = Storage { id: 2, block_values: 32, block_bytes: 18 };
@@ -31,12 +31,13 @@ impl Quant {
     }
 
     /// The type that llama.cpp's quantiser gives a tensor, for a plan that is made before it runs.
-    pub(super) fn storage(self, tensor: &Tensor, config: &Config) -> Storage {
-        let output = if config.ties_output { "token_embd.weight" } else { "output.weight" };
-        let eighth = config.layers / 8;
+    pub(super) fn storage(self, tensor: &Tensor, recipe: &Recipe) -> Storage {
+        let has_own_output = recipe.tensors.iter().any(|other| other.to == "output.weight");
+        let output = if has_own_output { "output.weight" } else { "token_embd.weight" };
+        let eighth = recipe.layers / 8;
         let is_sensitive = match tensor.name.split('.').collect::<Vec<_>>()[..] {
             ["blk", layer, "attn_v" | "ffn_down", _] => layer.parse().is_ok_and(|layer: usize| {
-                layer < eighth || layer >= 7 * config.layers / 8 || (layer - eighth) % 3 == 2
+                layer < eighth || layer >= 7 * recipe.layers / 8 || (layer - eighth) % 3 == 2
             }),
             _ => false,
         };

@@ -8,10 +8,11 @@ use anyhow::{Context as _, Result, bail, ensure};
 use serde::Deserialize;
 use serde_json::Value as Json;
 
-use super::config::{Config, Metadata};
+use super::config::Config;
+use super::recipe::Metadata;
 use crate::files;
 use crate::models::gguf::Value;
-use crate::models::select::TOOL_TEMPLATE;
+use crate::models::select::{PROCESSOR_TEMPLATE, TOOL_TEMPLATE};
 
 const LLAMA_3_SPLIT: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
 const GENERIC_CLASSES: [&str; 2] = ["PreTrainedTokenizerFast", "TokenizersBackend"];
@@ -33,7 +34,7 @@ struct Tokenizer {
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
-struct Added {
+pub struct Added {
     id: usize,
     content: String,
     special: bool,
@@ -59,7 +60,7 @@ enum Merge {
 
 /// GGUF's token types.
 #[derive(Clone, Copy)]
-enum Kind {
+pub enum Kind {
     Normal = 1,
     Control = 3,
     UserDefined = 4,
@@ -71,7 +72,7 @@ pub fn metadata(folder: &Path, config: &Config) -> Result<Metadata> {
         files::read_json(&folder.join("tokenizer.json")).context("its tokenizer is not a BPE")?;
     let settings: Json = files::read_json(&folder.join("tokenizer_config.json"))?;
     let splitter = tokenizer.splitter()?;
-    let tokens = tokenizer.tokens(config.vocab)?;
+    let tokens = tokens(&tokenizer.model.vocab, &tokenizer.added_tokens, config.vocab)?;
     let id_of = |text: Option<&str>| {
         tokens.iter().position(|(token, _)| Some(&**token) == text).map(|id| id as u32)
     };
@@ -97,17 +98,12 @@ pub fn metadata(folder: &Path, config: &Config) -> Result<Metadata> {
         Merge::Joined(text) => Value::Text(text.clone()),
         Merge::Pair(pair) => Value::Text(pair.join(" ")),
     });
+    let [texts, kinds] = token_lists(&tokens);
     let mut metadata = vec![
         ("ggml.model", Value::Text("gpt2".into())),
         ("ggml.pre", Value::Text(splitter.into())),
-        (
-            "ggml.tokens",
-            Value::List(tokens.iter().map(|(text, _)| Value::Text(text.clone())).collect()),
-        ),
-        (
-            "ggml.token_type",
-            Value::List(tokens.iter().map(|&(_, kind)| Value::I32(kind as i32)).collect()),
-        ),
+        texts,
+        kinds,
         ("ggml.merges", Value::List(merges.collect())),
         ("ggml.add_bos_token", Value::Bool(opening.is_some())),
     ];
@@ -162,32 +158,40 @@ impl Tokenizer {
             Some(_) => bail!("its tokenizer adds tokens other than one at the start"),
         }
     }
+}
 
-    /// One for each row of the embedding, which may have spare rows.
-    fn tokens(&self, size: usize) -> Result<Vec<(String, Kind)>> {
-        ensure!(size <= LARGEST_VOCAB, "its vocab_size is {size}");
-        if let Some(odd) =
-            self.added_tokens.iter().find(|added| added.single_word || added.lstrip || added.rstrip)
-        {
-            bail!("its token {} depends on the spaces around it", odd.content);
-        }
-        let normal = self.model.vocab.iter().map(|(text, &id)| (id, text, Kind::Normal));
-        let added = self.added_tokens.iter().map(|added| {
-            (
-                added.id,
-                &added.content,
-                if added.special { Kind::Control } else { Kind::UserDefined },
-            )
-        });
-        let mut tokens: Vec<_> = (0..size).map(|id| (format!("[PAD{id}]"), Kind::Unused)).collect();
-        for (id, text, kind) in normal.chain(added) {
-            *tokens
-                .get_mut(id)
-                .with_context(|| format!("its token {id} lies past its vocab_size"))? =
-                (text.clone(), kind);
-        }
-        Ok(tokens)
+/// One for each row of the embedding, which may have spare rows.
+pub fn tokens(
+    vocab: &HashMap<String, usize>,
+    added: &[Added],
+    size: usize,
+) -> Result<Vec<(String, Kind)>> {
+    ensure!(size <= LARGEST_VOCAB, "its vocab_size is {size}");
+    if let Some(odd) = added.iter().find(|added| added.single_word || added.lstrip || added.rstrip)
+    {
+        bail!("its token {} depends on the spaces around it", odd.content);
     }
+    let normal = vocab.iter().map(|(text, &id)| (id, text, Kind::Normal));
+    let added = added.iter().map(|added| {
+        (added.id, &added.content, if added.special { Kind::Control } else { Kind::UserDefined })
+    });
+    let mut tokens: Vec<_> = (0..size).map(|id| (format!("[PAD{id}]"), Kind::Unused)).collect();
+    for (id, text, kind) in normal.chain(added) {
+        *tokens
+            .get_mut(id)
+            .with_context(|| format!("its token {id} lies past its vocab_size"))? =
+            (text.clone(), kind);
+    }
+    Ok(tokens)
+}
+
+pub fn token_lists(tokens: &[(String, Kind)]) -> [(&'static str, Value); 2] {
+    let texts = tokens.iter().map(|(text, _)| Value::Text(text.clone()));
+    let kinds = tokens.iter().map(|&(_, kind)| Value::I32(kind as i32));
+    [
+        ("ggml.tokens", Value::List(texts.collect())),
+        ("ggml.token_type", Value::List(kinds.collect())),
+    ]
 }
 
 /// A stage of the tokenizer is one step, or a sequence of them under `key`.
@@ -203,6 +207,9 @@ fn chat_templates(folder: &Path, settings: &Json) -> Result<[Option<String>; 2]>
     if let in_files @ ([Some(_), _] | [_, Some(_)]) = [default?, for_tools?] {
         return Ok(in_files);
     }
+    let of_processor = Some(folder.join(PROCESSOR_TEMPLATE)).filter(|file| file.exists());
+    let of_processor = of_processor.map(|file| files::read_json(&file)).transpose()?;
+    let settings = of_processor.as_ref().unwrap_or(settings);
     Ok(["default", "tool_use"].map(|name| {
         let source = match &settings["chat_template"] {
             Json::Array(all) => &all.iter().find(|template| template["name"] == name)?["template"],

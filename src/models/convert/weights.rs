@@ -11,15 +11,10 @@ use half::{bf16, f16};
 use safetensors::tensor::TensorInfo;
 use safetensors::{Dtype, SafeTensors};
 
-use super::architecture::Size::{Vocab, Width};
-use super::architecture::TensorRule;
-use super::config::Config;
+use super::recipe::{Expected, Recipe};
 use crate::files;
 use crate::models::gguf::Tensor;
 use crate::models::select;
-
-/// llama.cpp's limit.
-const MAX_LAYERS: usize = 512;
 
 /// Where a tensor lies in a checkpoint.
 struct Stored {
@@ -29,75 +24,38 @@ struct Stored {
     info: TensorInfo,
 }
 
-/// A tensor that the config calls for.
-struct Expected {
-    from: String,
-    to: String,
-    shape: Vec<usize>,
-    is_rotated: bool,
-}
-
-fn expected(config: &Config) -> impl Iterator<Item = Expected> {
-    let of = |from: &str, to: &str, rule: &TensorRule| Expected {
-        from: format!("{from}{}.weight", rule.from),
-        to: format!("{to}{}.weight", rule.to),
-        shape: rule.shape.iter().map(|&size| config.size(size)).collect(),
-        is_rotated: rule.is_rotated,
-    };
-    let layers = (0..config.layers).flat_map(move |layer| {
-        let rules = config.architecture.layer_tensors.iter();
-        rules.map(move |rule| of(&format!("model.layers.{layer}."), &format!("blk.{layer}."), rule))
-    });
-    let output = of("", "", &TensorRule::new("lm_head", "output", &[Vocab, Width]));
-    [of("model.", "", &TensorRule::new("embed_tokens", "token_embd", &[Vocab, Width]))]
-        .into_iter()
-        .chain(layers)
-        .chain([of("model.", "", &TensorRule::new("norm", "output_norm", &[Width]))])
-        .chain((!config.ties_output).then_some(output))
-}
-
 /// Their names and shapes, without their rows.
-pub fn outlines(config: &Config) -> Result<Vec<Tensor<'static>>> {
-    let outline = |Expected { to, shape, .. }| {
+pub fn outlines(recipe: &Recipe) -> Result<Vec<Tensor<'static>>> {
+    let outline = |name: &String, shape: &[usize]| {
         let values = shape.iter().try_fold(1usize, |values, &size| values.checked_mul(size));
-        ensure!(values.is_some_and(|values| values < 1 << 40), "config.json makes {to} too large");
-        Ok(Tensor { name: to, shape, row: Box::new(|_| Ok(Vec::new())) })
+        ensure!(
+            values.is_some_and(|values| (1..1 << 40).contains(&values)),
+            "config.json gives {name} the shape {shape:?}"
+        );
+        Ok(Tensor { name: name.clone(), shape: shape.into(), row: Box::new(|_| Ok(Vec::new())) })
     };
-    ensure!(config.layers <= MAX_LAYERS, "it has {} layers", config.layers);
-    expected(config).map(outline).chain(rope_divisors(config).map(Ok)).collect()
+    let computed = recipe.computed.iter().map(|tensor| outline(&tensor.name, &tensor.shape));
+    recipe.tensors.iter().map(|tensor| outline(&tensor.to, &tensor.shape)).chain(computed).collect()
 }
 
-pub fn tensors(config: &Config, folder: &Path) -> Result<Vec<Tensor<'static>>> {
-    let mut unused = read_headers(folder)?;
+pub fn tensors(recipe: &mut Recipe, folder: &Path) -> Result<Vec<Tensor<'static>>> {
+    let renamed = |(name, stored): (String, _)| Some(((recipe.rename)(&name)?, stored));
+    let mut unused: HashMap<_, _> = read_headers(folder)?.into_iter().filter_map(renamed).collect();
     let mut tensors = Vec::new();
-    for Expected { from, to, shape, is_rotated } in expected(config) {
-        let stored = unused.remove(&from).with_context(|| format!("it lacks {from}"))?;
+    for Expected { from, to, shape, rotated_head } in &recipe.tensors {
+        let stored: Stored = unused.remove(from).with_context(|| format!("it lacks {from}"))?;
         ensure!(
-            stored.info.shape == shape,
+            stored.info.shape == *shape,
             "{from} has the shape {:?}, but config.json implies {shape:?}",
             stored.info.shape
         );
-        tensors.push(convert(to, stored, is_rotated.then_some(config.head_width))?);
+        tensors.push(convert(to.clone(), stored, *rotated_head)?);
     }
-
-    let is_redundant =
-        |name: &&String| *name == "lm_head.weight" || name.ends_with("rotary_emb.inv_freq");
-    if let Some(extra) = unused.keys().filter(|name| !is_redundant(name)).min() {
-        bail!(
-            "it has the tensor {extra}, which {} has no place for",
-            config.architecture.gguf_name
-        );
+    if let Some(extra) = unused.keys().min() {
+        bail!("it has the tensor {extra}, which llama.cpp has no place for");
     }
-    tensors.extend(rope_divisors(config));
+    tensors.append(&mut recipe.computed);
     Ok(tensors)
-}
-
-fn rope_divisors(config: &Config) -> Option<Tensor<'static>> {
-    config.rope_divisors().map(|divisors| Tensor {
-        name: "rope_freqs.weight".into(),
-        shape: vec![divisors.len()],
-        row: Box::new(move |_| Ok(divisors.clone())),
-    })
 }
 
 fn read_headers(folder: &Path) -> Result<HashMap<String, Stored>> {

@@ -77,7 +77,6 @@ pub fn read(model: &Foreign) -> Result<(Vec<PathBuf>, Vec<Flag>)> {
         format!("only Ollama can run {name}, which has no GGUF here; get one with `longwick pull OWNER/REPO`")
     })?;
     ensure!(weights.is_file(), "the weights of {name} are missing; run `ollama pull {name}`");
-    ensure!(layer("adapter").is_none(), "{name} has a LoRA adapter, which longwick cannot apply");
 
     let flag =
         |key: &str, values| Flag { key: key.into(), values, origin: format!("Ollama's {name}") };
@@ -85,6 +84,8 @@ pub fn read(model: &Foreign) -> Result<(Vec<PathBuf>, Vec<Flag>)> {
     if let Some(system) = layer("system") {
         flags.push(flag("system", vec![files::read_text(&system)?]));
     }
+    flags.extend(layer("adapter").map(|file| flag("lora", vec![format!("={}", file.display())])));
+    flags.extend(layer("projector").map(|file| flag("mmproj", vec![file.display().to_string()])));
     let given = layer("params").map(|file| files::read_json::<Map<String, Value>>(&file));
     let given = given.transpose()?.unwrap_or_default();
     for (theirs, ours) in PARAMETERS {

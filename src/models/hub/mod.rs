@@ -95,6 +95,10 @@ impl Repo {
         self.files.iter().find(|file| file.path == path).with_context(|| format!("it lacks {path}"))
     }
 
+    pub fn names(&self) -> Vec<String> {
+        self.files.iter().map(|file| file.path.clone()).collect()
+    }
+
     pub fn snapshot(&self) -> PathBuf {
         self.cache.snapshot(&self.commit)
     }

@@ -1,6 +1,7 @@
 //! Tiny models, a home for each test, servers, and a mock of the hub.
 
 pub mod card;
+pub mod companions;
 #[path = "../../../src/models/gguf.rs"]
 mod gguf;
 mod home;

@@ -4,6 +4,7 @@
 
 use std::path::Path;
 
+use super::companions;
 use super::gguf::{self, Tensor, Value};
 use super::templates::ChatFamily;
 use super::vocab;
@@ -64,6 +65,10 @@ pub struct Tiny {
     pub is_hollow: bool,
     pub window: usize,
     pub has_long_rope: bool,
+    /// The seed of an adapter that is merged into its weights.
+    pub merged: Option<u64>,
+    /// It scores a text by how much likelier `y` is to follow than `n`.
+    pub is_reranker: bool,
     /// More metadata.
     pub extra: Vec<(&'static str, usize)>,
 }
@@ -94,6 +99,8 @@ impl Tiny {
             is_hollow: false,
             window: 128,
             has_long_rope: false,
+            merged: None,
+            is_reranker: false,
             extra: Vec::new(),
         }
     }
@@ -239,6 +246,22 @@ impl Tiny {
         fields.extend(
             self.has_long_rope.then(|| ("rope.scaling.type", Value::Text("longrope".into()))),
         );
+        if self.architecture == "qwen2vl" {
+            fields.push((
+                "rope.dimension_sections",
+                Value::List([6, 5, 5, 0].map(Value::I32).into()),
+            ));
+        }
+        if self.is_reranker {
+            let labels = ["yes", "no"].map(|label| Value::Text(label.into()));
+            fields.extend([
+                ("pooling_type", count(4)),
+                ("classifier.output_labels", Value::List(labels.into())),
+            ]);
+        }
+        let template = Value::Text("<|im_start|>{query}: {document}<|im_end|>".into());
+        let template =
+            self.is_reranker.then(|| ("tokenizer.chat_template.rerank".into(), template));
         let architecture = self.architecture;
         let fields =
             fields.into_iter().map(|(key, value)| (format!("{architecture}.{key}"), value));
@@ -248,6 +271,7 @@ impl Tiny {
             .into_iter()
             .chain(fields)
             .chain(extra)
+            .chain(template)
             .chain(vocab::metadata(&self.script, self.markup.as_ref(), self.splitter))
             .collect()
     }
@@ -265,6 +289,7 @@ impl Tiny {
             parts.push(matrix("position_embd", &[self.context, width]));
             parts.extend(biased_norm("token_embd_norm", width));
         }
+        parts.extend(self.is_reranker.then(|| matrix("cls.output", &[2, width])));
         if self.architecture == "gemma2" {
             parts.remove(1);
         }
@@ -293,8 +318,8 @@ impl Tiny {
                     matrix("attn_v", &[self.kv_heads * head, width]),
                     matrix("attn_output", &[width, self.heads * head]),
                 ];
-                if !["llama", "bert"].contains(&family.architecture())
-                    && self.architecture != "gemma2"
+                if !["llama", "bert", "gemma2", "qwen2vl"].contains(&self.architecture)
+                    && (self.architecture == "qwen3" || family.architecture() != "llama")
                 {
                     parts.extend([norm("attn_q_norm", head), norm("attn_k_norm", head)]);
                 }
@@ -369,13 +394,15 @@ impl Tiny {
         let row = move |row: usize| match part.constant {
             Some(value) => vec![value; width],
             None if !self.script.is_empty() => scripted_row(&script, &part.name, row, width),
+            None if part.name == "cls.output.weight" => {
+                random_row(self.seed, "output.weight", vocab::token(b"yn"[row]), width)
+            }
             None => {
-                let mut bytes = vec![0; width];
-                let key = format!("{} {} {row}", self.seed, part.name);
-                blake3::Hasher::new().update(key.as_bytes()).finalize_xof().fill(&mut bytes);
-                // Uniform, with a variance of one over the width.
-                let scale = (3.0 / width as f32).sqrt() / 127.5;
-                bytes.into_iter().map(|byte| (f32::from(byte) - 127.5) * scale).collect()
+                let change =
+                    self.merged.map(|seed| companions::change(seed, &part.name, row, width));
+                let own = random_row(self.seed, &part.name, row, width).into_iter().enumerate();
+                own.map(|(at, value)| value + change.as_ref().map_or(0.0, |change| change[at]))
+                    .collect()
             }
         };
         Tensor {
@@ -384,6 +411,17 @@ impl Tiny {
             row: Box::new(move |at| Ok(row(at))),
         }
     }
+}
+
+/// Uniform, with a variance of one over the width.
+pub fn random_row(seed: u64, name: &str, row: usize, width: usize) -> Vec<f32> {
+    let mut bytes = vec![0; width];
+    blake3::Hasher::new()
+        .update(format!("{seed} {name} {row}").as_bytes())
+        .finalize_xof()
+        .fill(&mut bytes);
+    let scale = (3.0 / width as f32).sqrt() / 127.5;
+    bytes.into_iter().map(|byte| (f32::from(byte) - 127.5) * scale).collect()
 }
 
 /// A token's embedding is how many pieces have been said, and the layers add nothing.

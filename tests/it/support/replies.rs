@@ -141,6 +141,12 @@ pub fn part_at_a_tie(actual: &Value, expected: &Value) -> bool {
     parting(TOLERANCE, actual, expected).is_some()
 }
 
+/// For replies that no one server can score afresh.
+#[track_caller]
+pub fn part_only_at_a_tie(tolerance: f64, actual: &Value, expected: &Value) {
+    parting(tolerance, actual, expected);
+}
+
 fn generated(reply: &Value) -> &[Value] {
     items(&reply["choices"][0]["logprobs"]["content"])
 }
