@@ -20,7 +20,7 @@ use super::schema::Fitter;
 use super::syntax::Lexicon;
 use super::wanted::{Family, Forms, Wanted, refused};
 use crate::cache::Notes;
-use crate::llama::{Model, Projector, Template};
+use crate::llama::{Model, Template};
 use crate::protocol::{
     Chat, Constraint, Error, Message, Role, Rules, Thinking, Token, ToolCall, ToolChoice,
     common_prefix, unix_time,
@@ -135,7 +135,8 @@ impl Conversations {
         let media = projector
             .map_or(Ok(Vec::new()), |projector| projector.media_in(&tokens))
             .map_err(refused)?;
-        let runs_alone = !media.is_empty() && projector.is_some_and(Projector::uses_mrope);
+        let runs_alone =
+            !media.is_empty() && projector.is_some_and(|projector| projector.uses_mrope);
         Ok(Encoded {
             turn,
             tokens,

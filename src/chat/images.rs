@@ -1,6 +1,6 @@
 //! A request's images, from base64 to the tokens that stand for them in a prompt.
 
-use std::collections::HashSet;
+use std::collections::HashMap;
 use std::io::Cursor;
 use std::sync::{Arc, Mutex, PoisonError};
 
@@ -20,13 +20,15 @@ use crate::protocol::{Error, Image, Token};
 const MAX_PIXELS: u64 = 52_000_000;
 /// A projector scales the longer side, and must be left something of the shorter.
 const MAX_ASPECT: u32 = 100;
+/// Of the images in a request that have not been seen before.
+const MAX_NEW_PIXELS: u64 = 1_000_000_000;
 const MIN_SIDE: u32 = 4;
 const REMEMBERED_IMAGES: usize = 4096;
 const UNREADABLE: &str = "[An image was left out here: it could not be read.]";
 
-/// The hashes of files that have been decoded to their end. An agent sends each again at every turn.
+/// Whether each file could be decoded to its end, by its hash. An agent sends each again at every turn.
 #[derive(Default)]
-pub struct SoundImages(Mutex<HashSet<blake3::Hash>>);
+pub struct SoundImages(Mutex<HashMap<blake3::Hash, Result<(), String>>>);
 
 /// Each image's marker, with the tokens that take its place.
 #[derive(Default)]
@@ -42,27 +44,32 @@ impl SoundImages {
         lexicon: &Lexicon,
         limit: LengthLimit,
     ) -> Result<Pictures, Error> {
-        let (mut pictures, mut length) = (Pictures::default(), 0);
+        let (mut pictures, mut length, mut new_pixels) = (Pictures::default(), 0, 0);
         for Image { marker, base64, asked_in } in images {
             let projector = lexicon.model.projector().context("this model reads only text");
-            let tokens =
-                match (projector.and_then(|projector| self.picture(base64, projector)), asked_in) {
-                    (Ok(picture), _) => {
-                        let tokens = picture.tokens.clone();
-                        pictures._alive.push(picture);
-                        tokens
-                    }
-                    (Err(error), Some(field)) => {
-                        return Err(Error::invalid(
-                            field,
-                            format!("cannot use the image: {error:#}"),
-                        ));
-                    }
-                    (Err(error), None) => {
-                        warn!("a placeholder stands for an earlier image: {error:#}");
-                        lexicon.encode(UNREADABLE)
-                    }
-                };
+            let tokens = match (
+                projector.and_then(|projector| self.picture(base64, projector, &mut new_pixels)),
+                asked_in,
+            ) {
+                (Ok(picture), _) => {
+                    let tokens = picture.tokens.clone();
+                    pictures._alive.push(picture);
+                    tokens
+                }
+                (Err(_), _) if new_pixels > MAX_NEW_PIXELS => {
+                    return Err(Error::invalid(
+                        limit.field,
+                        "its new images may have a billion pixels together",
+                    ));
+                }
+                (Err(error), Some(field)) => {
+                    return Err(Error::invalid(field, format!("cannot use the image: {error:#}")));
+                }
+                (Err(error), None) => {
+                    warn!("a placeholder stands for an earlier image: {error:#}");
+                    lexicon.encode(UNREADABLE)
+                }
+            };
             length += tokens.len();
             if length > limit.context {
                 return Err(Error::context_exceeded(limit.field, length, limit.context));
@@ -72,21 +79,28 @@ impl SoundImages {
         Ok(pictures)
     }
 
-    fn picture(&self, base64: &str, projector: &Projector) -> Result<Picture> {
+    fn picture(
+        &self,
+        base64: &str,
+        projector: &Projector,
+        new_pixels: &mut u64,
+    ) -> Result<Picture> {
         let letters: Vec<_> =
             base64.bytes().filter(|&byte| !byte.is_ascii_whitespace() && byte != b'=').collect();
         let file: Arc<[u8]> =
             BASE64_STANDARD_NO_PAD.decode(letters).context("it is not base64")?.into();
         let (hash, size) = (blake3::hash(&file), open(&file)?.2);
         let sound = || self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        if !sound().contains(&hash) {
-            pixels(&file)?;
-            let mut sound = sound();
-            if sound.len() >= REMEMBERED_IMAGES {
-                sound.clear();
-            }
-            sound.insert(hash);
+        let known = sound().get(&hash).cloned();
+        *new_pixels += if known.is_none() { u64::from(size[0]) * u64::from(size[1]) } else { 0 };
+        ensure!(*new_pixels <= MAX_NEW_PIXELS);
+        let verdict =
+            known.unwrap_or_else(|| pixels(&file).map(drop).map_err(|error| format!("{error:#}")));
+        if sound().len() >= REMEMBERED_IMAGES {
+            sound().clear();
         }
+        sound().insert(hash, verdict.clone());
+        verdict.map_err(anyhow::Error::msg)?;
         projector.picture(hash, size, Box::new(move || pixels(&file)))
     }
 }

@@ -94,7 +94,7 @@ impl Tokenizer {
                     (tokens, lexicon.encode(&fill(before)).len(), close)
                 }
                 None => {
-                    let [open, between, close] = vocab.pair_marks();
+                    let [open, between, close] = vocab.pair_marks(&self.model.tokenizer_kind());
                     let first = [open, vocab.encode_plain(query), between].concat();
                     ([&first[..], &vocab.encode_plain(document)].concat(), first.len(), close)
                 }

@@ -47,7 +47,7 @@ impl App {
     /// The one that the request names, which stays loaded for as long as that says.
     pub fn model(&self, body: &mut Body) -> Result<Chosen, Error> {
         let model = self.pool.find(body.take::<String>("model")?.as_deref())?;
-        body.may_have_images = model.settings.projector.is_some();
+        body.may_have_images = model.sees();
         model.keep_alive_for(keep_alive(body)?);
         Ok(model)
     }

@@ -236,12 +236,12 @@ impl Transcript {
         Ok(Chat { parallel_calls: !has_one_call, ..chat })
     }
 
-    /// Returns its marker.
+    /// Returns its marker, whose first zero keeps a template from taking it for a number in JSON.
     fn add_image(&mut self, base64: &str, field: String) -> String {
         let hash =
             *blake3::hash(base64.as_bytes()).as_bytes().first_chunk().expect("a hash is longer");
         let (marker, place) =
-            (format!("{:039}", u128::from_le_bytes(hash)), (field, self.chat.messages.len()));
+            (format!("0{:039}", u128::from_le_bytes(hash)), (field, self.chat.messages.len()));
         match self.chat.images.iter().position(|known| known.marker == marker) {
             Some(known) => self.image_places[known] = place,
             None => {

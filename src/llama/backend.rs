@@ -103,6 +103,11 @@ pub(super) fn explained<T>(call: impl FnOnce() -> Option<T>) -> anyhow::Result<T
     })
 }
 
+/// Since `explained` began. Some calls go on regardless.
+pub(super) fn was_refused_memory() -> bool {
+    WAS_REFUSED_MEMORY.get()
+}
+
 /// Has `report` called with the reason when llama.cpp is about to abort the process.
 pub fn on_abort(report: impl Fn(&str) + Send + Sync + 'static) {
     type Report = Box<dyn Fn(&str) + Send + Sync>;

@@ -142,6 +142,15 @@ impl Model {
         unsafe { shim::lw_classifier_of(self.as_ptr()) }
     }
 
+    /// Those with RoBERTa's tokenizer may have the rows for them, but were trained without.
+    pub(super) fn has_segments(&self) -> bool {
+        self.classifier().has_segments && self.tokenizer_kind() == "bert"
+    }
+
+    pub fn tokenizer_kind(&self) -> String {
+        self.metadata("tokenizer.ggml.model").unwrap_or_default()
+    }
+
     /// Many rerankers' files name no pooling, and show what they are only by their head.
     pub fn ranks(&self) -> bool {
         let shim::lw_classifier { has_pooler, has_output, .. } = self.classifier();

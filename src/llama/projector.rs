@@ -6,19 +6,25 @@ use std::ffi::CString;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::ptr::{NonNull, null, null_mut};
-use std::sync::{Mutex, PoisonError};
+use std::sync::{Mutex, PoisonError, RwLock};
 
 use anyhow::{Context as _, Result, ensure};
 use llama_cpp_sys_2 as sys;
 
-use super::backend::explained;
+use super::backend::{explained, was_refused_memory};
 use super::tiles::Tiles;
 use super::{Gpu, Model, Reading, shim};
 use crate::files;
 use crate::protocol::{Compute, DeviceUsage, HOST, Token};
 
+/// Qwen's would take twice as many, but mtmd reserves memory for no more.
+const LONGEST_TILE: usize = 2048;
+
 pub struct Projector {
-    handle: NonNull<sys::mtmd_context>,
+    /// mtmd's graph points to freed memory once a device has refused it some, so then it is opened anew.
+    handle: RwLock<Option<Handle>>,
+    open: Box<dyn Fn() -> Result<Handle>>,
+    pub uses_mrope: bool,
     /// A hash of all that decides its rows, beside the image.
     pub(super) identity: blake3::Hash,
     /// Otherwise a tile's cells all see each other, so it must be computed in one pass.
@@ -26,6 +32,8 @@ pub struct Projector {
     pub(super) longest_tile: usize,
     pub(super) tiles: Tiles,
 }
+
+struct Handle(NonNull<sys::mtmd_context>);
 
 /// An image as mtmd lays it out: tiles, and the tokens around them.
 pub(super) struct Layout(NonNull<sys::mtmd_input_chunks>);
@@ -57,36 +65,49 @@ impl Model {
         let name = CString::new(path.as_os_str().as_bytes())?;
         let needs = needs(path, &name)?;
         if self.reading() == Reading::Whole {
-            let must_shrink =
-                !needs.is_causal && needs.longest_tile as i64 > compute.ubatch_size as i64;
-            // SAFETY: the model, the device and the string outlive the call, and the model the result.
-            let handle = explained(|| unsafe {
-                let params = sys::mtmd_context_params {
+            let longest_tile =
+                if needs.is_causal { LONGEST_TILE } else { compute.ubatch_size.min(LONGEST_TILE) };
+            let must_shrink = i64::from(needs.longest_tile) > longest_tile as i64;
+            // SAFETY: the device exists, and the rest only returns values.
+            let params = unsafe {
+                sys::mtmd_context_params {
                     use_gpu: gpu.is_some(),
                     device: gpu.map_or(null_mut(), |gpu| sys::ggml_backend_dev_get(gpu.index)),
                     print_timings: false,
                     n_threads: compute.threads as i32,
-                    image_max_tokens: if must_shrink { compute.ubatch_size as i32 } else { -1 },
+                    image_max_tokens: if must_shrink { longest_tile as i32 } else { -1 },
                     ..sys::mtmd_context_params_default()
-                };
-                NonNull::new(sys::mtmd_init_from_file(name.as_ptr(), self.as_ptr(), params))
-            })?;
-            let longest_tile = if needs.is_causal { usize::MAX } else { compute.ubatch_size };
-            let identity = blake3::Hasher::new()
-                .update(&files::map(path)?)
-                .update(&longest_tile.to_le_bytes())
-                .finalize();
-            let projector = Projector {
-                handle,
-                identity,
-                is_causal: needs.is_causal,
-                longest_tile,
-                tiles: Tiles::default(),
+                }
             };
+            let model = self.as_ptr();
+            let open = Box::new(move || {
+                explained(|| {
+                    // SAFETY: the model owns the projector, and so outlives it.
+                    let handle = unsafe { sys::mtmd_init_from_file(name.as_ptr(), model, params) };
+                    NonNull::new(handle).map(Handle).filter(|_| !was_refused_memory())
+                })
+            });
+            let handle = open()?;
             // SAFETY: the handle is alive.
-            let sees = unsafe { sys::mtmd_support_vision(handle.as_ptr()) };
+            let (sees, uses_mrope) = unsafe {
+                (
+                    sys::mtmd_support_vision(handle.0.as_ptr()),
+                    sys::mtmd_decode_use_mrope(handle.0.as_ptr()),
+                )
+            };
             ensure!(sees, "it hears, but does not see");
-            self.projector = Some(projector);
+            self.projector = Some(Projector {
+                handle: RwLock::new(Some(handle)),
+                open,
+                uses_mrope,
+                identity: blake3::Hasher::new()
+                    .update(&files::map(path)?)
+                    .update(&longest_tile.to_le_bytes())
+                    .finalize(),
+                is_causal: needs.is_causal,
+                longest_tile: if needs.is_causal { usize::MAX } else { longest_tile },
+                tiles: Tiles::default(),
+            });
         }
         let name = gpu.map_or(HOST, |gpu| &gpu.name).into();
         self.projector_usage =
@@ -115,9 +136,16 @@ fn needs(path: &Path, name: &CString) -> Result<shim::lw_projector_needs> {
 }
 
 impl Projector {
-    pub fn uses_mrope(&self) -> bool {
-        // SAFETY: the handle is alive.
-        unsafe { sys::mtmd_decode_use_mrope(self.handle.as_ptr()) }
+    fn with_handle<T>(&self, call: impl FnOnce(*mut sys::mtmd_context) -> Option<T>) -> Result<T> {
+        loop {
+            if let Some(handle) = &*self.handle.read().unwrap_or_else(PoisonError::into_inner) {
+                return explained(|| call(handle.0.as_ptr()));
+            }
+            let mut handle = self.handle.write().unwrap_or_else(PoisonError::into_inner);
+            if handle.is_none() {
+                *handle = Some((self.open)()?);
+            }
+        }
     }
 
     /// Without the pixels, which are red, green and blue, it can be measured but not encoded.
@@ -128,13 +156,13 @@ impl Projector {
     ) -> Result<Layout> {
         assert!(pixels.is_none_or(|pixels| pixels.len() == 3 * width as usize * height as usize));
         // SAFETY: there are as many pixels as the bitmap copies, and it is freed after its last use.
-        explained(|| unsafe {
+        self.with_handle(|handle| unsafe {
             let layout = Layout(NonNull::new(sys::mtmd_input_chunks_init())?);
             let bitmap =
                 sys::mtmd_bitmap_init(width, height, pixels.map_or(null(), <[u8]>::as_ptr));
             let part = sys::mtmd_input_part { text: null(), bitmap };
             let status = sys::mtmd_tokenize_from_parts(
-                self.handle.as_ptr(),
+                handle,
                 layout.0.as_ptr(),
                 [&raw const part].as_ptr(),
                 1,
@@ -148,19 +176,16 @@ impl Projector {
     /// The rows of the tile that is piece `index`, each `width` long.
     pub(super) fn encode(&self, layout: &Layout, index: usize, width: usize) -> Result<Vec<f32>> {
         // SAFETY: a piece that does not exist is null, and mtmd has checked that the model's rows are as wide as its own.
-        let rows = explained(|| unsafe {
+        let rows = self.with_handle(|handle| unsafe {
             let tile = sys::mtmd_input_chunks_get(layout.0.as_ptr(), index);
-            (!tile.is_null() && sys::mtmd_encode_chunk(self.handle.as_ptr(), tile) == 0).then(
-                || {
-                    let length = sys::mtmd_input_chunk_get_n_tokens(tile) * width;
-                    std::slice::from_raw_parts(
-                        sys::mtmd_get_output_embd(self.handle.as_ptr()),
-                        length,
-                    )
-                    .to_vec()
-                },
-            )
+            (!tile.is_null() && sys::mtmd_encode_chunk(handle, tile) == 0).then(|| {
+                let length = sys::mtmd_input_chunk_get_n_tokens(tile) * width;
+                std::slice::from_raw_parts(sys::mtmd_get_output_embd(handle), length).to_vec()
+            })
         });
+        if rows.is_err() {
+            *self.handle.write().unwrap_or_else(PoisonError::into_inner) = None;
+        }
         rows.context("cannot encode an image")
     }
 }
@@ -196,9 +221,9 @@ impl Drop for Layout {
     }
 }
 
-impl Drop for Projector {
+impl Drop for Handle {
     fn drop(&mut self) {
         // SAFETY: it is freed once, while its model is alive.
-        unsafe { sys::mtmd_free(self.handle.as_ptr()) }
+        unsafe { sys::mtmd_free(self.0.as_ptr()) }
     }
 }

@@ -146,8 +146,7 @@ impl Context {
     pub fn decode_with_images(&mut self, batch: &mut Batch, tokens: &[Token]) -> Result<()> {
         let (model, start) = (Arc::clone(&self.model), tokens.len() - batch.tokens.len());
         let is_tile = tokens[start] < 0;
-        let Some(projector) =
-            model.projector().filter(|projector| is_tile || projector.uses_mrope())
+        let Some(projector) = model.projector().filter(|projector| is_tile || projector.uses_mrope)
         else {
             return self.decode(batch);
         };
@@ -157,7 +156,7 @@ impl Context {
             batch.rows =
                 projector.rows(tile, start - first..tokens.len() - first, model.input_width())?;
         }
-        if projector.uses_mrope() && (is_tile || !tiles.is_empty()) {
+        if projector.uses_mrope && (is_tile || !tiles.is_empty()) {
             let saved: i32 =
                 tiles.iter().map(|(_, tile)| tile.cells.len() as i32 - tile.advance as i32).sum();
             let angle = |section: usize, at: usize| match &own {

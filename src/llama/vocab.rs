@@ -94,13 +94,17 @@ impl Vocab<'_> {
             .map(|token| present(token).map(|token| self.decode(&[token])))
     }
 
-    /// What comes before a query, between it and a document, and after that.
-    pub fn pair_marks(&self) -> [Vec<Token>; 3] {
+    /// What comes before a query, between it and a document, and after that. `kind` is the tokenizer's.
+    pub fn pair_marks(&self, kind: &str) -> [Vec<Token>; 3] {
         let mut close = self.encode("", true);
         let open = Vec::from_iter(close.first().copied().filter(|&first| first == self.0.bos().0));
         close.drain(..open.len());
         // RoBERTa's kind closes the query and then parts the two, with the same token.
-        let parts = self.0.should_add_sep() && self.0.should_add_eos();
+        let parts = match kind {
+            "bert" => false,
+            "t5" => true,
+            _ => self.0.should_add_sep() && self.0.should_add_eos(),
+        };
         let between =
             close.iter().copied().chain(present(self.0.sep()).filter(|_| parts)).collect();
         [open, between, close]

@@ -46,8 +46,7 @@ impl Fetcher<'_> {
                 Ok(files.iter().map(|file| folder.join(file)).collect())
             }
             Selection::Safetensors { files, quant } => {
-                // Released records were stamped without an index.
-                let stamped = files.iter().filter(|file| !file.ends_with(".index.json"));
+                let stamped = files.iter().filter(|file| select::is_stamped(file));
                 let stamp = |file: &String| {
                     fs::metadata(folder.join(file))
                         .and_then(|file| Ok((file.len(), file.modified()?)))

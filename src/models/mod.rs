@@ -56,7 +56,7 @@ impl Library {
         let fetcher = Fetcher { installed: &self.installed, fetching };
         let short =
             |path: &Path| path.file_name().unwrap_or_default().to_string_lossy().into_owned();
-        // A lone file may lie among other models' projectors.
+        // A lone file may lie beside another model's projector.
         let (mut model, is_alone) = (Resolved::default(), matches!(source, Source::File(_)));
         match source {
             Source::File(path) => {
@@ -77,6 +77,9 @@ impl Library {
             }
         }
         model.projector = projector_beside(&model.weights[0], is_alone || model.is_ollamas);
+        // As a flag it would be required, and some of Ollama's are of its own kind.
+        let theirs = model.flags.extract_if(.., |flag| flag.key == "mmproj").next();
+        model.projector = model.projector.or(theirs.map(|flag| flag.values.concat().into()));
         if let Some(entry) = entry {
             let is_alias = entry.aliases.iter().any(|alias| alias.eq_ignore_ascii_case(typed));
             model.name = if is_alias { entry.name.clone() } else { typed.into() };
@@ -274,7 +277,10 @@ fn looks_like_path(name: &str) -> bool {
 fn projector_beside(weights: &Path, is_alone: bool) -> Option<PathBuf> {
     let converted = Some(convert::projector_of(weights)).filter(|file| file.is_file());
     let snapshot = CachedRepo::holding(weights).map(|(_, snapshot)| snapshot);
-    let folder = snapshot.or(weights.parent().filter(|_| !is_alone));
+    let is_its_own = |folder: &&Path| {
+        !is_alone && select::list(folder).is_ok_and(|names| select::are_of_one_model(&names))
+    };
+    let folder = snapshot.or(weights.parent().filter(is_its_own));
     converted.or_else(|| Some(folder?.join(select::projector(&select::list(folder?).ok()?)?)))
 }
 

@@ -130,6 +130,22 @@ pub fn projector(names: &[String]) -> Option<&String> {
         .min_by_key(|name| rank(name))
 }
 
+/// Whether their names differ only from the quant on.
+pub fn are_of_one_model(names: &[String]) -> bool {
+    let stem = |name: &&String| {
+        words(&file_name(name))
+            .into_iter()
+            .take_while(|word| !opens_quant(word) && word != "ud")
+            .collect::<Vec<_>>()
+    };
+    gguf_models(names).iter().map(stem).collect::<BTreeSet<_>>().len() == 1
+}
+
+/// Whether the first release read such a file, and so stamped its records with it.
+pub fn is_stamped(name: &str) -> bool {
+    ![INDEX, TOOL_TEMPLATE, MODULES, POOLING, PROCESSOR_TEMPLATE, PREPROCESSOR].contains(&name)
+}
+
 /// The first part of each model among the files.
 pub fn gguf_models(names: &[String]) -> Vec<&String> {
     names

@@ -81,6 +81,10 @@ impl Served {
         state.info.clone()
     }
 
+    pub fn sees(&self) -> bool {
+        self.info().map_or(self.settings.projector.is_some(), |info| info.sees)
+    }
+
     /// Empty if the file cannot be read; loading it would say why.
     pub async fn header(&self) -> Arc<Header> {
         let (weights, known) = (self.settings.weights.clone(), self.state().header.clone());

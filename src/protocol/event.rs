@@ -21,6 +21,7 @@ pub struct ModelInfo {
     pub generates: bool,
     pub embeds: bool,
     pub ranks: bool,
+    pub sees: bool,
     pub thinks: bool,
     pub infills: bool,
     pub chat_template: String,

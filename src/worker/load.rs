@@ -299,6 +299,7 @@ fn describe(
         generates: model.generates(),
         embeds: model.embeds(),
         ranks: model.ranks(),
+        sees: model.projector().is_some(),
         thinks: tokenizer.conversations.probe.reply.thinks,
         infills: model.vocab().infill_marks().is_some(),
         chat_template: tokenizer.conversations.template.abilities.source.clone(),

@@ -6,6 +6,7 @@ use base64::prelude::*;
 use image::{ImageEncoder, ImageFormat, Rgb, RgbImage};
 
 use crate::smollm2::pulled;
+use crate::support::card::Panel;
 use crate::support::companions::{Sight, write_projector};
 use crate::support::hub::Hub;
 use crate::support::*;
@@ -258,4 +259,17 @@ fn smolvlm_names_colours_with_the_logprobs_of_transformers() {
             "{actual} is not {expected}"
         );
     }
+}
+
+/// The image is a little larger than the one that the projector warms up with.
+#[test]
+fn a_card_that_refuses_the_projector_memory_costs_only_a_retry() {
+    let model = Tiny { architecture: "qwen2vl", ..Tiny::of(Family::Plain) };
+    let home = seeing(Machine::OneCard, &model, Sight::Qwen);
+    let (server, card) = (home.serve("--mmproj mmproj.gguf --kv-reserve 8192"), home.card(0));
+    let workers = server.worker_pids();
+    server.post(CHAT, &chat(&["", "a"], 1));
+    card.set(Panel::AllocationsToRefuse, 1);
+    server.post(CHAT, &about(&[url(&saved(&shades(512, 256, 0), ImageFormat::Png))], "a"));
+    assert_eq!((server.worker_pids(), card.get(Panel::Refusals)), (workers, 1));
 }

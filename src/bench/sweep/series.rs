@@ -108,7 +108,9 @@ fn parse(text: &str) -> Result<Vec<Row>> {
 
 /// Without a decimal comma, or the unit that our own tables give to bytes.
 fn plain_number(cell: &str) -> String {
-    let cell = cell.replace(',', ".");
+    // 1,234 could be either, and is left to be refused.
+    let is_decimal = cell.split_once(',').is_some_and(|(_, digits)| digits.len() != 3);
+    let cell = if is_decimal { cell.replace(',', ".") } else { cell.into() };
     cell.parse::<bytesize::ByteSize>()
         .ok()
         .filter(|_| cell.ends_with('b'))

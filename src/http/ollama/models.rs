@@ -69,7 +69,7 @@ pub async fn show(app: Shared, mut body: Body) -> Result<Json<Shown>, Error> {
         ("tools", generates),
         ("insert", infills),
         ("thinking", thinks),
-        ("vision", model.settings.projector.is_some()),
+        ("vision", model.sees()),
         ("embedding", !generates),
     ];
     let (Model { modified_at, details, size, .. }, family) =
