@@ -13,7 +13,7 @@ RUN = str(ROOT / "scripts/run")
 
 def test_a_chat_takes_commands_several_lines_and_an_interruption(url: str) -> None:
     arguments = ["run", "smollm2-360m", "--url", url, "--temp", "0"]
-    chat = pexpect.spawn(RUN, arguments, timeout=300, encoding="utf-8")
+    chat = pexpect.spawn(RUN, arguments, timeout=120, encoding="utf-8")
     steps = [
         ("/help", "/clear +starts afresh"),
         ("/sytem", "there is no command /sytem"),

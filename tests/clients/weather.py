@@ -6,5 +6,5 @@ CITY: dict[str, object] = {
     "required": ["city"],
     "additionalProperties": False,
 }
-WEATHER_QUESTION = "How warm is it in Oslo?"
-FORECAST = "It is 17 degrees in Oslo."
+WEATHER_QUESTION = "What is the temperature in Oslo?"
+FORECAST = "The temperature in Oslo is 17 degrees."
