@@ -22,6 +22,11 @@ pub fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
         .with_context(|| format!("cannot parse {}", path.display()))
 }
 
+/// Null if there is no such file.
+pub fn read_optional_json(path: &Path) -> Result<serde_json::Value> {
+    if path.exists() { read_json(path) } else { Ok(serde_json::Value::Null) }
+}
+
 /// The file appears whole or not at all.
 pub fn write_json(path: &Path, value: &impl Serialize) -> Result<()> {
     create_parent(path)?;

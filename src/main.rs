@@ -20,8 +20,10 @@ mod progress;
 mod protocol;
 mod report;
 mod sampling;
+mod seq2seq;
 mod signals;
 mod speculate;
+mod speech;
 #[cfg(test)]
 mod testing;
 mod tune;

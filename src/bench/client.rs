@@ -64,6 +64,15 @@ impl Target {
         self.ask(json!({"prompt": "Hello"}), 4)
     }
 
+    /// `None` if the server does not say. The fields are vLLM's and llama-server's.
+    pub fn count_tokens(&self, text: &str) -> Option<usize> {
+        let body = json!({"model": self.model, "prompt": text, "content": text, "add_special_tokens": false});
+        let request = self.agent.post(format!("{}/tokenize", self.base_url));
+        let mut response =
+            request.header("Authorization", &self.authorization).send_json(body).ok()?;
+        response.body_mut().read_json::<Value>().ok()?["tokens"].as_array().map(Vec::len)
+    }
+
     /// Streams a greedy reply to the `messages` or the `prompt` in `body`.
     pub fn ask(&self, mut body: Value, tokens: usize) -> Result<Answer, Failure> {
         let route = if body["prompt"].is_null() { "chat/completions" } else { "completions" };

@@ -9,18 +9,26 @@ use tracing::info;
 
 use super::client::{Answer, Failure, Target, nonce};
 use super::plot::{self, Line, Panel};
-use super::{Spread, alternating, speedup_cells, text};
+use super::{Spread, alternating, fasta, speedup_cells, text};
 use crate::report::{Cell, Table};
+
+const DNA_TAG: &str = "<dna>";
 
 pub struct Options {
     pub levels: Vec<usize>,
-    pub words: usize,
-    /// Raw text to continue, instead of a chat.
-    pub prompt: Option<String>,
+    pub prompts: Prompts,
     pub gen_tokens: usize,
     pub repeat: usize,
     /// The target that the others are compared with.
     pub baseline: usize,
+}
+
+pub enum Prompts {
+    /// Of so many words.
+    Chat(usize),
+    Text(String),
+    /// Clients take them in turn.
+    Dna(Vec<String>),
 }
 
 /// All the prompts of one level, sent together.
@@ -39,6 +47,12 @@ pub struct Report {
 pub fn run(targets: Vec<Target>, options: Options) -> Report {
     let mut rounds: Vec<Vec<Result<Vec<Round>, Failure>>> =
         targets.iter().map(|_| Vec::new()).collect();
+    // Carbon reads DNA only after this tag, and its vocabulary has it as one token.
+    let needs_tag = |target: &Target| {
+        matches!(options.prompts, Prompts::Dna(_)) && target.count_tokens(DNA_TAG) == Some(1)
+    };
+    let openings: Vec<_> =
+        targets.iter().map(|target| if needs_tag(target) { DNA_TAG } else { "" }).collect();
     for (step, &level) in options.levels.iter().enumerate() {
         for own in &mut rounds {
             own.push(if own.last().is_some_and(Result::is_err) {
@@ -49,9 +63,10 @@ pub fn run(targets: Vec<Target>, options: Options) -> Report {
         }
         for repeat in 0..options.repeat {
             info!("{level} at once, run {} of {}", repeat + 1, options.repeat);
-            let bodies: Vec<_> =
-                (0..level).map(|client| body(&options, (repeat * level + client) as u64)).collect();
             for (at, target) in alternating(&targets, repeat) {
+                let seeds = (repeat * level..).take(level);
+                let bodies: Vec<_> =
+                    seeds.map(|seed| body(&options.prompts, openings[at], seed)).collect();
                 if let Ok(so_far) = &mut rounds[at][step] {
                     match round(target, &bodies, options.gen_tokens) {
                         Ok(round) => so_far.push(round),
@@ -64,15 +79,15 @@ pub fn run(targets: Vec<Target>, options: Options) -> Report {
     Report { options, targets, rounds }
 }
 
-fn body(options: &Options, seed: u64) -> Value {
-    let question = format!(
-        "[{}] {}\n\nWrite a long story about this.",
-        nonce(),
-        text::prose(options.words, seed)
-    );
-    let mut body = match &options.prompt {
-        Some(prompt) => json!({"prompt": prompt}),
-        None => json!({"messages": [{"role": "user", "content": question}]}),
+fn body(prompts: &Prompts, opening: &str, seed: usize) -> Value {
+    let mut body = match prompts {
+        Prompts::Chat(words) => {
+            let prose = text::prose(*words, seed as u64);
+            let question = format!("[{}] {prose}\n\nWrite a long story about this.", nonce());
+            json!({"messages": [{"role": "user", "content": question}]})
+        }
+        Prompts::Text(prompt) => json!({"prompt": prompt}),
+        Prompts::Dna(all) => json!({"prompt": format!("{opening}{}", all[seed % all.len()])}),
     };
     crate::report::merge(&mut body, json!({"ignore_eos": true, "cache_prompt": false}));
     body
@@ -116,7 +131,7 @@ fn percentile(rounds: &[Round], share: f64, figure: fn(&Answer) -> f64) -> f64 {
 
 impl Report {
     pub fn table(&self) -> Table {
-        let columns = vec![
+        let mut columns = vec![
             "model",
             "concurrency",
             "status",
@@ -132,6 +147,10 @@ impl Report {
             "lowest",
             "highest",
         ];
+        let is_dna = matches!(self.options.prompts, Prompts::Dna(_));
+        // Beside the tokens a second.
+        let bases_at = columns.iter().position(|&name| name == "chars_per_s").filter(|_| is_dna);
+        bases_at.inspect(|&at| columns.insert(at, "base_pairs_per_s"));
         let mut rows = Vec::new();
         for (step, &level) in self.options.levels.iter().enumerate() {
             let baseline = rates(
@@ -161,6 +180,9 @@ impl Report {
                         Cell::Decimal(percentile(rounds, share, |answer| answer.wall_s))
                     }));
                     row.extend(speedup_cells(&rates(rounds, generated), &baseline));
+                    let bases = |answer: &Answer| fasta::count_bases(&answer.response_text) as f64;
+                    bases_at
+                        .inspect(|&at| row.insert(at, Cell::Decimal(median_rate(rounds, bases))));
                 }
                 row.resize(columns.len(), Cell::Empty);
                 rows.push(row);

@@ -5,6 +5,7 @@ pub mod bandwidth;
 pub mod cache;
 pub mod client;
 pub mod concurrency;
+pub mod fasta;
 pub mod overhead;
 pub mod perplexity;
 mod plot;
@@ -20,8 +21,8 @@ use anyhow::Result;
 use clap::ValueEnum;
 use serde_json::{Value, json};
 
-use crate::pool::Worker;
-use crate::protocol::{Event, Request, Settings, Usage};
+use crate::pool::{Replies, Worker};
+use crate::protocol::{Progress, Request, Settings, Usage};
 use crate::report::{self, Cell, Format, Table};
 use crate::{device, llama};
 
@@ -78,10 +79,13 @@ pub fn scratch_folder(beside: &Path) -> Result<tempfile::TempDir> {
 
 /// Runs a request of one choice to its end.
 async fn finish(worker: &Arc<Worker>, request: Request) -> Result<Usage> {
-    let (_, mut events) = worker.generate(request).await?;
+    last_of(worker.generate(request).await?.1).await
+}
+
+async fn last_of<T: Progress>(mut events: Replies<T>) -> Result<Usage> {
     loop {
-        if let Event::Finished { usage, .. } = events.next().await? {
-            return Ok(*usage);
+        if let Some(usage) = events.next().await?.final_usage() {
+            return Ok(usage.clone());
         }
     }
 }

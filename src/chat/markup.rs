@@ -50,7 +50,7 @@ pub struct Markup {
 }
 
 impl Markup {
-    pub fn new(mut tokens: Vec<SpecialToken>, template: &str) -> Self {
+    pub fn new(mut tokens: Vec<SpecialToken>, runs: TokenCache, template: &str) -> Self {
         tokens.retain(|token| !token.is_user_defined || is_tag(&token.text));
         let texts = || tokens.iter().map(|token| token.text.as_str());
         let user_defined = tokens.iter().filter(|token| token.is_user_defined);
@@ -62,7 +62,7 @@ impl Markup {
             spelling_finder: finder(spellings.iter().copied()),
             spellings: spellings.into_iter().map(String::from).collect(),
             marker: new_marker(),
-            runs: TokenCache::default(),
+            runs,
             tokens,
         }
     }
@@ -232,7 +232,11 @@ mod tests {
             strips_left: strips,
             strips_right: strips,
         });
-        Markup::new(tokens.collect(), "{{ text.split('</e>') if a < b > c }}")
+        Markup::new(
+            tokens.collect(),
+            TokenCache::default(),
+            "{{ text.split('</e>') if a < b > c }}",
+        )
     }
 
     fn bytes(text: &str) -> Vec<Token> {

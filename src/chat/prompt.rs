@@ -36,8 +36,8 @@ impl Tokenizer {
                 needs_checkpoints,
                 notes,
             )?,
+            texts: [(); 2].map(|()| TokenCache::new(&model.vocab())),
             model,
-            texts: Default::default(),
         })
     }
 
@@ -51,7 +51,13 @@ impl Tokenizer {
         let (tokens, files_left_out) = match prompt {
             PromptInput::Chat(chat) => {
                 self.check_tokens("context", chat.earlier.iter().copied())?;
-                return self.conversations.encode(chat, constraint, limit);
+                let mut encoded = self.conversations.encode(chat, constraint, limit)?;
+                // An encoder's text is whole, and so has the token that closes one.
+                if self.model.has_encoder() {
+                    encoded.tokens.extend(self.model.vocab().encode("", true));
+                    encoded.turn = None;
+                }
+                return Ok(encoded);
             }
             PromptInput::Text { text, add_special } => {
                 limit.check(&[text], &self.model.vocab())?;

@@ -13,6 +13,7 @@ use serde_json::{Value, json};
 use super::gbnf::{Grammar, Spellings};
 use super::markup::Markup;
 use super::schema::closed;
+use super::token_cache::TokenCache;
 use crate::llama::Model;
 use crate::protocol::Token;
 
@@ -48,7 +49,8 @@ struct JsonPlace {
 
 impl Lexicon {
     pub fn new(model: Arc<Model>, template: &str) -> Self {
-        let markup = Markup::new(model.vocab().special_tokens(), template);
+        let markup =
+            Markup::new(model.vocab().special_tokens(), TokenCache::new(&model.vocab()), template);
         Self { model, markup, factory: OnceLock::new(), spellings: OnceLock::new() }
     }
 

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::ops::Bound::{Excluded, Unbounded};
 use std::sync::{Arc, Mutex, MutexGuard};
 
+use crate::llama::Vocab;
 use crate::protocol::{Token, common_prefix};
 
 /// Each of the two generations holds this much, which is about a million tokens with their text.
@@ -19,7 +20,11 @@ type Entry = (Arc<str>, Arc<[Token]>);
 
 /// For one way of tokenising.
 #[derive(Default)]
-pub struct TokenCache(Mutex<Generations>);
+pub struct TokenCache {
+    generations: Mutex<Generations>,
+    /// A repeat in DNA would look as if a part that begins in the wrong place had fallen into step.
+    takes_texts_whole: bool,
+}
 
 #[derive(Default)]
 struct Generations {
@@ -29,12 +34,16 @@ struct Generations {
 }
 
 impl TokenCache {
+    pub fn new(vocab: &Vocab) -> Self {
+        Self { takes_texts_whole: vocab.is_dna(), ..Self::default() }
+    }
+
     /// What `tokenize(text)` gives.
     pub fn tokens(&self, text: &str, tokenize: impl Fn(&str) -> Vec<Token>) -> Arc<[Token]> {
         if let Some(tokens) = self.lock().get(text) {
             return tokens;
         }
-        let nearest = self.lock().nearest(text);
+        let nearest = self.lock().nearest(text).filter(|_| !self.takes_texts_whole);
         let continued =
             nearest.and_then(|(shared, known)| continued(&known, shared, text, &tokenize));
         let tokens: Arc<[Token]> = continued.unwrap_or_else(|| tokenize(text)).into();
@@ -43,7 +52,7 @@ impl TokenCache {
     }
 
     fn lock(&self) -> MutexGuard<'_, Generations> {
-        self.0.lock().expect("nothing panics while holding the texts")
+        self.generations.lock().expect("nothing panics while holding the texts")
     }
 }
 

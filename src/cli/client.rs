@@ -1,13 +1,14 @@
 //! Requests to a longwick server, for the commands that work through one.
 
-use std::io::{BufRead, BufReader};
+use std::io::{BufRead, BufReader, Read};
 use std::time::Duration;
 
 use anyhow::{Context as _, Result, bail, ensure};
 use serde_json::Value;
 use ureq::http::Response;
 use ureq::tls::{RootCerts, TlsConfig};
-use ureq::{Agent, Body};
+use ureq::typestate::WithBody;
+use ureq::{Agent, Body, RequestBuilder, SendBody};
 
 use super::servers;
 use crate::paths::Paths;
@@ -84,20 +85,34 @@ impl Client {
         Ok(self.send(path, body)?.read_json()?)
     }
 
-    /// The chunks of a stream, whether they come as events or as lines.
     pub fn stream(
         &self,
         path: &str,
         body: &Value,
     ) -> Result<impl Iterator<Item = Result<Value>> + use<>> {
-        let lines = BufReader::new(self.send(path, body)?.into_reader()).lines();
-        Ok(lines.filter_map(|line| {
-            let Ok(line) = line else {
-                return Some(line.map(Value::from).context("lost the server"));
-            };
-            let chunk: Value = serde_json::from_str(line.trim_start_matches("data:")).ok()?;
-            Some(problem(&chunk).map_or(Ok(chunk), |problem| Err(anyhow::anyhow!(problem))))
-        }))
+        self.send(path, body).map(chunks)
+    }
+
+    /// Posts a multipart form, whose `file` is read as it is sent.
+    pub fn upload(
+        &self,
+        path: &str,
+        fields: &[(&str, Option<&str>)],
+        file: impl Read,
+    ) -> Result<Body> {
+        let boundary = format!("{:032x}", rand::random::<u128>());
+        let part = |name: &str| {
+            format!("--{boundary}\r\nContent-Disposition: form-data; name=\"{name}\"\r\n\r\n")
+        };
+        let given = fields
+            .iter()
+            .filter_map(|&(name, value)| Some(format!("{}{}\r\n", part(name), value?)));
+        let (head, tail) =
+            (String::from_iter(given) + &part("file"), format!("\r\n--{boundary}--\r\n"));
+        let mut form = head.as_bytes().chain(file).chain(tail.as_bytes());
+        let request =
+            self.posting(path).content_type(format!("multipart/form-data; boundary={boundary}"));
+        self.accepted(request.send(SendBody::from_reader(&mut form)))
     }
 
     /// The model that has this very name or alias, among those that `route` lists.
@@ -124,10 +139,13 @@ impl Client {
     }
 
     fn send(&self, path: &str, body: &Value) -> Result<Body> {
-        let request = self.agent.post(format!("{}{path}", self.url));
-        self.accepted(
-            request.header("Authorization", format!("Bearer {}", self.key)).send_json(body),
-        )
+        self.accepted(self.posting(path).send_json(body))
+    }
+
+    fn posting(&self, path: &str) -> RequestBuilder<WithBody> {
+        self.agent
+            .post(format!("{}{path}", self.url))
+            .header("Authorization", format!("Bearer {}", self.key))
     }
 
     fn accepted(&self, sent: Result<Response<Body>, ureq::Error>) -> Result<Body> {
@@ -143,6 +161,18 @@ impl Client {
             }
         }
     }
+}
+
+/// Those of a stream, whether they come as events or as lines.
+pub fn chunks(stream: Body) -> impl Iterator<Item = Result<Value>> {
+    let lines = BufReader::new(stream.into_reader()).lines();
+    lines.filter_map(|line| {
+        let Ok(line) = line else {
+            return Some(line.map(Value::from).context("lost the server"));
+        };
+        let chunk: Value = serde_json::from_str(line.trim_start_matches("data:")).ok()?;
+        Some(problem(&chunk).map_or(Ok(chunk), |problem| Err(anyhow::anyhow!(problem))))
+    })
 }
 
 /// In OpenAI's form or Ollama's.

@@ -9,7 +9,7 @@ use bytesize::ByteSize;
 use super::flags::{BackendModules, TemplateFile, library};
 use crate::cache::Notes;
 use crate::chat::Conversations;
-use crate::llama::{Model, Placement, Reading};
+use crate::llama::{Model, Placement, Reading, WeightsFile};
 use crate::models::Fetching;
 use crate::paths::Paths;
 use crate::{device, files, llama, report};
@@ -47,6 +47,10 @@ fn of_model(
 ) -> Result<Vec<(&'static str, String)>> {
     let (library, headers) = (library(paths)?, tempfile::tempdir()?);
     let resolved = library.resolve(name, Fetching::Headers(headers.path()))?;
+    anyhow::ensure!(
+        WeightsFile::open(&resolved.weights)?.is_none(),
+        "{name} is an encoder-decoder, and has no chat template to try; see `longwick plan`"
+    );
     let own = resolved.flags.iter().rfind(|flag| flag.key.replace('-', "_") == "chat_template");
     let own = own.and_then(|flag| flag.values.last()).filter(|_| template.is_none());
     let own = own.map(|file| files::read_text(&library.catalogue.path(file))).transpose()?;

@@ -20,6 +20,7 @@ pub struct Local {
 impl Local {
     pub async fn start(mut models: Vec<Settings>) -> Result<Self> {
         models.iter_mut().for_each(|settings| settings.logs_requests = false);
+        let uploads = models.first().map(Settings::scratch_folder).unwrap_or_default();
         let policy = Policy { takes_any_name: models.len() == 1, ..Policy::default() };
         let (pool, listener) = (Pool::new(models, policy), TcpListener::bind("127.0.0.1:0").await?);
         let (url, key) = (
@@ -38,6 +39,7 @@ impl Local {
             keep_alive: Duration::from_secs(2),
             client_timeout: Duration::from_secs(60),
             store: None,
+            uploads,
             pull: None,
         };
         tokio::spawn(http::serve(listener, Arc::clone(&pool), options, std::future::pending()));

@@ -18,6 +18,7 @@ mod running;
 mod serve;
 mod servers;
 mod spellings;
+mod transcribe;
 mod tune;
 mod values;
 
@@ -50,6 +51,8 @@ enum Command {
     Serve(serve::Args),
     /// Answer one prompt, or chat in the terminal
     Run(run::Args),
+    /// Turn speech into text or subtitles
+    Transcribe(transcribe::Args),
     /// Start a coding agent on a model
     Launch(launch::Args),
     /// Download or update models, converting them if need be
@@ -119,6 +122,7 @@ fn run(command: Command, notes: &[String]) -> Result<()> {
     match command {
         Command::Serve(args) => serve::run(args, &paths),
         Command::Run(args) => run::run(&args, &paths),
+        Command::Transcribe(args) => transcribe::run(&args, &paths),
         Command::Launch(args) => launch::run(&args, &paths),
         Command::Pull(args) => models::pull(&args, &paths),
         Command::Show(args) => running::show(&args, &paths),

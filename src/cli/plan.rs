@@ -6,9 +6,10 @@ use serde_json::{Value, json};
 
 use super::flags::{EngineFlags, MODEL_HELP, Output, library};
 use super::values::card_memory;
+use crate::llama::WeightsFile;
 use crate::models::Fetching;
 use crate::paths::Paths;
-use crate::plan::{Budget, Fit, Plan};
+use crate::plan::{Budget, Fit, Plan, Seq2SeqPlan};
 use crate::protocol::{Compute, DeviceUsage, KvType, Settings};
 use crate::report::{self, Cell, Format, Table};
 
@@ -40,6 +41,13 @@ pub fn run(args: &Args, paths: &Paths) -> Result<()> {
     } else {
         Budget::imagined(&args.vram, &settings)?
     };
+    if let Some(file) = WeightsFile::open(&settings.weights)? {
+        return print_seq2seq(
+            name,
+            &Seq2SeqPlan::new(&file, &settings, budget)?,
+            args.output.format,
+        );
+    }
     let plan = Plan::new(&settings, budget)?;
     let (kv_type, format) = (settings.compute.kv_type, args.output.format);
     let usage = plan.usage(kv_type, plan.context_tokens)?;
@@ -60,12 +68,40 @@ pub fn run(args: &Args, paths: &Paths) -> Result<()> {
                 plan.context_tokens,
                 kv_type.name()
             ))?;
-            devices(&plan, &usage).print(format)?;
+            devices(&plan.budget, &usage).print(format)?;
             report::print(&summary(&plan))?;
             report::print(
                 "\nWhat each --ctx-size costs. The speed of decoding, with that context full, is a rough estimate:\n\n",
             )?;
             trade(&plan, &settings)?.print(format)?;
+        }
+    }
+    plan.check()
+}
+
+fn print_seq2seq(name: &str, plan: &Seq2SeqPlan, format: Format) -> Result<()> {
+    let (usage, slots) = (&plan.usage, plan.capacity.slots);
+    let table = devices(&plan.budget, std::slice::from_ref(usage));
+    match format {
+        Format::Json => report::print_json(&json!({
+            "model": name,
+            "fits": plan.check().is_ok(),
+            "problem": plan.check().err().map(|problem| problem.to_string()),
+            "warning": plan.cpu_warning(),
+            "ctx_size": plan.capacity.tokens,
+            "parallel": slots,
+            "weights_bytes": usage.weights_bytes,
+            "compute_bytes": usage.compute_bytes,
+            "kv_bytes": usage.kv_bytes,
+            "draft_bytes": usage.draft_bytes,
+            "devices": table.json(),
+        }))?,
+        Format::Csv => table.print(format)?,
+        Format::Table | Format::Md => {
+            report::print(&format!("What {name} takes, with {slots} requests at once:\n\n"))?;
+            table.print(format)?;
+            plan.cpu_warning()
+                .map_or(Ok(()), |warning| report::print(&format!("\nNote: {warning}.\n")))?;
         }
     }
     plan.check()
@@ -135,7 +171,7 @@ fn contexts(plan: &Plan) -> Table {
     }
 }
 
-fn devices(plan: &Plan, usage: &[DeviceUsage]) -> Table {
+fn devices(budget: &Budget, usage: &[DeviceUsage]) -> Table {
     let row = |device: &DeviceUsage| {
         let bytes = [
             device.weights_bytes,
@@ -143,7 +179,7 @@ fn devices(plan: &Plan, usage: &[DeviceUsage]) -> Table {
             device.kv_bytes,
             device.draft_bytes,
             device.total_bytes(),
-            plan.budget.bytes(&device.name),
+            budget.bytes(&device.name),
         ];
         std::iter::once(Cell::text(&device.name)).chain(bytes.map(Cell::Bytes)).collect()
     };
@@ -206,7 +242,7 @@ fn json_report(name: &str, plan: &Plan, usage: &[DeviceUsage], trade: &Table) ->
         "layers": plan.layers(),
         "gpu_layers": plan.placement().gpu_layers,
         "n_cpu_moe": plan.placement().cpu_moe_layers,
-        "devices": devices(plan, usage).json(),
+        "devices": devices(&plan.budget, usage).json(),
         "contexts": contexts(plan).json(),
         "trade": trade.json(),
     }))

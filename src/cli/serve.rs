@@ -189,6 +189,7 @@ async fn serve(
         keep_alive: flags.stream_keep_alive,
         client_timeout: flags.client_timeout,
         store: models[0].cache.as_ref().map(|cache| Store::new(&cache.folder, cache.bytes)),
+        uploads: models[0].scratch_folder(),
         pull: Some(Arc::new(move |name, may_fetch, report| {
             pull_for_client(
                 name,

@@ -351,6 +351,7 @@ impl<C: KvContext, G: Generator> Engine<C, G> {
                 slot,
                 tokens: &sequence.prompt.tokens,
                 reply: sequence.reply().len(),
+                opening: &[],
                 max_length: longest.min(remaining - 1),
                 remaining,
                 expected,
@@ -361,7 +362,8 @@ impl<C: KvContext, G: Generator> Engine<C, G> {
         // Within one pass of the device, so that no window moves past cells that a rollback needs.
         let room = self.kv.context().pass_limit().saturating_sub(batch.len());
         let room = room.min(self.limits.spare_logit_rows).min(self.kv.spare_cells());
-        let drafts = self.speculator.propose(&requests, room, self.kv.context_mut());
+        let depth = self.kv.context().rows_used();
+        let drafts = self.speculator.propose(&requests, room, depth, self.kv.context_mut());
         for (part, draft) in batch.iter_mut().zip(drafts) {
             (part.drafted, part.outputs) = (draft.len(), 1 + draft.len());
             // Lookup may copy on into an image, whose cells are no tokens.
@@ -378,16 +380,14 @@ impl<C: KvContext, G: Generator> Engine<C, G> {
         let on_device = decoding.elapsed();
         if !self.speculator.is_off() && batch.iter().all(|part| part.is_decoding) {
             let width = batch.iter().map(|part| part.tokens.len()).sum();
-            self.speculator.count_step(self.kv.context_mut(), width, millis(on_device));
+            let depth = self.kv.context().rows_used();
+            self.speculator.count_step(self.kv.context_mut(), depth, width, millis(on_device));
         }
         let any_decoded = batch.iter().any(|part| part.is_decoding);
         let cost = StepCost { took: started.elapsed(), on_device, width: batch.len(), any_decoded };
         for part in batch {
-            self.scheduler.sequence_mut(part.slot).count_step(
-                cost,
-                part.tokens.len(),
-                part.is_decoding,
-            );
+            let stats = &mut self.scheduler.sequence_mut(part.slot).usage.stats;
+            cost.charge(stats, part.tokens.len(), part.is_decoding);
         }
         Ok(rows)
     }
@@ -417,9 +417,9 @@ impl<C: KvContext, G: Generator> Engine<C, G> {
 
     fn finish(&mut self, slot: SlotId, reason: FinishReason) {
         let kv_bytes = self.kv.context().state_bytes(slot);
-        let sequence = self.leave(slot, true);
+        let mut sequence = self.leave(slot, true);
         let (id, choice) = (sequence.origin.id, sequence.choice);
-        let usage = Box::new(sequence.into_usage(kv_bytes));
+        let usage = Box::new(sequence.final_usage(kv_bytes));
         self.events.push((id, Ok(Event::Finished { choice, reason, usage })));
     }
 
@@ -466,8 +466,7 @@ impl<C: KvContext, G: Generator> Engine<C, G> {
 
 /// The request's sequences leave at the next step.
 fn fail(origin: &Origin, error: Error, events: &mut Events) {
-    if !origin.cancellation.is_set() {
-        origin.cancellation.set();
+    if origin.cancellation.set() {
         events.push((origin.id, Err(error)));
     }
 }

@@ -8,10 +8,12 @@ mod driver;
 mod reuse;
 mod scheduler;
 mod scores;
+mod seq2seq;
 mod sequence;
 #[cfg(test)]
 mod simulation;
 
 pub use self::batch::Limits;
 pub use self::driver::{Engine, Pace};
+pub use self::seq2seq::{Job, Seq2Seq};
 pub use self::sequence::{Cancellation, Generated, Generator, Origin, Sequence};

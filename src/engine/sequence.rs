@@ -7,8 +7,8 @@ use std::time::{Duration, Instant};
 use crate::chat::Landmarks;
 use crate::kv::Mark;
 use crate::protocol::{
-    Delta, Error, Event, FinishReason, Piece, Prompt, Request, RequestId, Token, TokenLogprobs,
-    Usage, millis,
+    Delta, Error, Event, FinishReason, Piece, Prompt, Request, RequestId, Stats, Token,
+    TokenLogprobs, Usage, millis,
 };
 
 /// Turns one sequence's logits into its reply. Its work for a token must be bounded.
@@ -40,8 +40,9 @@ pub struct Generated {
 pub struct Cancellation(Arc<AtomicBool>);
 
 impl Cancellation {
-    pub fn set(&self) {
-        self.0.store(true, Ordering::Relaxed);
+    /// Returns whether that is news.
+    pub fn set(&self) -> bool {
+        !self.0.swap(true, Ordering::Relaxed)
     }
 
     pub fn is_set(&self) -> bool {
@@ -86,6 +87,23 @@ pub struct StepCost {
     pub on_device: Duration,
     pub width: usize,
     pub any_decoded: bool,
+}
+
+impl StepCost {
+    /// Counts it for a sequence that computed `tokens`.
+    pub fn charge(self, stats: &mut Stats, tokens: usize, decoded: bool) {
+        stats.physical_execution_width = stats.physical_execution_width.max(self.width);
+        if decoded {
+            stats.decode_ms += millis(self.took);
+            stats.device_ms += millis(self.on_device);
+            return;
+        }
+        stats.prefill_ms += millis(self.took);
+        stats.prefill_tokens += tokens;
+        stats.prefill_chunks += 1;
+        stats.active_decode_prefill_chunks += usize::from(self.any_decoded);
+        stats.max_prefill_chunk_tokens = stats.max_prefill_chunk_tokens.max(tokens);
+    }
 }
 
 impl<G: Generator> Sequence<G> {
@@ -229,31 +247,15 @@ impl<G: Generator> Sequence<G> {
         Ok(ending)
     }
 
-    /// Counts a step in which this sequence computed `tokens`.
-    pub fn count_step(&mut self, step: StepCost, tokens: usize, decoded: bool) {
-        let stats = &mut self.usage.stats;
-        stats.physical_execution_width = stats.physical_execution_width.max(step.width);
-        if decoded {
-            stats.decode_ms += millis(step.took);
-            stats.device_ms += millis(step.on_device);
-            return;
-        }
-        stats.prefill_ms += millis(step.took);
-        stats.prefill_tokens += tokens;
-        stats.prefill_chunks += 1;
-        stats.active_decode_prefill_chunks += usize::from(step.any_decoded);
-        stats.max_prefill_chunk_tokens = stats.max_prefill_chunk_tokens.max(tokens);
-    }
-
     /// `kv_bytes` is the size of its state at the end.
-    pub fn into_usage(mut self, kv_bytes: u64) -> Usage {
+    pub fn final_usage(&mut self, kv_bytes: u64) -> Usage {
         let stats = &mut self.usage.stats;
         stats.kv_bytes = kv_bytes;
         stats.execution_plan = match stats.physical_execution_width {
             1 => "serial-c1".into(),
             width => format!("batched-w{width}"),
         };
-        self.usage
+        self.usage.clone()
     }
 
     fn time_token(&mut self) {

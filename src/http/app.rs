@@ -1,6 +1,7 @@
 //! What every route has to work with.
 
 use std::net::SocketAddr;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::time::Duration;
@@ -25,6 +26,8 @@ pub struct Options {
     pub keep_alive: Duration,
     pub client_timeout: Duration,
     pub store: Option<Store>,
+    /// Where a recording lies until its worker has opened it. The system's own may be in RAM.
+    pub uploads: PathBuf,
     pub pull: Option<Pull>,
 }
 

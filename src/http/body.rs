@@ -55,9 +55,15 @@ where
         })?;
         json.end().map_err(|error| broken("body", error))?;
         match value {
-            Value::Object(fields) => Ok(Self { fields, may_have_images: false }),
+            Value::Object(fields) => Ok(fields.into()),
             _ => Err(Error::invalid("body", "must be a JSON object")),
         }
+    }
+}
+
+impl From<Map<String, Value>> for Body {
+    fn from(fields: Map<String, Value>) -> Self {
+        Self { fields, may_have_images: false }
     }
 }
 

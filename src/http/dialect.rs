@@ -48,7 +48,13 @@ pub enum Framing {
 }
 
 impl Framing {
-    fn frame(self, chunk: &impl Serialize) -> String {
+    pub fn response(self, frames: Body) -> Response {
+        let kind = if self == Self::Lines { "application/x-ndjson" } else { "text/event-stream" };
+        let headers = [(header::CONTENT_TYPE, kind), (header::CACHE_CONTROL, "no-cache")];
+        (headers, [("x-accel-buffering", "no")], frames).into_response()
+    }
+
+    pub fn frame(self, chunk: &impl Serialize) -> String {
         let text = serde_json::to_string(chunk).expect("a chunk is plain data");
         match self {
             Self::Events | Self::EventsThenDone => format!("data: {text}\n\n"),
@@ -92,12 +98,9 @@ pub async fn respond<W: Writer>(
             Err(error) => (W::FRAMING.frame(&writer.fail(&error)), None),
         })
     });
-    let kind =
-        if W::FRAMING == Framing::Lines { "application/x-ndjson" } else { "text/event-stream" };
-    let headers = [(header::CONTENT_TYPE, kind), (header::CACHE_CONTROL, "no-cache")];
     let body =
         Body::from_stream(stream::iter([frames(opening)]).chain(rest).map(Ok::<_, Infallible>));
-    Ok((headers, [("x-accel-buffering", "no")], body).into_response())
+    Ok(W::FRAMING.response(body))
 }
 
 async fn next_chunks<W: Writer>(

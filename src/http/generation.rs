@@ -7,7 +7,8 @@ use super::app::App;
 use super::error;
 use crate::pool::{Chosen, Lease, Replies, Served, Worker};
 use crate::protocol::{
-    Accepted, Embed, Embedding, Error, ErrorKind, Event, PromptInput, Request, Token,
+    Accepted, Embed, Embedding, Error, ErrorKind, Event, Progress, PromptInput, Request, Token,
+    Transcribe, Transcribed,
 };
 
 /// Dropping it, as axum does when the client leaves, stops the work.
@@ -16,6 +17,13 @@ pub struct Generation {
     events: Replies<Event>,
     place: Place,
     lease: Lease,
+}
+
+/// Dropping it stops the work too.
+pub struct Transcription {
+    events: Replies<Transcribed>,
+    place: Place,
+    _lease: Lease,
 }
 
 /// A place in a model's queue, and the request's entry in the metrics.
@@ -41,6 +49,18 @@ impl Place {
         };
         let lease = place.note(leased.await)?;
         Ok((place, lease))
+    }
+
+    async fn follow<T: Progress>(&mut self, events: &mut Replies<T>) -> Result<T, Error> {
+        let event = events.next().await;
+        let event = self.note(event)?;
+        if let Some(usage) = event.final_usage() {
+            self.app.metrics.count_reply(&self.model.name, usage);
+        }
+        if events.is_complete() {
+            self.outcome = "completed";
+        }
+        Ok(event)
     }
 
     fn note<T>(&mut self, result: Result<T, Error>) -> Result<T, Error> {
@@ -70,15 +90,21 @@ impl Generation {
         if self.events.is_complete() {
             return Ok(None);
         }
-        let event = self.events.next().await;
-        let event = self.place.note(event)?;
-        if let Event::Finished { usage, .. } = &event {
-            self.place.app.metrics.count_reply(&self.place.model.name, usage);
-        }
-        if self.events.is_complete() {
-            self.place.outcome = "completed";
-        }
-        Ok(Some(event))
+        self.place.follow(&mut self.events).await.map(Some)
+    }
+}
+
+impl Transcription {
+    /// Returns once the worker has opened the file.
+    pub async fn start(app: &Arc<App>, model: &Chosen, request: Transcribe) -> Result<Self, Error> {
+        let (mut place, lease) = Place::take(app, model).await?;
+        let events = place.note(lease.worker.transcribe(request).await)?;
+        Ok(Self { events, place, _lease: lease })
+    }
+
+    /// Nothing follows the one that says that it has finished.
+    pub async fn next(&mut self) -> Result<Transcribed, Error> {
+        self.place.follow(&mut self.events).await
     }
 }
 

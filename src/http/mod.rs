@@ -3,6 +3,7 @@
 mod access;
 mod anthropic;
 mod app;
+mod audio;
 mod body;
 mod connections;
 mod constraint;
@@ -51,7 +52,12 @@ pub async fn serve(
 ) {
     let timeout = options.client_timeout;
     let app = Arc::new(App { options, pool, metrics: Metrics::new(), started_at: unix_time() });
+    let uploads = Router::new()
+        .route("/transcriptions", post(audio::transcriptions))
+        .route("/translations", post(audio::translations))
+        .layer(DefaultBodyLimit::max(audio::LIMIT));
     let versioned = Router::new()
+        .nest("/audio", uploads)
         .route("/chat/completions", post(openai::chat))
         .route("/responses", post(responses::create))
         .route("/embeddings", post(openai::embeddings))

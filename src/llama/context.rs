@@ -89,6 +89,11 @@ impl Context {
         Shape { cells: cells as usize, sequences: sequences as usize }
     }
 
+    /// So many fit, whichever sequences they are of.
+    pub fn max_tokens(&self) -> usize {
+        self.shape().cells.min(self.model.max_positions())
+    }
+
     /// The most cells that its devices could compute with, however much memory they had.
     pub fn max_cells(&self) -> usize {
         // SAFETY: the handle is alive.
@@ -120,7 +125,8 @@ impl Context {
         let widths: &[usize] = if is_on_gpu { &[128, 4, 1] } else { &[1] };
         for &width in widths {
             // Different tokens, so that a mixture uses many of its experts.
-            let tokens = (0..width.min(self.pass_limit())).map(|at| at * 37 % self.vocab_size());
+            let width = width.min(self.pass_limit()).min(self.max_tokens());
+            let tokens = (0..width).map(|at| at * 37 % self.vocab_size());
             let mut batch = Batch::default();
             batch.add(0, 0, &tokens.map(|token| token as Token).collect::<Vec<_>>(), 1);
             self.decode(&mut batch)?;

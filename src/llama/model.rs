@@ -10,8 +10,9 @@ use llama_cpp_sys_2 as sys;
 
 use super::adapter::Adapter;
 use super::backend::{IS_PLANNING, MODEL_FILE, backend, explained};
+use super::dna::{Dna, KMER_LENGTH_KEY};
 use super::{Gpu, Projector, Vocab, shim};
-use crate::protocol::{DeviceUsage, Loading};
+use crate::protocol::{DeviceUsage, Loading, Token};
 
 /// Which weights go to which device.
 #[derive(Debug, Clone, Default)]
@@ -43,6 +44,7 @@ pub struct Model {
     reading: Reading,
     has_own_head: bool,
     side_head: Option<Box<Model>>,
+    dna: Option<Dna>,
 }
 
 impl Model {
@@ -87,8 +89,16 @@ impl Model {
                 reading,
                 has_own_head: with_head,
                 side_head: None,
+                dna: None,
             })
+            .map(Self::with_dna)
             .with_context(|| format!("cannot load {}", path.display()))
+    }
+
+    fn with_dna(self) -> Self {
+        let vocab = self.vocab();
+        let texts = || (0..vocab.size() as Token).map(|token| vocab.text(token).into()).collect();
+        Self { dna: Dna::of(&self.tokenizer_kind(), self.metadata(KMER_LENGTH_KEY), texts), ..self }
     }
 
     pub(super) fn as_ptr(&self) -> *mut sys::llama_model {
@@ -102,7 +112,7 @@ impl Model {
     }
 
     pub fn vocab(&self) -> Vocab<'_> {
-        Vocab(self.weights.vocab())
+        Vocab(self.weights.vocab(), self.dna.as_ref())
     }
 
     /// A scalar from the GGUF's metadata.
@@ -176,20 +186,20 @@ impl Model {
     /// False for a model that is made for embedding.
     pub fn generates(&self) -> bool {
         // SAFETY: the model is alive.
-        let is_decoder = unsafe {
-            !sys::llama_model_has_encoder(self.as_ptr())
-                && !sys::llama_model_is_diffusion(self.as_ptr())
-        };
-        is_decoder && self.pooling().is_none() && self.is_causal()
+        let is_diffusion = unsafe { sys::llama_model_is_diffusion(self.as_ptr()) };
+        !is_diffusion && self.pooling().is_none() && self.is_causal()
     }
 
     /// Whether each token sees only those before it.
     pub fn is_causal(&self) -> bool {
         // SAFETY: the model is alive.
-        let (is_masked, is_encoder) = unsafe {
-            (shim::lw_is_causal(self.as_ptr()), sys::llama_model_has_encoder(self.as_ptr()))
-        };
-        is_masked && !is_encoder
+        let is_masked = unsafe { shim::lw_is_causal(self.as_ptr()) };
+        is_masked && !self.has_encoder()
+    }
+
+    pub fn has_encoder(&self) -> bool {
+        // SAFETY: the model is alive.
+        unsafe { sys::llama_model_has_encoder(self.as_ptr()) }
     }
 
     pub fn embedding_width(&self) -> usize {
@@ -242,6 +252,15 @@ impl Model {
         // SAFETY: the model is alive.
         Some(unsafe { shim::lw_short_rope_cells(self.as_ptr()) } as usize)
             .filter(|&cells| cells > 0)
+    }
+
+    /// A model such as GPT-2 has a row of weights for each position, and so none beyond this many.
+    pub fn max_positions(&self) -> usize {
+        // SAFETY: the model is alive.
+        match unsafe { shim::lw_learned_positions(self.as_ptr()) } {
+            0 => usize::MAX,
+            positions => positions as usize,
+        }
     }
 
     /// The width of the sliding window, or zero.

@@ -8,8 +8,8 @@ pub use self::declarations::*;
 #[allow(non_camel_case_types, dead_code)]
 mod declarations {
     use llama_cpp_sys_2::{
-        ggml_backend_device, ggml_backend_reg, ggml_tensor, ggml_threadpool, llama_adapter_lora,
-        llama_batch, llama_context, llama_context_params, llama_model,
+        ggml_backend, ggml_backend_device, ggml_backend_reg, ggml_tensor, ggml_threadpool,
+        llama_adapter_lora, llama_batch, llama_context, llama_context_params, llama_model,
     };
 
     include!(concat!(env!("OUT_DIR"), "/shim.rs"));

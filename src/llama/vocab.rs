@@ -4,9 +4,10 @@ use llama_cpp_2::token::LlamaToken;
 use llama_cpp_2::token_type::LlamaTokenAttr;
 use llama_cpp_2::vocab::LlamaVocab;
 
+use super::dna::Dna;
 use crate::protocol::Token;
 
-pub struct Vocab<'model>(pub(super) LlamaVocab<'model>);
+pub struct Vocab<'model>(pub(super) LlamaVocab<'model>, pub(super) Option<&'model Dna>);
 
 /// A token that the tokeniser looks for whole, such as `<|im_end|>` or `<think>`.
 pub struct SpecialToken {
@@ -34,12 +35,17 @@ impl Vocab<'_> {
 
     /// Tokenises raw text, in which control tokens may be spelled out.
     pub fn encode(&self, text: &str, add_special: bool) -> Vec<Token> {
-        ids(self.0.tokenize(text.as_bytes(), add_special, true))
+        self.tokenize(text, add_special, true)
     }
 
     /// Tokenises text in which the spelling of a control token is just more text.
     pub fn encode_plain(&self, text: &str) -> Vec<Token> {
-        ids(self.0.tokenize(text.as_bytes(), false, false))
+        self.tokenize(text, false, false)
+    }
+
+    /// Its tokens are counted off from the start of a sequence, so a text cannot be tokenised in parts.
+    pub fn is_dna(&self) -> bool {
+        self.1.is_some()
     }
 
     /// As `encode_plain`, but without the space that SentencePiece puts before a text.
@@ -151,7 +157,7 @@ impl Vocab<'_> {
             {
                 return None;
             }
-            let text = self.0.text(token)?.to_str().ok().filter(|text| !text.is_empty())?;
+            let text = Some(self.text(token.0)).filter(|text| !text.is_empty())?;
             Some(SpecialToken {
                 token: token.0,
                 is_user_defined,
@@ -161,6 +167,23 @@ impl Vocab<'_> {
             })
         };
         self.0.tokens().filter_map(describe).collect()
+    }
+
+    /// As the file has it.
+    pub(super) fn text(&self, token: Token) -> &str {
+        self.0.text(self.checked(token)).and_then(|text| text.to_str().ok()).unwrap_or_default()
+    }
+
+    fn tokenize(&self, text: &str, add_special: bool, parse_special: bool) -> Vec<Token> {
+        let words = |text: &str, add_special| {
+            ids(self.0.tokenize(text.as_bytes(), add_special, parse_special))
+        };
+        match self.1 {
+            Some(dna) => {
+                [words("", add_special), dna.encode(text, |text| words(text, false))].concat()
+            }
+            None => words(text, add_special),
+        }
     }
 
     fn checked(&self, token: Token) -> LlamaToken {

@@ -10,6 +10,7 @@ use half::vec::HalfFloatVecExt;
 const ALIGNMENT: u64 = 32;
 
 pub enum Value {
+    U8(u8),
     #[allow(dead_code, reason = "only the tests write split files")]
     U16(u16),
     U32(u32),
@@ -47,7 +48,7 @@ impl Tensor<'_> {
 
     /// llama.cpp needs norms, routers, convolution kernels and tables that it adds in full precision.
     pub fn is_half(&self) -> bool {
-        let marks = ["gate_inp", "token_types", "position_embd", "cls.output"];
+        let marks = ["gate_inp", "token_types", "position_embd", "cls.output", "attn_rel_b"];
         self.shape.len() > 1
             && self.width() >= 32
             && !marks.iter().any(|mark| self.name.contains(mark))
@@ -59,24 +60,16 @@ impl Tensor<'_> {
         Storage { id: self.is_half().into(), block_values: 1, block_bytes }
     }
 
-    fn write_data(&self, out: &mut impl Write) -> io::Result<()> {
-        for index in 0..self.values() / self.width() {
-            let row = (self.row)(index)?;
-            let bytes: Vec<u8> = if self.is_half() {
-                let halves = Vec::<f16>::from_f32_slice(&row);
-                if !halves.iter().all(|half| half.is_finite()) {
-                    return Err(io::Error::other(format!(
-                        "{} has values that f16 cannot hold",
-                        self.name
-                    )));
-                }
-                halves.iter().flat_map(|half| half.to_le_bytes()).collect()
-            } else {
-                row.iter().flat_map(|value| value.to_le_bytes()).collect()
-            };
-            out.write_all(&bytes)?;
+    /// A row as `write` stores it.
+    pub fn encode(&self, row: &[f32]) -> io::Result<Vec<u8>> {
+        if !self.is_half() {
+            return Ok(row.iter().flat_map(|value| value.to_le_bytes()).collect());
         }
-        Ok(())
+        let halves = Vec::<f16>::from_f32_slice(row);
+        if !halves.iter().all(|half| half.is_finite()) {
+            return Err(io::Error::other(format!("{} has values that f16 cannot hold", self.name)));
+        }
+        Ok(halves.iter().flat_map(|half| half.to_le_bytes()).collect())
     }
 }
 
@@ -112,10 +105,29 @@ pub fn header(
 }
 
 pub fn write(path: &Path, metadata: &[(String, Value)], tensors: &[Tensor]) -> io::Result<()> {
+    write_encoded(
+        path,
+        metadata,
+        tensors,
+        |tensor| tensor.storage(),
+        |tensor, row| tensor.encode(row),
+    )
+}
+
+/// `encode` gives a row in its tensor's `storage`.
+pub fn write_encoded(
+    path: &Path,
+    metadata: &[(String, Value)],
+    tensors: &[Tensor],
+    storage: impl Fn(&Tensor) -> Storage,
+    encode: impl Fn(&Tensor, &[f32]) -> io::Result<Vec<u8>>,
+) -> io::Result<()> {
     let mut out = BufWriter::with_capacity(1 << 20, File::create(path)?);
-    out.write_all(&header(metadata, tensors, |tensor| tensor.storage()).0)?;
+    out.write_all(&header(metadata, tensors, storage).0)?;
     for tensor in tensors {
-        tensor.write_data(&mut out)?;
+        for index in 0..tensor.values() / tensor.width() {
+            out.write_all(&encode(tensor, &(tensor.row)(index)?)?)?;
+        }
         pad(&mut out)?;
     }
     out.flush()
@@ -124,6 +136,7 @@ pub fn write(path: &Path, metadata: &[(String, Value)], tensors: &[Tensor]) -> i
 impl Value {
     fn kind(&self) -> u32 {
         match self {
+            Self::U8(_) => 0,
             Self::U16(_) => 2,
             Self::U32(_) => 4,
             Self::I32(_) => 5,
@@ -136,6 +149,7 @@ impl Value {
 
     fn put(&self, out: &mut Vec<u8>) {
         match self {
+            Self::U8(value) => out.push(*value),
             Self::U16(value) => out.extend(value.to_le_bytes()),
             Self::U32(value) => out.extend(value.to_le_bytes()),
             Self::I32(value) => out.extend(value.to_le_bytes()),

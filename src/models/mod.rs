@@ -52,6 +52,13 @@ enum Source {
 
 impl Library {
     pub fn resolve(&self, typed: &str, fetching: Fetching) -> Result<Resolved> {
+        // Its repositories hold nothing that can be read, which would be all that the error said.
+        let is_evo2 = typed.trim_end_matches('/').rsplit('/').next().is_some_and(convert::is_evo2);
+        self.find_files(typed, fetching)
+            .map_err(|error| if is_evo2 { convert::Evo2.into() } else { error })
+    }
+
+    fn find_files(&self, typed: &str, fetching: Fetching) -> Result<Resolved> {
         let (source, entry) = self.parse(typed)?;
         let fetcher = Fetcher { installed: &self.installed, fetching };
         let short =

@@ -15,13 +15,22 @@ const SIDE_FILES: [&str; 6] = ["mmproj", "imatrix", "mtp-", "eagle3-", "dflash-"
 pub const HEAD: &str = "mtp";
 /// Without a quant, the first of these that the repository has.
 const PREFERRED: [&str; 4] = ["q4_k_m", "q4_0", "mxfp4", "q8_0"];
-const REQUIRED: [&str; 3] = ["config.json", "tokenizer.json", "tokenizer_config.json"];
+pub const TOKENIZER: &str = "tokenizer.json";
+pub const VOCAB: &str = "vocab.json";
+pub const MERGES: &str = "merges.txt";
+pub const ADDED_TOKENS: &str = "added_tokens.json";
+pub const WORD_LIST: &str = "vocab.txt";
+pub const DNA_CONFIG: &str = "dna_config.json";
+/// They count only where there is no tokenizer.json.
+const OLDER_TOKENIZER: [&str; 4] = [VOCAB, MERGES, ADDED_TOKENS, WORD_LIST];
 pub const TOOL_TEMPLATE: &str = "additional_chat_templates/tool_use.jinja";
 pub const MODULES: &str = "modules.json";
 pub const POOLING: &str = "1_Pooling/config.json";
 pub const PROCESSOR_TEMPLATE: &str = "chat_template.json";
 pub const PREPROCESSOR: &str = "preprocessor_config.json";
-const OPTIONAL: [&str; 7] = [
+const OPTIONAL: [&str; 10] = [
+    TOKENIZER,
+    "tokenizer_config.json",
     "generation_config.json",
     "chat_template.jinja",
     TOOL_TEMPLATE,
@@ -29,6 +38,7 @@ const OPTIONAL: [&str; 7] = [
     POOLING,
     PROCESSOR_TEMPLATE,
     PREPROCESSOR,
+    DNA_CONFIG,
 ];
 const UNSHARDED: &str = "model.safetensors";
 const INDEX: &str = "model.safetensors.index.json";
@@ -87,15 +97,41 @@ pub fn choose(names: &[String], quant: Option<&str>, read: Read) -> Result<Selec
                 || models.first().filter(|_| models.len() == 1).map(|name| (name, quant_of(name))),
             ),
         };
+    let is_listed = |wanted: &str| names.iter().any(|name| name == wanted);
     let shards = if found.is_none() { safetensors(names, read)? } else { Vec::new() };
     let selection = match found {
         Some((first, quant)) => Selection::Gguf { files: parts(first), quant },
         None if !shards.is_empty() => {
-            let optional =
-                OPTIONAL.into_iter().filter(|optional| names.iter().any(|name| name == optional));
-            let files =
-                REQUIRED.into_iter().chain(optional).map(String::from).chain(shards).collect();
-            Selection::Safetensors { files, quant: quant.map_or(Ok(Quant::Q8_0), Quant::parse)? }
+            let older = OLDER_TOKENIZER.into_iter().filter(|_| !is_listed(TOKENIZER));
+            let optional = OPTIONAL.into_iter().chain(older).filter(|name| is_listed(name));
+            let files = ["config.json"]
+                .into_iter()
+                .chain(optional)
+                .map(String::from)
+                .chain(shards)
+                .collect();
+            Selection::Safetensors {
+                files,
+                quant: quant.map_or_else(|| Ok(usual_quant(read)), Quant::parse)?,
+            }
+        }
+        None if models.is_empty() && names.iter().any(|name| whisper_size(name).is_some()) => {
+            let sizes = || names.iter().filter_map(|name| Some((name, whisper_size(name)?)));
+            let (file, size) = (sizes()
+                .find(|(_, size)| quant.is_some_and(|quant| quant.eq_ignore_ascii_case(size))))
+            .or(sizes().next().filter(|_| quant.is_none() && sizes().count() == 1))
+            .with_context(|| {
+                format!(
+                    "name one of {} after a colon",
+                    Vec::from_iter(sizes().map(|(_, size)| size)).join(", ")
+                )
+            })?;
+            Selection::Gguf { files: vec![file.clone()], quant: size.to_lowercase() }
+        }
+        None if models.is_empty() && names.iter().any(|name| name.starts_with("pytorch_model")) => {
+            bail!(
+                "its weights are only in PyTorch's own format; have transformers load it and `save_pretrained` it, and name that folder"
+            )
         }
         None if models.is_empty() => bail!("it holds neither a GGUF model nor model.safetensors"),
         None => {
@@ -112,6 +148,14 @@ pub fn choose(names: &[String], quant: Option<&str>, read: Read) -> Result<Selec
         );
     }
     Ok(selection)
+}
+
+/// Whisper is small, and eight bits change a word or a comma here and there.
+fn usual_quant(read: Read) -> Quant {
+    let config = read("config.json").ok().and_then(|text| serde_json::from_str(&text).ok());
+    let is_whisper =
+        config.is_some_and(|config: serde_json::Value| config["model_type"] == "whisper");
+    if is_whisper { Quant::F16 } else { Quant::Q8_0 }
 }
 
 /// The lowest is taken where no quant is named.
@@ -198,7 +242,12 @@ pub fn is_gguf(name: &str) -> bool {
 }
 
 pub fn is_weights(name: &str) -> bool {
-    is_gguf(name) || name.ends_with(".safetensors")
+    is_gguf(name) || name.ends_with(".safetensors") || whisper_size(name).is_some()
+}
+
+/// Of one of whisper.cpp's files, such as `base.en-q5_1`.
+fn whisper_size(name: &str) -> Option<&str> {
+    name.strip_prefix("ggml-")?.strip_suffix(".bin")
 }
 
 /// Every part of `NAME-00002-of-00003.EXT`, in order; any other name is its own only part.

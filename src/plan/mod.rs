@@ -3,9 +3,10 @@
 mod budget;
 mod models;
 mod placement;
+mod seq2seq;
 mod speed;
 
-use anyhow::{Context as _, Result, bail};
+use anyhow::{Context as _, Result, bail, ensure};
 use bytesize::ByteSize;
 use tracing::{info, warn};
 
@@ -13,9 +14,10 @@ pub use self::budget::Budget;
 pub use self::models::{Assistant, Models};
 pub use self::placement::AGENT_CONTEXT;
 use self::placement::{DryRun, MIN_CONTEXT, place};
+pub use self::seq2seq::Seq2SeqPlan;
 use crate::device;
 use crate::kv::{Rates, first_shape, kv_bytes};
-use crate::llama::{Context, Placement, Reading, Shape};
+use crate::llama::{Context, Placement, Reading, Shape, WeightsFile};
 use crate::protocol::{Compute, DeviceUsage, HOST, KvType, Settings};
 
 const DEFAULT_PARALLEL: usize = 8;
@@ -49,6 +51,11 @@ pub enum Fit {
 
 impl Plan {
     pub fn new(settings: &Settings, budget: Budget) -> Result<Self> {
+        ensure!(
+            WeightsFile::open(&settings.weights)?.is_none(),
+            "{} is an encoder-decoder, and has no growing context to measure or tune; see `longwick bench speculation`",
+            settings.name
+        );
         let opens = || Models::open(settings, None, &Placement::default(), Reading::DryRun).is_ok();
         Self::with_any_drafter(settings, budget).map_err(|error| match settings.is_ollamas && !opens() {
             true => error.context(format!(
@@ -102,6 +109,11 @@ impl Plan {
         plan.max_cells = smallest.context("cannot make a context")?.max_cells();
 
         let wanted = settings.ctx_size.unwrap_or_else(|| plan.trained_context());
+        let positions = plan.dry_run.models.target.max_positions();
+        ensure!(
+            wanted <= positions,
+            "this model has weights for {positions} positions and no more, so --ctx-size cannot be {wanted}"
+        );
         let alone = plan.longest(compute, wanted, max_shape.sequences);
         if alone < settings.ctx_size.unwrap_or(1) {
             plan.context_tokens = settings.ctx_size.unwrap_or(Shape::CELL_STEP);

@@ -15,7 +15,8 @@ use super::link::{self, Connection, Delivery, Link, Status};
 use super::process;
 use crate::protocol::{
     Accepted, Call, Command, Detokenize, Embed, Embedding, Error, ErrorKind, Event, GiveBack,
-    Ledger, ModelInfo, PromptInput, ReadLedger, Request, RequestId, Settings, Token, Tokenize,
+    Ledger, ModelInfo, Progress, PromptInput, ReadLedger, Request, RequestId, Settings, Token,
+    Tokenize, Transcribe, Transcribed,
 };
 
 /// A worker that takes longer over its ledger is shown as it was at its last heartbeat.
@@ -77,6 +78,11 @@ impl Worker {
             replies.unfinished -= 1;
         }
         Ok(embeddings)
+    }
+
+    /// Returns once the worker has opened the file.
+    pub async fn transcribe(&self, request: Transcribe) -> Result<Replies<Transcribed>, Error> {
+        self.call(request, 1).await.map(|((), replies)| replies)
     }
 
     pub async fn tokenize(&self, input: PromptInput) -> Result<Vec<Token>, Error> {
@@ -201,10 +207,10 @@ impl<T> Replies<T> {
     }
 }
 
-impl Replies<Event> {
-    pub async fn next(&mut self) -> Result<Event, Error> {
-        let event = self.receive().await?.ok_or_else(weights_changed)?;
-        self.unfinished -= usize::from(matches!(event, Event::Finished { .. }));
+impl<T: Progress> Replies<T> {
+    pub async fn next(&mut self) -> Result<T, Error> {
+        let event: T = self.receive().await?.ok_or_else(weights_changed)?;
+        self.unfinished -= usize::from(event.final_usage().is_some());
         Ok(event)
     }
 }

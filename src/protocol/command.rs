@@ -4,13 +4,14 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
-use super::{Error, Ledger, ModelInfo, PromptInput, Request, RequestId, Token};
+use super::{Error, Ledger, ModelInfo, PromptInput, Request, RequestId, Token, Transcribe};
 
 /// Its line begins with the request's id and a space.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Command {
     Generate(Box<Request>),
     Embed(Embed),
+    Transcribe(Transcribe),
     Tokenize(Tokenize),
     Detokenize(Detokenize),
     ReadLedger(ReadLedger),
@@ -81,6 +82,7 @@ macro_rules! calls {
 calls! {
     Request => Generate -> Accepted,
     Embed => Embed -> Embedding,
+    Transcribe => Transcribe -> (),
     Tokenize => Tokenize -> Vec<Token>,
     Detokenize => Detokenize -> String,
     ReadLedger => ReadLedger -> Ledger,

@@ -51,6 +51,10 @@ impl Error {
         }
     }
 
+    pub fn cannot_transcribe() -> Self {
+        Self::invalid("model", "it cannot transcribe speech; serve a Whisper, such as whisper-base")
+    }
+
     pub fn shutting_down() -> Self {
         Self::new(ErrorKind::Unavailable, "the server is shutting down")
     }

@@ -1,5 +1,6 @@
 //! What a worker tells of its model, and of a generation.
 
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::{DeviceUsage, Sampling, Token, Usage};
@@ -19,6 +20,8 @@ pub struct ModelInfo {
     /// What it takes with a full context, if a flag has set that; or else nothing.
     pub promised: Vec<DeviceUsage>,
     pub generates: bool,
+    /// It reads a prompt apart from its reply, and each has a context of its own.
+    pub has_encoder: bool,
     pub embeds: bool,
     pub ranks: bool,
     pub sees: bool,
@@ -29,6 +32,18 @@ pub struct ModelInfo {
     pub sampling: Sampling,
     /// The spellings of the tokens that begin, end and pad a text.
     pub boundary_tokens: [Option<String>; 3],
+}
+
+/// What a request reports as it goes.
+pub trait Progress: DeserializeOwned {
+    /// If this is the last of a choice, or of a recording.
+    fn final_usage(&self) -> Option<&Usage>;
+}
+
+impl Progress for Event {
+    fn final_usage(&self) -> Option<&Usage> {
+        if let Self::Finished { usage, .. } = self { Some(usage) } else { None }
+    }
 }
 
 /// Each choice of a generation has `Delta`s and then one `Finished`.

@@ -11,6 +11,7 @@ mod packed;
 mod prompt;
 mod request;
 mod settings;
+mod speech;
 mod units;
 mod usage;
 
@@ -21,7 +22,7 @@ pub use command::{
 };
 pub use defaults::Defaults;
 pub use error::{Error, ErrorKind};
-pub use event::{Delta, Event, FinishReason, Logprob, ModelInfo, Piece, TokenLogprobs};
+pub use event::{Delta, Event, FinishReason, Logprob, ModelInfo, Piece, Progress, TokenLogprobs};
 pub use ledger::{DeviceUsage, HOST, Ledger, SequenceState, SequenceUsage};
 pub use names::did_you_mean;
 pub use prompt::{Namespace, Prompt, common_prefix, medium_cells};
@@ -30,5 +31,6 @@ pub use settings::{
     AdapterFile, CacheSettings, Claim, Compute, FlashAttention, GivenSizes, KvType, Loading,
     ProjectorFile, RopeScaling, Settings, Speculate, Speculation,
 };
+pub use speech::{Segment, Transcribe, Transcribed};
 pub use units::{RequestId, Token, unix_time};
 pub use usage::{Divergence, MissReason, Stats, Usage, millis, per_second};

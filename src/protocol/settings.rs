@@ -129,6 +129,11 @@ impl Settings {
         self.hang_timeout.max(Duration::from_secs(30))
     }
 
+    /// For a file that is too large to keep in RAM.
+    pub fn scratch_folder(&self) -> PathBuf {
+        self.cache.as_ref().map_or_else(std::env::temp_dir, |cache| cache.folder.clone())
+    }
+
     pub fn with_speculation(mut self, mode: Speculate) -> Self {
         /// Each costs another copy of every sequence's recurrent state.
         const ROLLBACK: usize = 3;

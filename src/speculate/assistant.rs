@@ -34,15 +34,16 @@ pub trait Predictor<C> {
         Ok((0.0, 0.0))
     }
     /// How many tokens it must read to become ready.
-    fn backlog(&self, _request: &DraftRequest) -> usize {
+    fn backlog(&self, _request: &DraftRequest, _target: &C) -> usize {
         0
     }
     /// Reads one slice of the backlog, and returns its length.
-    fn catch_up(&mut self, _request: &DraftRequest) -> Result<usize> {
+    fn catch_up(&mut self, _request: &DraftRequest, _target: &C) -> Result<usize> {
         Ok(0)
     }
     fn set_awake(&mut self, _is_awake: bool, _target: &mut C) {}
     fn forget(&mut self, _slot: usize) {}
+    fn shrink(&mut self) {}
     fn usage(&self) -> Vec<DeviceUsage> {
         Vec::new()
     }
@@ -85,11 +86,13 @@ impl<C> Assistant<C> {
     }
 
     /// Does one step's worth of work towards being ready.
-    fn prepare(&mut self, requests: &[DraftRequest]) -> Result<()> {
+    fn prepare(&mut self, requests: &[DraftRequest], target: &C) -> Result<()> {
         self.idle_steps = 0;
-        if let Some(request) = requests.iter().find(|request| self.predictor.backlog(request) > 0) {
+        if let Some(request) =
+            requests.iter().find(|request| self.predictor.backlog(request, target) > 0)
+        {
             let started = Instant::now();
-            if let read @ 16.. = self.predictor.catch_up(request)? {
+            if let read @ 16.. = self.predictor.catch_up(request, target)? {
                 self.reading_ms = millis(started.elapsed()) / read as f64;
             }
         }
@@ -113,13 +116,14 @@ impl<C> Assistant<C> {
         let steps =
             requests.iter().map(|request| request.remaining).max().unwrap_or(0).min(HORIZON);
         let saving_ms = steps as f64 * step_ms * (1.0 - potential(false).recip());
-        let backlog: usize = requests.iter().map(|request| self.predictor.backlog(request)).sum();
+        let backlog: usize =
+            requests.iter().map(|request| self.predictor.backlog(request, target)).sum();
         let backlog_ms = backlog as f64 * self.reading_ms;
         let probe_ms = self.pass_ms * STEPS_BEFORE_SLEEP as f64 + step_ms;
         let pays = saving_ms > backlog_ms;
         let probes = !pays && self.credit_ms > backlog_ms + probe_ms && potential(true) > 1.0;
         if pays || probes {
-            self.prepare(requests)?;
+            self.prepare(requests, target)?;
         }
 
         let offer = self.offer(requests, Some(target), false);
@@ -140,7 +144,7 @@ impl<C> Drafter<C> for Assistant<C> {
                 self.weigh(round, curve, gain_to_beat, target)
             }
             Policy::Fixed(length) => {
-                self.prepare(round.requests)?;
+                self.prepare(round.requests, target)?;
                 Ok(Some(self.offer(round.requests, Some(target), false).take(length)))
             }
         }
@@ -178,6 +182,10 @@ impl<C> Drafter<C> for Assistant<C> {
 
     fn release(&mut self, slot: usize, _: Option<&[Token]>) {
         self.predictor.forget(slot);
+    }
+
+    fn shrink(&mut self) {
+        self.predictor.shrink();
     }
 
     fn learn(&mut self, drafted: usize, accepted: usize) {

@@ -66,7 +66,7 @@ impl DraftModel {
     /// When the context is full, the longest mirror starts afresh, and this step goes without.
     fn make_room(&mut self, more: usize) -> bool {
         let lengths = self.mirrors.iter().map(|mirror| mirror.tokens.len());
-        let has_room = lengths.clone().sum::<usize>() + more <= self.context.shape().cells;
+        let has_room = lengths.clone().sum::<usize>() + more <= self.context.max_tokens();
         if !has_room && let Some((_, longest)) = lengths.zip(0..).max() {
             self.forget(longest);
         }
@@ -90,8 +90,8 @@ impl DraftModel {
 }
 
 impl Predictor<Context> for DraftModel {
-    fn is_ready(&self, request: &DraftRequest, _: &Context) -> bool {
-        self.backlog(request) == 0
+    fn is_ready(&self, request: &DraftRequest, target: &Context) -> bool {
+        self.backlog(request, target) == 0
     }
 
     fn measure(&mut self) -> Result<(f64, f64)> {
@@ -112,7 +112,7 @@ impl Predictor<Context> for DraftModel {
     }
 
     /// The last few are free, since they ride along with the first pass.
-    fn backlog(&self, request: &DraftRequest) -> usize {
+    fn backlog(&self, request: &DraftRequest, _: &Context) -> usize {
         const RIDE_ALONG: usize = 16;
         let mirror = &self.mirrors[request.slot];
         let unread = (request.tokens.len() - mirror.skipped).saturating_sub(mirror.tokens.len());
@@ -123,8 +123,8 @@ impl Predictor<Context> for DraftModel {
         }
     }
 
-    fn catch_up(&mut self, request: &DraftRequest) -> Result<usize> {
-        if self.backlog(request) == OPENING + RECENT {
+    fn catch_up(&mut self, request: &DraftRequest, target: &Context) -> Result<usize> {
+        if self.backlog(request, target) == OPENING + RECENT {
             self.forget(request.slot);
             self.mirrors[request.slot].skipped = request.tokens.len() - OPENING - RECENT;
         }

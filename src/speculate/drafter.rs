@@ -13,6 +13,8 @@ pub struct DraftRequest<'a> {
     pub tokens: &'a [Token],
     /// How many of them are the reply.
     pub reply: usize,
+    /// In an encoder-decoder, what the decoder has before the reply.
+    pub opening: &'a [Token],
     /// The longest draft that it can take.
     pub max_length: usize,
     /// How many more tokens the reply may have.
@@ -57,6 +59,8 @@ pub trait Drafter<C> {
     /// After every step in which all sequences decoded, whoever drafted for it.
     fn count_step(&mut self, _millis: f64, _target: &mut C) {}
     fn forget_replies(&mut self) {}
+    /// While no sequence is under way, gives back what memory it can.
+    fn shrink(&mut self) {}
     /// The memory that it takes outside the target's context.
     fn usage(&self) -> Vec<DeviceUsage> {
         Vec::new()

@@ -9,6 +9,7 @@ mod controller;
 mod copier;
 mod costs;
 mod draft_model;
+mod draft_network;
 mod drafter;
 mod lookup;
 mod mtp_head;
@@ -22,10 +23,10 @@ pub use self::assistant::Assistant;
 pub use self::copier::Copier;
 use self::costs::Costs;
 pub use self::draft_model::DraftModel;
+pub use self::draft_network::DraftNetwork;
 pub use self::drafter::{DraftRequest, Drafter};
 use self::drafter::{Policy, Round};
 pub use self::mtp_head::MtpHead;
-use crate::kv::KvContext;
 use crate::protocol::{DeviceUsage, Token};
 
 pub const LONGEST_DRAFT: usize = 31;
@@ -40,7 +41,7 @@ pub struct Speculator<C> {
     fixed_length: Option<usize>,
 }
 
-impl<C: KvContext> Speculator<C> {
+impl<C> Speculator<C> {
     pub fn new(drafters: Vec<Box<dyn Drafter<C>>>, fixed_length: Option<usize>) -> Self {
         Self { drafters, winner: None, costs: Costs::default(), fixed_length }
     }
@@ -49,14 +50,16 @@ impl<C: KvContext> Speculator<C> {
         self.drafters.is_empty()
     }
 
-    /// A draft for each sequence, with at most `room` tokens in all; or none, if none pays.
+    /// A draft for each sequence, with at most `room` tokens in all; or none, if none pays. A step
+    /// costs more with the `depth` of the context.
     pub fn propose(
         &mut self,
         requests: &[DraftRequest],
         room: usize,
+        depth: usize,
         target: &mut C,
     ) -> Vec<Vec<Token>> {
-        self.try_propose(requests, room, target).unwrap_or_else(|(at, error)| {
+        self.try_propose(requests, room, depth, target).unwrap_or_else(|(at, error)| {
             warn!("a drafter failed, and is no longer used: {error}");
             self.drafters.remove(at);
             self.winner = None;
@@ -65,8 +68,8 @@ impl<C: KvContext> Speculator<C> {
     }
 
     /// After a step of `width` tokens, all of them for decoding.
-    pub fn count_step(&mut self, target: &mut C, width: usize, millis: f64) {
-        self.costs.record(target.rows_used(), width, millis);
+    pub fn count_step(&mut self, target: &mut C, depth: usize, width: usize, millis: f64) {
+        self.costs.record(depth, width, millis);
         self.drafters.iter_mut().for_each(|drafter| drafter.count_step(millis, target));
     }
 
@@ -82,6 +85,10 @@ impl<C: KvContext> Speculator<C> {
         self.drafters.iter_mut().for_each(|drafter| drafter.forget_replies());
     }
 
+    pub fn shrink(&mut self) {
+        self.drafters.iter_mut().for_each(|drafter| drafter.shrink());
+    }
+
     pub fn usage(&self) -> Vec<DeviceUsage> {
         self.drafters.iter().flat_map(|drafter| drafter.usage()).collect()
     }
@@ -91,10 +98,11 @@ impl<C: KvContext> Speculator<C> {
         &mut self,
         requests: &[DraftRequest],
         room: usize,
+        depth: usize,
         target: &mut C,
     ) -> Result<Vec<Vec<Token>>, (usize, anyhow::Error)> {
         self.winner = None;
-        let curve = self.costs.curve(target.rows_used(), requests.len());
+        let curve = self.costs.curve(depth, requests.len());
         let mut policy = match (self.fixed_length, &curve) {
             (Some(length), _) => Policy::Fixed(length.min(room / requests.len())),
             (None, Some(curve)) => Policy::Weighed { curve, gain_to_beat: 1.0 },

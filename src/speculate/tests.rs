@@ -48,11 +48,11 @@ impl Predictor<FakeContext> for Oracle {
         Ok((self.pass_ms, 5.0))
     }
 
-    fn backlog(&self, _: &DraftRequest) -> usize {
+    fn backlog(&self, _: &DraftRequest, _: &FakeContext) -> usize {
         self.backlog
     }
 
-    fn catch_up(&mut self, _: &DraftRequest) -> Result<usize> {
+    fn catch_up(&mut self, _: &DraftRequest, _: &FakeContext) -> Result<usize> {
         self.backlog = 0;
         Ok(0)
     }
@@ -76,15 +76,16 @@ fn generate(oracle: Oracle, is_in_prompt: bool, length: usize) -> (usize, usize)
             slot: 0,
             tokens: &tokens,
             reply: tokens.len() - PROMPT,
+            opening: &[],
             max_length: 8.min(remaining - 1),
             remaining,
             expected: Vec::new(),
             may_use_recent: false,
         };
-        let draft = speculator.propose(&[request], 64, &mut target).pop().unwrap_or_default();
+        let draft = speculator.propose(&[request], 64, 0, &mut target).pop().unwrap_or_default();
         let is_right = |&(&token, at): &(&Token, usize)| token == token_at(at);
         let right = draft.iter().zip(tokens.len()..).take_while(is_right).count();
-        speculator.count_step(&mut target, 1 + draft.len(), 10.5 + 0.5 * draft.len() as f64);
+        speculator.count_step(&mut target, 0, 1 + draft.len(), 10.5 + 0.5 * draft.len() as f64);
         speculator.count_draft(draft.len(), right);
         tokens.extend((tokens.len()..).take(right + 1).map(token_at));
         (drafted, accepted) = (drafted + draft.len(), accepted + right);

@@ -7,7 +7,7 @@ use std::sync::mpsc::{self, Receiver, Sender};
 use std::sync::{Arc, Mutex};
 use std::thread::{self, Thread};
 
-use super::intake::Intake;
+use super::intake::Reception;
 use super::machine::Machine;
 use super::outbox::Outbox;
 use super::pulse::Pulses;
@@ -15,16 +15,18 @@ use crate::cache::PromptCache;
 use crate::engine::Cancellation;
 use crate::protocol::{
     Call, Command, Detokenize, Error, ErrorKind, ReadLedger, Request, RequestId, Tokenize,
+    Transcribe,
 };
+use crate::speech::Transcriber;
 
 const MAX_THREADS: usize = 4;
 /// llama.cpp follows a schema's references by recursion. This is ample for the largest one allowed.
 const STACK_BYTES: usize = 256 << 20;
 
-type Task = Box<dyn FnOnce(&Intake, &Outbox) + Send>;
+type Task = Box<dyn FnOnce(&Reception, &Outbox) + Send>;
 
 pub struct Commands {
-    intake: Arc<Intake>,
+    reception: Arc<Reception>,
     outbox: Outbox,
     machine: Machine,
     cache: Option<Arc<PromptCache>>,
@@ -45,7 +47,7 @@ struct IntakeThreads {
 impl Commands {
     /// On the engine's thread, which it will wake.
     pub fn new(
-        intake: Intake,
+        reception: Reception,
         outbox: Outbox,
         machine: Machine,
         pulses: Pulses,
@@ -59,8 +61,8 @@ impl Commands {
             count: 0,
             pulses,
         };
-        let (intake, engine) = (Arc::new(intake), thread::current());
-        Self { intake, outbox, machine, cache, engine, under_way: HashMap::new(), threads }
+        let (reception, engine) = (Arc::new(reception), thread::current());
+        Self { reception, outbox, machine, cache, engine, under_way: HashMap::new(), threads }
     }
 
     pub fn read(mut self, lines: impl Iterator<Item = String>) {
@@ -83,39 +85,53 @@ impl Commands {
         match command {
             Command::Generate(request) => {
                 let cancellation = self.track(id);
-                self.hand_over(move |intake, outbox| {
-                    match intake.sequences(id, *request, cancellation) {
-                        // The server must hear of it before it hears from the engine.
-                        Ok((accepted, sequences)) => {
-                            answer::<Request>(outbox, id, Ok(accepted));
-                            _ = intake.decoder.send(sequences);
-                        }
-                        Err(error) => outbox.fail(id, error),
-                    }
+                self.hand_over(id, move |reception, outbox| {
+                    let intake = reception.text()?;
+                    let (accepted, sequences) = intake.sequences(id, *request, cancellation)?;
+                    // The server must hear of it before it hears from the engine.
+                    answer::<Request>(outbox, id, accepted);
+                    Ok(_ = intake.decoder.send(sequences))
                 });
             }
             Command::Embed(embed) => {
                 let cancellation = self.track(id);
-                self.hand_over(move |intake, outbox| {
-                    match intake.embedding_job(id, &embed, cancellation) {
-                        Ok(job) => _ = intake.encoder.send(job),
-                        Err(error) => outbox.fail(id, error),
-                    }
+                self.hand_over(id, move |reception, _| {
+                    let intake = reception.text()?;
+                    Ok(_ = intake.encoder.send(intake.embedding_job(id, &embed, cancellation)?))
                 });
             }
-            Command::Tokenize(Tokenize(input)) => self.hand_over(move |intake, outbox| {
-                answer::<Tokenize>(outbox, id, intake.tokenize(input))
+            Command::Transcribe(request) => {
+                let cancellation = self.track(id);
+                self.hand_over(id, move |reception, outbox| {
+                    let Reception::Speech { whisper, transcriber } = reception else {
+                        return Err(Error::cannot_transcribe());
+                    };
+                    let job = Transcriber::new(whisper, id, request, cancellation)?;
+                    answer::<Transcribe>(outbox, id, ());
+                    Ok(_ = transcriber.send(job))
+                });
+            }
+            Command::Tokenize(Tokenize(input)) => self.hand_over(id, move |reception, outbox| {
+                reception
+                    .text()?
+                    .tokenize(input)
+                    .map(|tokens| answer::<Tokenize>(outbox, id, tokens))
             }),
-            Command::Detokenize(Detokenize(tokens)) => self.hand_over(move |intake, outbox| {
-                answer::<Detokenize>(outbox, id, intake.detokenize(&tokens))
-            }),
+            Command::Detokenize(Detokenize(tokens)) => {
+                self.hand_over(id, move |reception, outbox| {
+                    reception
+                        .text()?
+                        .detokenize(&tokens)
+                        .map(|text| answer::<Detokenize>(outbox, id, text))
+                })
+            }
             Command::ReadLedger(_) => {
                 let mut ledger = self.machine.ledgers.current().unwrap_or_default();
                 if let Some(queue) = self.cache.as_ref().map(|cache| &cache.queue) {
                     (ledger.write_queue_bytes, ledger.written_bytes) =
                         (queue.bytes() as u64, queue.total_bytes());
                 }
-                answer::<ReadLedger>(&self.outbox, id, Ok(ledger));
+                answer::<ReadLedger>(&self.outbox, id, ledger);
             }
             Command::GiveBack(_) => {
                 self.machine.hear_wish(id);
@@ -124,7 +140,7 @@ impl Commands {
             Command::RoomWasMade(was_made) => self.machine.hear_answer(was_made),
             Command::NeighboursRam(bytes) => self.machine.hear_ram(bytes),
             Command::Cancel => {
-                self.under_way.remove(&id).inspect(|cancellation| cancellation.set());
+                self.under_way.remove(&id).inspect(|cancellation| _ = cancellation.set());
                 self.engine.unpark();
             }
         }
@@ -135,21 +151,28 @@ impl Commands {
         self.under_way.entry(id).or_default().clone()
     }
 
-    fn hand_over(&mut self, task: impl FnOnce(&Intake, &Outbox) + Send + 'static) {
+    /// The task's error is the command's reply.
+    fn hand_over(
+        &mut self,
+        id: RequestId,
+        task: impl FnOnce(&Reception, &Outbox) -> Result<(), Error> + Send + 'static,
+    ) {
         let IntakeThreads { tasks, queue, unfinished, count, pulses } = &mut self.threads;
         let ahead = unfinished.fetch_add(1, Ordering::Relaxed);
-        _ = tasks.send(Box::new(task));
+        _ = tasks.send(Box::new(move |reception, outbox| {
+            task(reception, outbox).unwrap_or_else(|error| outbox.fail(id, error))
+        }));
         if ahead < *count || *count == MAX_THREADS {
             return;
         }
         let (queue, unfinished, pulse) = (Arc::clone(queue), Arc::clone(unfinished), pulses.add());
-        let (intake, outbox, engine) =
-            (Arc::clone(&self.intake), self.outbox.clone(), self.engine.clone());
+        let (reception, outbox, engine) =
+            (Arc::clone(&self.reception), self.outbox.clone(), self.engine.clone());
         let work = move || {
             let next = || queue.lock().expect("nothing panics while holding the queue").recv();
             while let Ok(task) = next() {
                 let _working = pulse.work();
-                task(&intake, &outbox);
+                task(&reception, &outbox);
                 unfinished.fetch_sub(1, Ordering::Relaxed);
                 engine.unpark();
             }
@@ -161,6 +184,6 @@ impl Commands {
     }
 }
 
-fn answer<C: Call>(outbox: &Outbox, id: RequestId, reply: Result<C::Reply, Error>) {
-    outbox.reply(id, reply);
+fn answer<C: Call>(outbox: &Outbox, id: RequestId, reply: C::Reply) {
+    outbox.reply(id, Ok(reply));
 }

@@ -14,10 +14,12 @@ use crate::protocol::{Error, Event, RequestId, Usage, per_second};
 
 pub type LlamaEngine = Engine<Context, TextGenerator>;
 
+/// Those of one request come together.
+pub type Choices = Vec<Sequence<TextGenerator>>;
+
 pub struct Decoder {
     pub engine: LlamaEngine,
-    /// The choices of one request come together.
-    pub inbox: Receiver<Vec<Sequence<TextGenerator>>>,
+    pub inbox: Receiver<Choices>,
     pub logs_requests: bool,
 }
 

@@ -15,6 +15,8 @@ pub struct SpecialTokens {
     model: Arc<Model>,
     end: Vec<Token>,
     suppressed: Vec<Token>,
+    /// A reply is a text of its own, whose first word has a space that is not part of it.
+    drops_first_space: bool,
 }
 
 impl SpecialTokens {
@@ -24,6 +26,7 @@ impl SpecialTokens {
             model: Arc::clone(model),
             end: vocab.end_tokens(),
             suppressed: vocab.suppressed_tokens(),
+            drops_first_space: model.has_encoder(),
         }
     }
 }
@@ -130,11 +133,15 @@ impl Generator for TextGenerator {
         self.sampler.accept(token);
         let is_end =
             self.special.end.contains(&token) || self.origin.request.stop_tokens.contains(&token);
-        let said = if is_end {
+        let mut said = if is_end {
             Said::default()
         } else {
             self.guide.accept(token, &self.special.model.vocab())?
         };
+        let is_first = tokens.len() == self.prompt.tokens.len() + 1;
+        if is_first && self.special.drops_first_space && said.bytes.starts_with(b" ") {
+            said.bytes.remove(0);
+        }
         let mut pieces = self.read(&said);
         let is_last = self.is_cut() || is_end || at_limit.is_some();
         if is_last {

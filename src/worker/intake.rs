@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::sync::mpsc::Sender;
 use std::time::Instant;
 
+use super::decoder::Choices;
 use super::encoder::EmbeddingJob;
 use super::generator::{SpecialTokens, TextGenerator};
 use crate::chat::{Encoded, LengthLimit, Tokenizer};
@@ -14,10 +15,17 @@ use crate::protocol::{
     Accepted, Defaults, Embed, Error, ModelInfo, Namespace, Prompt, PromptInput, Request,
     RequestId, Token,
 };
+use crate::speech::{Transcriber, Whisper};
 
 /// Of a prompt's tokens and their alternatives, in all choices together. A reply that is not
 /// streamed holds them all at once.
 const MAX_PROMPT_LOGPROBS: usize = 1 << 20;
+
+/// What a model takes.
+pub enum Reception {
+    Text(Box<Intake>),
+    Speech { whisper: Arc<Whisper>, transcriber: Sender<Transcriber> },
+}
 
 pub struct Intake {
     pub tokenizer: Tokenizer,
@@ -26,8 +34,19 @@ pub struct Intake {
     pub defaults: Defaults,
     /// Of each adapter.
     pub namespaces: Vec<Namespace>,
-    pub decoder: Sender<Vec<Sequence<TextGenerator>>>,
+    pub decoder: Sender<Choices>,
     pub encoder: Sender<EmbeddingJob>,
+}
+
+impl Reception {
+    pub fn text(&self) -> Result<&Intake, Error> {
+        match self {
+            Self::Text(intake) => Ok(intake),
+            Self::Speech { .. } => {
+                Err(Error::invalid("model", "it transcribes speech; use /v1/audio/transcriptions"))
+            }
+        }
+    }
 }
 
 impl Intake {
@@ -41,6 +60,12 @@ impl Intake {
         let received = Instant::now();
         if !self.info.generates {
             return Err(Error::invalid("model", "it embeds or ranks, and cannot generate text"));
+        }
+        if self.info.has_encoder && request.prompt_logprobs.is_some() {
+            return Err(Error::invalid(
+                "prompt_logprobs",
+                "an encoder does not predict its prompt",
+            ));
         }
         self.defaults.fill(&mut request);
         request.sampling = request.sampling.or(self.info.sampling);
@@ -89,7 +114,8 @@ impl Intake {
                     Arc::clone(&breakers),
                     reply,
                 );
-                let (choice, context) = (sequences.len(), self.info.context_tokens);
+                let apart = if self.info.has_encoder { prompt.len() } else { 0 };
+                let (choice, context) = (sequences.len(), self.info.context_tokens + apart);
                 let mut sequence = Sequence::new(
                     Arc::clone(origin),
                     choice,
@@ -117,6 +143,9 @@ impl Intake {
                     "model",
                     "it has no head that scores a text; serve a reranker, such as minilm-reranker",
                 ));
+            }
+            None if self.info.has_encoder => {
+                return Err(Error::invalid("model", "it generates text, and does not embed it"));
             }
             None if !self.info.embeds => {
                 return Err(Error::invalid(
@@ -173,7 +202,8 @@ impl Intake {
             request.constraint.as_ref(),
             LengthLimit { field, context, for_files },
         )?;
-        check_length(&encoded.tokens, field, context, 1).map(|()| encoded)
+        check_length(&encoded.tokens, field, context, usize::from(!self.info.has_encoder))
+            .map(|()| encoded)
     }
 }
 

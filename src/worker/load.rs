@@ -51,8 +51,7 @@ struct Decisions {
     long_rope_cells: Option<usize>,
 }
 
-/// On the thread that is to be the engine's. The model is warm when this returns. If another program
-/// takes memory between the plan and the allocation, it plans again.
+/// On the thread that is to be the engine's. The model is warm when this returns.
 ///
 /// Nothing is saved to the prompt cache unless `are_weights_unchanged`.
 pub fn load(
@@ -60,19 +59,23 @@ pub fn load(
     machine: &Machine,
     are_weights_unchanged: impl Fn() -> bool + Send + 'static,
 ) -> Result<Loaded> {
-    let mut patience = Patience::default();
-    let loaded = loop {
-        match decide(settings).and_then(|decisions| load_as_decided(settings, &decisions, machine))
-        {
-            Err(error) if patience.allows_retry(&error) => thread::sleep(Patience::PAUSE),
-            loaded => break loaded?,
-        }
-    };
+    let loaded = patiently(|| load_as_decided(settings, &decide(settings)?, machine))?;
     if let Some(cache) = &loaded.cache {
         let engine = thread::current();
         StoreWriter::new(Arc::clone(cache)).spawn(are_weights_unchanged, move || engine.unpark());
     }
     Ok(loaded)
+}
+
+/// If another program takes memory between a plan and its allocation, it plans again.
+pub(super) fn patiently<T>(plan_and_load: impl Fn() -> Result<T>) -> Result<T> {
+    let mut patience = Patience::default();
+    loop {
+        match plan_and_load() {
+            Err(error) if patience.allows_retry(&error) => thread::sleep(Patience::PAUSE),
+            loaded => return loaded,
+        }
+    }
 }
 
 fn decide(settings: &Settings) -> Result<Decisions> {
@@ -297,6 +300,7 @@ fn describe(
         gpu_bytes: bytes(false),
         promised: decisions.promised.clone(),
         generates: model.generates(),
+        has_encoder: false,
         embeds: model.embeds(),
         ranks: model.ranks(),
         sees: model.projector().is_some(),

@@ -16,6 +16,7 @@ mod load;
 mod machine;
 mod outbox;
 mod pulse;
+mod seq2seq;
 mod weights;
 
 use std::io::{self, BufRead, BufReader};
@@ -28,22 +29,32 @@ use std::time::Duration;
 use anyhow::{Context as _, Result};
 use tracing::warn;
 
-use self::backend::Stop;
+use self::backend::{Backend, Stop};
 use self::commands::Commands;
 pub use self::decoder::LlamaEngine;
 pub use self::intake::Intake;
-use self::load::Loaded;
-use self::load::NeedsRoom;
+use self::intake::Reception;
 pub use self::load::load;
+use self::load::{Loaded, NeedsRoom, patiently};
 pub use self::machine::Machine;
 use self::outbox::Outbox;
 use self::pulse::Pulses;
 use self::weights::Weights;
-use crate::protocol::{Report, Settings};
-use crate::{llama, log, signals};
+use crate::cache::PromptCache;
+use crate::llama::WeightsFile;
+use crate::protocol::{ModelInfo, Report, Settings};
+use crate::{llama, log, signals, speech};
 
 /// At the end, a write that takes longer than this is taken to be stuck.
 const LONGEST_WRITE: Duration = Duration::from_secs(5);
+
+/// A model of any kind that is ready to serve.
+struct Started {
+    info: ModelInfo,
+    reception: Reception,
+    backends: Vec<Box<dyn Backend>>,
+    cache: Option<Arc<PromptCache>>,
+}
 
 pub fn run() -> Result<()> {
     // Started as /proc/self/exe, it would show as `exe` in top.
@@ -60,8 +71,8 @@ pub fn run() -> Result<()> {
     report_crashes(&outbox);
     let machine = Machine::new(&settings, &outbox);
     pulses.beat(settings.hang_timeout, outbox.clone(), machine.ledgers.clone());
-    let served = load(&settings, &machine, move || weights.are_unchanged())
-        .and_then(|loaded| serve(loaded, &settings, lines, &outbox, &pulses, &machine));
+    let served = start(&settings, &machine, weights)
+        .and_then(|started| serve(started, &settings, lines, &outbox, &pulses, &machine));
     match served {
         Ok(()) => {}
         Err(error) if error.is::<NeedsRoom>() => outbox.send(&Report::NeedsRoom),
@@ -71,16 +82,32 @@ pub fn run() -> Result<()> {
     Ok(())
 }
 
+fn start(settings: &Settings, machine: &Machine, weights: Arc<Weights>) -> Result<Started> {
+    if let Some(file) = WeightsFile::open(&settings.weights)? {
+        return patiently(|| seq2seq::load(&file, settings, machine));
+    }
+    let Loaded { intake, decoder, encoder, cache } =
+        load(settings, machine, move || weights.are_unchanged())?;
+    let mut backends: Vec<Box<dyn Backend>> = vec![Box::new(encoder)];
+    backends.extend(decoder.map(|decoder| Box::new(decoder) as _));
+    Ok(Started {
+        info: intake.info.clone(),
+        reception: Reception::Text(Box::new(intake)),
+        backends,
+        cache,
+    })
+}
+
 /// This thread becomes the engine's.
 fn serve(
-    loaded: Loaded,
+    started: Started,
     settings: &Settings,
     lines: impl Iterator<Item = String> + Send + 'static,
     outbox: &Outbox,
     pulses: &Pulses,
     machine: &Machine,
 ) -> Result<()> {
-    let Loaded { intake, decoder, encoder, cache } = loaded;
+    let Started { info, reception, mut backends, cache } = started;
     let stop = Stop::of_this_thread(settings.shutdown_deadline());
     // A service manager signals every process of the service, not just the server.
     let signalled = stop.clone();
@@ -88,17 +115,15 @@ fn serve(
     if !settings.logs_requests {
         log::quieten();
     }
-    outbox.send(&Report::Ready(Box::new(intake.info.clone())));
+    outbox.send(&Report::Ready(Box::new(info)));
     let commands =
-        Commands::new(intake, outbox.clone(), machine.clone(), pulses.clone(), cache.clone());
+        Commands::new(reception, outbox.clone(), machine.clone(), pulses.clone(), cache.clone());
     let closed = stop.clone();
     thread::spawn(move || {
         commands.read(lines);
         closed.request();
     });
 
-    let mut backends: Vec<Box<dyn backend::Backend>> = vec![Box::new(encoder)];
-    backends.extend(decoder.map(|decoder| Box::new(decoder) as _));
     backend::run(
         &mut backends,
         outbox,
@@ -135,7 +160,9 @@ fn report_crashes(outbox: &Outbox) {
     llama::on_abort(last_words(outbox.clone()));
     let report = last_words(outbox.clone());
     std::panic::set_hook(Box::new(move |panic| {
-        report(&panic.to_string());
-        std::process::abort();
+        if !speech::is_reading_thread() {
+            report(&panic.to_string());
+            std::process::abort();
+        }
     }));
 }

@@ -4,7 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 /// From the top.
-const LAYERS: &str = "main cli http tune bench pool worker engine speculate plan kv chat sampling cache models \
+const LAYERS: &str = "main cli http tune bench pool worker speech engine speculate plan seq2seq kv chat sampling cache models \
     device llama cores log report progress signals paths files testing protocol";
 
 fn sources(path: &Path) -> Vec<PathBuf> {

@@ -1,10 +1,12 @@
 //! The kinds of text that speculation is measured on.
 
+use anyhow::Result;
 use clap::ValueEnum;
 use serde_json::{Value, json};
 
 use crate::bench::text;
-use crate::protocol::{Chat, Message, PromptInput, Role, Rules};
+use crate::llama::{Header, WeightsFile};
+use crate::protocol::{Chat, Message, PromptInput, Role, Rules, Settings};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, ValueEnum)]
 pub enum Case {
@@ -19,6 +21,20 @@ pub enum Case {
     ListEdit,
     /// Fills in a JSON schema that is mostly fixed keys
     Form,
+    /// Writes a function from its description
+    Code,
+    /// Writes down the speech of --audio
+    Transcription,
+}
+
+/// What a model can be asked.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Kind {
+    Chat,
+    /// It has no template, and continues a text.
+    Base,
+    T5,
+    Whisper,
 }
 
 const TOPICS: [&str; 8] = [
@@ -85,7 +101,45 @@ const CODE: &str = r#"def summarise(items, limit):
     return {"total": total, "largest": largest, "skipped": skipped}
 "#;
 
+const STUB: &str = r#"def merge_sorted(left, right):
+    """Merge two sorted lists into one sorted list."""
+"#;
+
+impl Kind {
+    pub fn of(settings: &Settings) -> Result<Self> {
+        let has_template = || {
+            Ok(settings.chat_template.is_some()
+                || !Header::read(&settings.weights)?.chat_template.is_empty())
+        };
+        match WeightsFile::open(&settings.weights)? {
+            Some(file) => Ok(if file.is_whisper { Self::Whisper } else { Self::T5 }),
+            None => has_template().map(|has_one| if has_one { Self::Chat } else { Self::Base }),
+        }
+    }
+
+    pub fn cases(self) -> Vec<Case> {
+        let suits = |case: &Case| match self {
+            Self::Chat | Self::Base => *case != Case::Transcription,
+            // Its vocabulary has neither line breaks nor braces.
+            Self::T5 => matches!(case, Case::Open | Case::Summary),
+            Self::Whisper => *case == Case::Transcription,
+        };
+        Case::value_variants().iter().copied().filter(suits).collect()
+    }
+}
+
 impl Case {
+    /// The prompt for a model that is better served by plain text than by a chat.
+    pub fn opening(self, kind: Kind, seed: u64) -> Option<String> {
+        let topic = TOPICS[seed as usize % TOPICS.len()];
+        Some(match (kind, self) {
+            (Kind::Base, Self::Open) => format!("This is the story of {topic}."),
+            (Kind::Base, Self::Summary) => format!("{}\n\nTL;DR:", text::prose(200, seed)),
+            (Kind::Base, Self::Code) => STUB.into(),
+            _ => return None,
+        })
+    }
+
     /// The prompt and, for an edit, the one right reply. That is enforced, so that every model is
     /// timed on the same text, even one too small to do as it is told.
     pub fn task(self, seed: u64) -> (PromptInput, Option<Rules>) {
@@ -111,7 +165,8 @@ impl Case {
             )
         };
         let (turns, result) = match self {
-            Self::Open => (
+            Self::Code => (vec![format!("Complete this function:\n\n```python\n{STUB}```")], None),
+            Self::Open | Self::Transcription => (
                 vec![format!("Write a long story about {}.", TOPICS[seed as usize % TOPICS.len()])],
                 None,
             ),

@@ -5,21 +5,28 @@
 mod cases;
 
 use std::collections::BTreeMap;
+use std::fs::File;
+use std::path::Path;
 use std::sync::Arc;
 
-use anyhow::Result;
+use anyhow::{Context as _, Result, bail, ensure};
 use futures_util::future::try_join_all;
 use tracing::info;
 
 pub use self::cases::Case;
+use self::cases::Kind;
 use super::{Spread, alternating, name, speedup_cells, text};
 use crate::plan::Assistant;
 use crate::pool::Worker;
-use crate::protocol::{Constraint, Defaults, Request, Sampling, Settings, Speculate, Usage};
+use crate::protocol::{
+    Constraint, Defaults, PromptInput, Request, Sampling, Settings, Speculate, Transcribe, Usage,
+};
 use crate::report::{Cell, Table};
 
 pub struct Options<'a> {
+    /// If there are none, all that suit the model.
     pub cases: &'a [Case],
+    pub audio: Option<&'a Path>,
     pub clients: usize,
     /// Of a system prompt, which puts the case that deep.
     pub words: usize,
@@ -29,9 +36,18 @@ pub struct Options<'a> {
 
 /// One row for each placement, drafter and case.
 pub async fn run(placements: &[Settings], options: &Options<'_>) -> Result<Table> {
-    let mut rows = Vec::new();
+    let (mut rows, kind) = (Vec::new(), Kind::of(&placements[0])?);
+    let cases = if options.cases.is_empty() { kind.cases() } else { options.cases.into() };
+    if let Some(&case) = cases.iter().find(|case| !kind.cases().contains(case)) {
+        bail!("the case {} does not suit this model", name(case));
+    }
+    ensure!(
+        options.audio.is_some() == (kind == Kind::Whisper),
+        "a Whisper needs --audio FILE, and no other model takes it"
+    );
+    options.audio.map(File::open).transpose().context("cannot read the file of --audio")?;
     for settings in placements {
-        let modes = [&[Speculate::Off][..], &drafters(settings)?].concat();
+        let modes = [&[Speculate::Off][..], &drafters(settings, kind)?].concat();
         let mut runs = BTreeMap::<_, Vec<Vec<Usage>>>::new();
         for repeat in 0..options.repeat {
             for (at, &mode) in alternating(&modes, repeat) {
@@ -40,16 +56,11 @@ pub async fn run(placements: &[Settings], options: &Options<'_>) -> Result<Table
                     Settings { cache: None, logs_requests: false, ..settings.clone() }
                         .with_speculation(mode),
                 );
-                generate(&worker, Case::Open, 0, 0, 8).await?;
-                for &case in options.cases {
+                let warm_up = Options { words: 0, gen_tokens: 8, ..*options };
+                generate(&worker, kind, Case::Open, 0, &warm_up).await?;
+                for &case in &cases {
                     let replies = (0..options.clients).map(|client| {
-                        generate(
-                            &worker,
-                            case,
-                            (repeat + client) as u64,
-                            options.words,
-                            options.gen_tokens,
-                        )
+                        generate(&worker, kind, case, (repeat + client) as u64, options)
                     });
                     runs.entry((at, case)).or_default().push(try_join_all(replies).await?);
                 }
@@ -83,8 +94,12 @@ pub async fn run(placements: &[Settings], options: &Options<'_>) -> Result<Table
 }
 
 /// The one that `--speculate` names, or else each that this model has, and then all together.
-fn drafters(settings: &Settings) -> Result<Vec<Speculate>> {
-    Ok(match (settings.speculation.mode, Assistant::choose(settings)?) {
+fn drafters(settings: &Settings, kind: Kind) -> Result<Vec<Speculate>> {
+    let assistant = match kind {
+        Kind::T5 | Kind::Whisper => settings.speculation.draft.clone().map(Assistant::Draft),
+        Kind::Chat | Kind::Base => Assistant::choose(settings)?,
+    };
+    Ok(match (settings.speculation.mode, assistant) {
         (Speculate::Auto, None) => vec![Speculate::Lookup],
         (Speculate::Auto, Some(Assistant::Draft(_))) => {
             vec![Speculate::Lookup, Speculate::Draft, Speculate::Auto]
@@ -96,16 +111,25 @@ fn drafters(settings: &Settings) -> Result<Vec<Speculate>> {
 
 async fn generate(
     worker: &Arc<Worker>,
+    kind: Kind,
     case: Case,
     seed: u64,
-    words: usize,
-    tokens: usize,
+    options: &Options<'_>,
 ) -> Result<Usage> {
+    let Options { words, gen_tokens, audio, .. } = *options;
+    if let Some(file) = audio {
+        let request = Transcribe { file: file.into(), ..Transcribe::default() };
+        return super::last_of(worker.transcribe(request).await?).await;
+    }
     let (mut prompt, rules) = case.task(seed);
     let system = (words > 0).then(|| text::prose(words, seed));
+    if let Some(text) = case.opening(kind, seed) {
+        let text = system.iter().fold(text, |text, before| format!("{before}\n\n{text}"));
+        prompt = PromptInput::Text { text, add_special: true };
+    }
     Defaults { system, ..Defaults::default() }.fill_prompt(&mut prompt);
     let request = Request {
-        max_tokens: Some(tokens),
+        max_tokens: Some(gen_tokens),
         sampling: Sampling { temperature: Some(0.0), ..Sampling::default() },
         cache_prompt: false,
         constraint: rules.map(|rules| Constraint { rules, field: "the case".into() }),

@@ -6,7 +6,6 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Result, anyhow, ensure};
-use clap::ValueEnum;
 
 use super::flags::{BackendModules, EngineFlags, MAX_TOKENS, MODEL_HELP, Output};
 use super::models::installed_models;
@@ -112,9 +111,12 @@ pub struct OverheadArgs {
 pub struct SpeculationArgs {
     #[arg(help = MODEL_HELP)]
     model: String,
-    /// [default: all]
+    /// [default: all that suit the model]
     #[arg(long, value_enum, ignore_case = true, value_delimiter = ',')]
     cases: Vec<speculation::Case>,
+    /// Speech for a Whisper to transcribe
+    #[arg(long, value_name = "FILE")]
+    audio: Option<PathBuf>,
     /// Requests that run at the same time
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = count(1, 255))]
     clients: usize,
@@ -195,11 +197,8 @@ fn cache(args: &CacheArgs, paths: &Paths) -> Result<()> {
 fn speculation(args: &SpeculationArgs, paths: &Paths) -> Result<()> {
     let (name, placements) = args.engine.resolve_each_placement(&args.model, paths)?;
     let options = speculation::Options {
-        cases: if args.cases.is_empty() {
-            speculation::Case::value_variants()
-        } else {
-            &args.cases
-        },
+        cases: &args.cases,
+        audio: args.audio.as_deref(),
         clients: args.clients,
         words: args.words,
         gen_tokens: args.gen_tokens,

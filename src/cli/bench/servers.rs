@@ -9,7 +9,8 @@ use serde_json::json;
 
 use super::measure;
 use crate::bench::client::Target;
-use crate::bench::{self, concurrency, requests};
+use crate::bench::concurrency::Prompts;
+use crate::bench::{self, concurrency, fasta, requests};
 use crate::cli::flags::{EngineFlags, MAX_TOKENS, MODEL_HELP, Output};
 use crate::cli::local::Local;
 use crate::cli::values::{count, plot_path};
@@ -62,9 +63,12 @@ pub struct ConcurrencyArgs {
     /// The length of each prompt
     #[arg(long, value_name = "N", default_value_t = 16, value_parser = count(1, MAX_TOKENS))]
     words: usize,
-    /// Raw text to continue instead, such as DNA
-    #[arg(long, value_name = "FILE", conflicts_with = "words")]
+    /// Raw text to continue instead; or FASTA, of which each client gets a part
+    #[arg(long, alias = "fasta", value_name = "FILE", conflicts_with = "words")]
     prompt_file: Option<PathBuf>,
+    /// The length of such a part
+    #[arg(long, value_name = "N", default_value_t = 1080, requires = "prompt_file", value_parser = count(6, MAX_TOKENS))]
+    bases: usize,
     /// The model or address that the others are compared with [default: the first]
     #[arg(long, value_name = "NAME")]
     baseline: Option<String>,
@@ -105,11 +109,16 @@ pub fn requests(args: &RequestsArgs, paths: &Paths) -> Result<()> {
 
 pub fn concurrency(args: &ConcurrencyArgs, paths: &Paths) -> Result<()> {
     let Subjects { gen_tokens, repeat, ref output, .. } = args.subjects;
-    let prompt = args.prompt_file.as_deref().map(files::read_text).transpose()?;
+    let prompts = match &args.prompt_file {
+        Some(path) => {
+            let text = files::read_text(path)?;
+            fasta::prompts(path, &text, args.bases)?.map_or(Prompts::Text(text), Prompts::Dna)
+        }
+        None => Prompts::Chat(args.words),
+    };
     let mut options = concurrency::Options {
         levels: args.levels.clone(),
-        words: args.words,
-        prompt,
+        prompts,
         gen_tokens,
         repeat,
         baseline: 0,

@@ -70,7 +70,8 @@ pub async fn show(app: Shared, mut body: Body) -> Result<Json<Shown>, Error> {
         ("insert", infills),
         ("thinking", thinks),
         ("vision", model.sees()),
-        ("embedding", !generates),
+        ("embedding", info.as_ref().map_or(header.embeds, |info| info.embeds && !generates)),
+        ("transcription", header.transcribes()),
     ];
     let (Model { modified_at, details, size, .. }, family) =
         (describe(model).await, &header.architecture);

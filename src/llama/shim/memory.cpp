@@ -56,6 +56,10 @@ uint32_t lw_max_outputs(const llama_context *context) noexcept {
 // Some architectures set this themselves, whatever the file says.
 bool lw_is_causal(const llama_model *model) noexcept { return model->hparams.causal_attn; }
 
+uint32_t lw_learned_positions(const llama_model *model) noexcept {
+    return model->pos_embd ? model->hparams.n_ctx_train : 0;
+}
+
 uint32_t lw_short_rope_cells(const llama_model *model) noexcept {
     const bool has_two =
         !model->layers.empty() && model->layers[0].rope_long && !model->layers[0].rope_freqs;

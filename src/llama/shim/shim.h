@@ -13,6 +13,7 @@ extern "C" {
 #define LW_NOEXCEPT
 #endif
 
+struct ggml_backend;
 struct ggml_backend_device;
 struct ggml_backend_reg;
 struct ggml_tensor;
@@ -76,6 +77,7 @@ enum lw_layout lw_memory_layout(const struct llama_context *context) LW_NOEXCEPT
 size_t lw_max_cells(const struct llama_context *context) LW_NOEXCEPT;
 uint32_t lw_max_outputs(const struct llama_context *context) LW_NOEXCEPT;
 bool lw_is_causal(const struct llama_model *model) LW_NOEXCEPT;
+uint32_t lw_learned_positions(const struct llama_model *model) LW_NOEXCEPT;
 uint32_t lw_short_rope_cells(const struct llama_model *model) LW_NOEXCEPT;
 void lw_memory_usage(const struct llama_context *context, lw_usage_report report,
                      void *target) LW_NOEXCEPT;
@@ -176,6 +178,7 @@ struct lw_threads {
     void (*choose_cpus)(int32_t threads, bool *are_chosen, size_t count);
     bool (*count_progress)(void *nothing);
 };
+void lw_give_threads(struct ggml_backend *backend, struct lw_threads threads) LW_NOEXCEPT;
 void lw_use_threads(struct llama_context *context, struct lw_threads threads) LW_NOEXCEPT;
 int32_t lw_physical_cores(void) LW_NOEXCEPT;
 

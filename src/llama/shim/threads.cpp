@@ -87,10 +87,20 @@ ggml_status compute(ggml_backend_t backend, ggml_cgraph *graph) {
 
 } // namespace
 
-// The context must stay on the calling thread.
+// The back end must stay on the calling thread. One that is not the CPU's may have threads too.
+extern "C" void lw_give_threads(ggml_backend *backend, lw_threads threads) noexcept {
+    ggml_backend_reg_t registry = ggml_backend_dev_backend_reg(backend->device);
+    if (ggml_backend_is_cpu(backend)) {
+        runner.contexts[backend] = threads;
+        backend->iface.graph_compute = compute;
+    } else if (void *set =
+                   ggml_backend_reg_get_proc_address(registry, "ggml_backend_set_n_threads")) {
+        reinterpret_cast<ggml_backend_set_n_threads_t>(set)(backend, threads.wanted);
+    }
+}
+
 extern "C" void lw_use_threads(llama_context *context, lw_threads threads) noexcept {
-    runner.contexts[context->backend_cpu] = threads;
-    context->backend_cpu->iface.graph_compute = compute;
+    lw_give_threads(context->backend_cpu, threads);
 }
 
 // On Apple silicon it counts the performance cores only.

@@ -76,7 +76,7 @@ impl Architecture {
         ARCHITECTURES.iter().find(|known| model_type == known.model_type).with_context(|| {
             let known = ARCHITECTURES.map(|known| known.model_type).join(", ");
             format!(
-                "its model_type is {model_type}, and only these convert: {known}, bert, idefics3"
+                "its model_type is {model_type}, and only these convert: {known}, bert, codegen, gpt2, idefics3, opt, t5, whisper"
             )
         })
     }
@@ -93,17 +93,9 @@ impl TensorRule {
 }
 
 fn check_llama(config: &Json) -> Result<()> {
-    let usual = [
-        ("hidden_act", json!("silu")),
-        ("attention_bias", json!(false)),
-        ("mlp_bias", json!(false)),
-        ("rope_interleaved", json!(false)),
-        ("partial_rotary_factor", json!(1.0)),
-        ("sliding_window", Json::Null),
-        ("quantization_config", Json::Null),
-        ("auto_map", Json::Null),
-    ];
-    usual.iter().try_for_each(|(key, usual)| check_setting(config, key, usual))
+    let usual = json!({"hidden_act": "silu", "attention_bias": false, "mlp_bias": false,
+        "rope_interleaved": false, "partial_rotary_factor": 1.0, "sliding_window": null});
+    check_settings(config, usual)
 }
 
 /// Llama, but for every fourth layer, which has no RoPE. llama.cpp has that number compiled in.
@@ -116,6 +108,16 @@ fn check_smollm3(config: &Json) -> Result<()> {
     // Despite its name, the list has 1 for a layer with RoPE.
     let usual = (1..=layers.len()).map(|layer| u8::from(layer % INTERVAL != 0));
     check_setting(config, "no_rope_layers", &usual.collect())
+}
+
+/// No family converts if it is quantised, or has code of its own.
+pub fn check_settings(config: &Json, mut usual: Json) -> Result<()> {
+    crate::report::merge(&mut usual, json!({"quantization_config": null, "auto_map": null}));
+    usual
+        .as_object()
+        .into_iter()
+        .flatten()
+        .try_for_each(|(key, usual)| check_setting(config, key, usual))
 }
 
 pub fn check_setting(config: &Json, key: &str, usual: &Json) -> Result<()> {

@@ -6,7 +6,7 @@ use anyhow::{Context as _, Result, bail, ensure};
 use serde::Deserialize;
 use serde_json::{Value as Json, json};
 
-use super::architecture::check_setting;
+use super::architecture::check_settings;
 use super::quant::Quant;
 use super::recipe::{Expected, Recipe, check_layers};
 use super::wordpiece;
@@ -36,14 +36,9 @@ enum Pooling {
 }
 
 pub fn recipe(folder: &Path, config: &Json) -> Result<Recipe> {
-    let usual = [
-        ("hidden_act", json!("gelu")),
-        ("position_embedding_type", json!("absolute")),
-        ("is_decoder", json!(false)),
-        ("quantization_config", Json::Null),
-        ("auto_map", Json::Null),
-    ];
-    usual.iter().try_for_each(|(key, usual)| check_setting(config, key, usual))?;
+    let usual =
+        json!({"hidden_act": "gelu", "position_embedding_type": "absolute", "is_decoder": false});
+    check_settings(config, usual)?;
     let sizes = Sizes::deserialize(config).context("in config.json")?;
     let (pooling, layers) = (pooling(folder, config)?, sizes.num_hidden_layers as usize);
     check_layers(layers)?;
@@ -94,15 +89,11 @@ fn tensors(sizes: &Sizes, pooling: Pooling) -> Vec<Expected> {
         ("output.dense", "ffn_down", &[width, wide]),
         ("output.LayerNorm", "layer_output_norm", &[width]),
     ];
-    for layer in 0..sizes.num_hidden_layers {
-        tensors.extend(parts.iter().flat_map(|(from, to, shape)| {
-            Expected::biased(
-                &format!("encoder.layer.{layer}.{from}"),
-                &format!("blk.{layer}.{to}"),
-                shape,
-            )
-        }));
-    }
+    tensors.extend(Expected::layers(
+        sizes.num_hidden_layers as usize,
+        ("encoder.layer.", "blk."),
+        &parts,
+    ));
     if pooling == Pooling::Rank {
         tensors.extend(Expected::biased("pooler.dense", "cls", &[width, width]));
         tensors.extend(Expected::biased("classifier", "cls.output", &[1, width]));

@@ -8,8 +8,7 @@ use serde::Deserialize;
 use serde_json::{Map, Value as Json};
 
 use super::architecture::{Architecture, Size};
-use super::quant::Quant;
-use super::recipe::Metadata;
+use super::recipe::{self, Metadata};
 use crate::files;
 use crate::models::gguf::Value;
 
@@ -53,6 +52,10 @@ pub struct Config {
     generation: Json,
 }
 
+pub fn generation(folder: &Path) -> Result<Json> {
+    files::read_optional_json(&folder.join("generation_config.json"))
+}
+
 impl Config {
     pub fn read(folder: &Path, given: Json) -> Result<Self> {
         let given = Map::deserialize(given).context("in config.json")?;
@@ -78,9 +81,7 @@ impl Config {
         let head_width = sizes.head_dim.or(sizes.hidden_size.checked_div(heads)).unwrap_or(0);
         ensure!(head_width > 0 && head_width % 2 == 0, "its heads are {head_width} wide");
 
-        let generation = folder.join("generation_config.json");
-        let generation: Json =
-            if generation.exists() { files::read_json(&generation)? } else { Json::Null };
+        let generation = generation(folder)?;
         let ends = [&generation["eos_token_id"], &json["eos_token_id"]];
         let ends = ends
             .into_iter()
@@ -118,11 +119,7 @@ impl Config {
     }
 
     pub fn metadata(&self) -> Metadata {
-        let (name, count) = (self.architecture.gguf_name, |count: usize| Value::U32(count as u32));
-        let mut metadata: Metadata = vec![
-            ("general.architecture".into(), Value::Text(name.into())),
-            ("general.file_type".into(), Value::U32(Quant::F16 as u32)),
-        ];
+        let count = |count: usize| Value::U32(count as u32);
         let sizes = [
             ("vocab_size", count(self.vocab)),
             ("context_length", Value::U32(self.context)),
@@ -137,7 +134,7 @@ impl Config {
             ("rope.dimension_count", count(self.head_width)),
             ("rope.freq_base", Value::F32(self.rope_base)),
         ];
-        metadata.extend(sizes.map(|(key, value)| (format!("{name}.{key}"), value)));
+        let mut metadata = recipe::metadata(self.architecture.gguf_name, sizes);
         let samplers = [
             ("temperature", "general.sampling.temp"),
             ("top_p", "general.sampling.top_p"),

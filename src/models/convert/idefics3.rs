@@ -123,14 +123,10 @@ fn tensors(sizes: &Sizes, scale: usize, text_width: usize) -> Vec<Expected> {
         ("mlp.fc1", "ffn_up", &[wide, width]),
         ("mlp.fc2", "ffn_down", &[width, wide]),
     ];
-    for layer in 0..sizes.num_hidden_layers {
-        tensors.extend(parts.iter().flat_map(|(from, to, shape)| {
-            Expected::biased(
-                &format!("encoder.layers.{layer}.{from}"),
-                &format!("v.blk.{layer}.{to}"),
-                shape,
-            )
-        }));
-    }
+    tensors.extend(Expected::layers(
+        sizes.num_hidden_layers as usize,
+        ("encoder.layers.", "v.blk."),
+        &parts,
+    ));
     tensors
 }

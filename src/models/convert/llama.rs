@@ -7,21 +7,38 @@ use anyhow::Result;
 use super::architecture::Size::{Vocab, Width};
 use super::architecture::TensorRule;
 use super::config::Config;
-use super::recipe::{Expected, Recipe, check_layers};
-use super::tokenizer;
+use super::dna::Dna;
+use super::recipe::{Expected, Layout, Recipe, check_layers};
+use super::tokenizer::{self, Vocabulary};
 use crate::models::gguf::Tensor;
 
-pub fn recipe(folder: &Path, config: serde_json::Value) -> Result<Recipe> {
+pub fn recipe(folder: &Path, mut config: serde_json::Value) -> Result<Recipe> {
+    let dna = Dna::of(folder)?;
+    // The code of a DNA model only adds ways to sample and score single bases.
+    if let Some(settings) = config.as_object_mut().filter(|_| dna.is_some()) {
+        settings.remove("auto_map");
+    }
     let config = Config::read(folder, config)?;
     check_layers(config.layers)?;
     let mut metadata = config.metadata();
-    metadata.extend(tokenizer::metadata(folder, &config)?);
+    let vocabulary =
+        Vocabulary { size: config.vocab, ends: config.end_tokens.clone(), start: None };
+    metadata.extend(match dna {
+        Some(dna) => dna.metadata(folder, &vocabulary)?,
+        None => tokenizer::metadata(folder, &vocabulary)?,
+    });
 
     let of = |from: &str, to: &str, rule: &TensorRule| {
         let shape: Vec<_> = rule.shape.iter().map(|&size| config.size(size)).collect();
         let plain =
             Expected::weight(&format!("{from}{}", rule.from), &format!("{to}{}", rule.to), &shape);
-        Expected { rotated_head: rule.is_rotated.then_some(config.head_width), ..plain }
+        // transformers rotates row `i` of a head with row `i + half`, and llama.cpp rotates neighbours.
+        let head = config.head_width;
+        let interleaved = move |row| row / head * head + row % 2 * (head / 2) + row % head / 2;
+        match rule.is_rotated {
+            true => Expected { layout: Layout::Picked(shape[0], Box::new(interleaved)), ..plain },
+            false => plain,
+        }
     };
     let mut tensors =
         vec![of("model.", "", &TensorRule::new("embed_tokens", "token_embd", &[Vocab, Width]))];

@@ -4,12 +4,17 @@
 mod architecture;
 mod bert;
 mod config;
+mod dna;
+mod gpt2;
 mod idefics3;
 mod llama;
 mod quant;
 mod recipe;
+mod t5;
 mod tokenizer;
+mod unigram;
 mod weights;
+mod whisper;
 mod wordpiece;
 
 use std::fs;
@@ -20,9 +25,15 @@ use tracing::info;
 
 pub use self::quant::Quant;
 use self::recipe::Recipe;
-use super::gguf;
+use super::gguf::{self, Tensor, Value};
 use crate::files;
-use crate::llama::quantize;
+use crate::llama::{Precision, quantize};
+
+#[derive(Debug, thiserror::Error)]
+#[error(
+    "Evo2 cannot be served: its Hyena layers need operators that ggml lacks. Carbon and GENERator are DNA models that can"
+)]
+pub struct Evo2;
 
 /// Where `convert` puts the projector of a model that sees.
 pub fn projector_of(model: &Path) -> PathBuf {
@@ -34,7 +45,9 @@ pub fn projector_of(model: &Path) -> PathBuf {
 pub fn outline(folder: &Path, quant: Quant) -> Result<Vec<(Vec<u8>, u64)>> {
     let of = |(recipe, quant): (Recipe, Quant)| {
         let tensors = weights::outlines(&recipe)?;
-        Ok(gguf::header(&recipe.metadata, &tensors, |tensor| quant.storage(tensor, &recipe)))
+        Ok(gguf::header(&recipe.metadata, &tensors, |tensor| {
+            quant.storage(tensor, &tensors, recipe.layers)
+        }))
     };
     recipes(folder, quant).and_then(|recipes| recipes.map(of).collect()).map_err(refusal)
 }
@@ -54,18 +67,28 @@ pub fn convert(folder: &Path, quant: Quant, to: &Path) -> Result<()> {
 }
 
 fn write(mut recipe: Recipe, folder: &Path, quant: Quant, to: &Path) -> Result<()> {
+    let is_direct = quant == Quant::F16 || recipe.is_encoder_decoder();
     let tensors = weights::tensors(&mut recipe, folder).map_err(refusal)?;
-    let unquantised = if quant == Quant::F16 { to.to_owned() } else { to.with_extension("f16") };
-    let written =
-        gguf::write(&unquantised, &recipe.metadata, &tensors).map_err(|error| match error.kind() {
-            std::io::ErrorKind::Other => refusal(error.into()),
-            _ => anyhow!("cannot write {}: {error}", unquantised.display()),
-        });
-    if quant == Quant::F16 {
-        return written;
+    let explain = |path: &Path, error: std::io::Error| match error.kind() {
+        std::io::ErrorKind::Other => refusal(error.into()),
+        _ => anyhow!("cannot write {}: {error}", path.display()),
+    };
+    if is_direct {
+        let file_type = recipe.metadata.iter_mut().filter(|(key, _)| key == "general.file_type");
+        file_type.for_each(|(_, value)| *value = Value::U32(quant as u32));
+        let storage = |tensor: &Tensor| quant.storage(tensor, &tensors, recipe.layers);
+        let encode = |tensor: &Tensor, row: &[f32]| {
+            let (plain, wanted) = (tensor.encode(row)?, storage(tensor));
+            let precision = Precision::with_id(wanted.id).filter(|_| wanted.block_values > 1);
+            Ok(precision.map_or(plain, |precision| precision.narrow(row)))
+        };
+        return gguf::write_encoded(to, &recipe.metadata, &tensors, storage, encode)
+            .map_err(|error| explain(to, error));
     }
-    let quantised =
-        written.and_then(|()| quantize(&unquantised, to, quant as u32).context("cannot quantise"));
+    let unquantised = to.with_extension("f16");
+    let quantised = gguf::write(&unquantised, &recipe.metadata, &tensors)
+        .map_err(|error| explain(&unquantised, error))
+        .and_then(|()| quantize(&unquantised, to, quant as u32).context("cannot quantise"));
     _ = fs::remove_file(unquantised);
     quantised
 }
@@ -76,12 +99,28 @@ fn recipes(folder: &Path, quant: Quant) -> Result<impl Iterator<Item = (Recipe, 
     let recipes = match config["model_type"].as_str() {
         Some("bert") => vec![bert::recipe(folder, &config)?],
         Some("idefics3" | "smolvlm") => idefics3::recipes(folder, &config)?,
+        Some("gpt2") => vec![gpt2::gpt2(folder, &config)?],
+        Some("opt") => vec![gpt2::opt(folder, &config)?],
+        Some("codegen") => vec![gpt2::codegen(folder, &config)?],
+        Some("t5") => vec![t5::recipe(folder, &config)?],
+        Some("whisper") => vec![whisper::recipe(folder, &config)?],
+        _ if is_evo2(&format!("{} {}", config["model_type"], config["architectures"])) => {
+            return Err(Evo2.into());
+        }
         _ => vec![llama::recipe(folder, config)?],
     };
     Ok(recipes.into_iter().zip([quant, Quant::F16]))
 }
 
+pub fn is_evo2(name: &str) -> bool {
+    let name = name.to_lowercase().replace(['-', '_'], "");
+    name.contains("evo2") || name.contains("stripedhyena")
+}
+
 fn refusal(reason: anyhow::Error) -> anyhow::Error {
+    if reason.is::<Evo2>() {
+        return reason;
+    }
     anyhow!(
         "this model cannot be converted exactly: {reason:#}. Use a GGUF of it instead; search for \
          its name at https://huggingface.co/models?library=gguf"

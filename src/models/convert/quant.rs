@@ -2,7 +2,6 @@
 
 use anyhow::{Context as _, Result};
 
-use super::recipe::Recipe;
 use crate::models::gguf::{Storage, Tensor};
 
 const Q4_0: Storage = Storage { id: 2, block_values: 32, block_bytes: 18 };
@@ -31,13 +30,13 @@ impl Quant {
     }
 
     /// The type that llama.cpp's quantiser gives a tensor, for a plan that is made before it runs.
-    pub(super) fn storage(self, tensor: &Tensor, recipe: &Recipe) -> Storage {
-        let has_own_output = recipe.tensors.iter().any(|other| other.to == "output.weight");
+    pub(super) fn storage(self, tensor: &Tensor, all: &[Tensor], layers: usize) -> Storage {
+        let has_own_output = all.iter().any(|other| other.name == "output.weight");
         let output = if has_own_output { "output.weight" } else { "token_embd.weight" };
-        let eighth = recipe.layers / 8;
+        let eighth = layers / 8;
         let is_sensitive = match tensor.name.split('.').collect::<Vec<_>>()[..] {
             ["blk", layer, "attn_v" | "ffn_down", _] => layer.parse().is_ok_and(|layer: usize| {
-                layer < eighth || layer >= 7 * recipe.layers / 8 || (layer - eighth) % 3 == 2
+                layer < eighth || layer >= 7 * layers / 8 || (layer - eighth) % 3 == 2
             }),
             _ => false,
         };

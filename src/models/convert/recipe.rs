@@ -1,8 +1,13 @@
 //! What a family of models says of one checkpoint: all that its GGUF holds, but for the weights' values.
 
+use anyhow::{Result, ensure};
+
+use super::quant::Quant;
 use crate::models::gguf::{Tensor, Value};
 
 pub type Metadata = Vec<(String, Value)>;
+/// A part of each layer: its name in the checkpoint and in the GGUF, and its shape.
+pub type LayerPart<'a> = (&'a str, &'a str, &'a [usize]);
 
 pub struct Recipe {
     pub metadata: Metadata,
@@ -14,33 +19,80 @@ pub struct Recipe {
     pub rename: fn(&str) -> Option<String>,
 }
 
-/// A tensor's name in the checkpoint and in the GGUF.
+/// A tensor's name in the checkpoint and in the GGUF, and its shape in the GGUF.
 pub struct Expected {
     pub from: String,
     pub to: String,
     pub shape: Vec<usize>,
-    /// The width of a head, if RoPE turns what the tensor gives, so that its rows change their order.
-    pub rotated_head: Option<usize>,
+    pub layout: Layout,
+    /// Every value is multiplied by it.
+    pub factor: f32,
+}
+
+/// How the checkpoint has a tensor.
+pub enum Layout {
+    Same,
+    /// The same, or else as this other tensor, to which it is tied.
+    Tied(&'static str),
+    Transposed,
+    /// With so many rows, of which the function says which is each of the GGUF's.
+    Picked(usize, Box<dyn Fn(usize) -> usize>),
+    /// In equal parts, of which these follow the first.
+    Stacked(Vec<String>),
+}
+
+impl Recipe {
+    /// llama.cpp's quantiser does not know Whisper.
+    pub fn is_encoder_decoder(&self) -> bool {
+        self.tensors.iter().any(|tensor| tensor.to.starts_with("dec."))
+    }
 }
 
 impl Expected {
     pub fn weight(from: &str, to: &str, shape: &[usize]) -> Self {
-        let (from, to) = (format!("{from}.weight"), format!("{to}.weight"));
-        Self { from, to, shape: shape.into(), rotated_head: None }
+        Self::named("weight", from, to, shape)
     }
 
     /// A weight, and a bias for each of its rows.
     pub fn biased(from: &str, to: &str, shape: &[usize]) -> [Self; 2] {
-        let (bias_from, bias_to) = (format!("{from}.bias"), format!("{to}.bias"));
-        [
-            Self::weight(from, to, shape),
-            Self { from: bias_from, to: bias_to, shape: vec![shape[0]], rotated_head: None },
-        ]
+        [Self::weight(from, to, shape), Self::named("bias", from, to, &shape[..1])]
+    }
+
+    /// The parts of every layer, with their biases. A layer's number follows each prefix.
+    pub fn layers(count: usize, (from, to): (&str, &str), parts: &[LayerPart]) -> Vec<Self> {
+        let of_layer = |layer| {
+            parts.iter().flat_map(move |(own, gguf, shape)| {
+                Self::biased(&format!("{from}{layer}.{own}"), &format!("{to}{layer}.{gguf}"), shape)
+            })
+        };
+        (0..count).flat_map(of_layer).collect()
+    }
+
+    pub fn is_bias(&self) -> bool {
+        self.to.ends_with(".bias")
+    }
+
+    fn named(kind: &str, from: &str, to: &str, shape: &[usize]) -> Self {
+        let (from, to) = (format!("{from}.{kind}"), format!("{to}.{kind}"));
+        Self { from, to, shape: shape.into(), layout: Layout::Same, factor: 1.0 }
     }
 }
 
+/// The keys that open a GGUF, and then the architecture's own.
+pub fn metadata<'a>(
+    architecture: &str,
+    settings: impl IntoIterator<Item = (&'a str, Value)>,
+) -> Metadata {
+    let general = [
+        ("general.architecture".into(), Value::Text(architecture.into())),
+        ("general.file_type".into(), Value::U32(Quant::F16 as u32)),
+    ];
+    let own = settings.into_iter().map(|(key, value)| (format!("{architecture}.{key}"), value));
+    general.into_iter().chain(own).collect()
+}
+
 /// llama.cpp's limit, which also keeps a config from asking for endless tensors.
-pub fn check_layers(layers: usize) -> anyhow::Result<()> {
-    anyhow::ensure!(layers <= 512, "it has {layers} layers");
+pub fn check_layers(layers: usize) -> Result<()> {
+    ensure!(layers <= 512, "it has {layers} layers");
     Ok(())
 }

@@ -6,18 +6,28 @@ use std::path::Path;
 
 use anyhow::{Context as _, Result, bail, ensure};
 use serde::Deserialize;
-use serde_json::Value as Json;
+use serde_json::{Value as Json, json};
 
-use super::config::Config;
 use super::recipe::Metadata;
 use crate::files;
 use crate::models::gguf::Value;
-use crate::models::select::{PROCESSOR_TEMPLATE, TOOL_TEMPLATE};
+use crate::models::select::{
+    ADDED_TOKENS, MERGES, PROCESSOR_TEMPLATE, TOKENIZER, TOOL_TEMPLATE, VOCAB,
+};
 
 const LLAMA_3_SPLIT: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
+const PLAIN: &str = "gpt2";
 const GENERIC_CLASSES: [&str; 2] = ["PreTrainedTokenizerFast", "TokenizersBackend"];
 /// No model comes near this; a config that does would only exhaust memory.
 const LARGEST_VOCAB: usize = 1 << 24;
+
+/// What a model's config says of its tokens.
+pub struct Vocabulary {
+    pub size: usize,
+    pub ends: Vec<u32>,
+    /// For a tokenizer that names none.
+    pub start: Option<u32>,
+}
 
 #[derive(Deserialize)]
 struct Tokenizer {
@@ -67,12 +77,36 @@ pub enum Kind {
     Unused = 5,
 }
 
-pub fn metadata(folder: &Path, config: &Config) -> Result<Metadata> {
-    let tokenizer: Tokenizer =
-        files::read_json(&folder.join("tokenizer.json")).context("its tokenizer is not a BPE")?;
-    let settings: Json = files::read_json(&folder.join("tokenizer_config.json"))?;
+pub fn metadata(folder: &Path, vocabulary: &Vocabulary) -> Result<Metadata> {
+    extended(folder, vocabulary, PLAIN, |_| Ok(()))
+}
+
+pub fn settings(folder: &Path) -> Result<Json> {
+    files::read_optional_json(&folder.join("tokenizer_config.json"))
+}
+
+/// Without the rules by which a text is cut into them.
+pub fn byte_tokens(folder: &Path, size: usize) -> Result<Vec<(String, Kind)>> {
+    tokens(&Tokenizer::read(folder)?.model.vocab, &[], size)
+}
+
+/// `kind` is llama.cpp's name for the tokenizer that results when `extend` has added tokens.
+pub fn extended(
+    folder: &Path,
+    vocabulary: &Vocabulary,
+    kind: &str,
+    extend: impl FnOnce(&mut [(String, Kind)]) -> Result<()>,
+) -> Result<Metadata> {
+    let (tokenizer, settings) = (Tokenizer::read(folder)?, settings(folder)?);
+    // Carbon's words are Qwen's, which compose their accents first. llama.cpp leaves that out.
+    let is_tolerated = kind != PLAIN && tokenizer.normalizer["type"] == "NFC";
+    ensure!(
+        tokenizer.normalizer.is_null() || is_tolerated,
+        "its tokenizer normalises text, as SentencePiece does"
+    );
     let splitter = tokenizer.splitter()?;
-    let tokens = tokens(&tokenizer.model.vocab, &tokenizer.added_tokens, config.vocab)?;
+    let mut tokens = tokens(&tokenizer.model.vocab, &tokenizer.added_tokens, vocabulary.size)?;
+    extend(&mut tokens)?;
     let id_of = |text: Option<&str>| {
         tokens.iter().position(|(token, _)| Some(&**token) == text).map(|id| id as u32)
     };
@@ -85,7 +119,7 @@ pub fn metadata(folder: &Path, config: &Config) -> Result<Metadata> {
         None => id_of(tokenizer.opening_token()?),
     };
     let mut ends: Vec<u32> = Vec::new();
-    for id in named("eos_token").into_iter().chain(config.end_tokens.iter().copied()) {
+    for id in named("eos_token").into_iter().chain(vocabulary.ends.iter().copied()) {
         ends.extend((!ends.contains(&id)).then_some(id));
     }
     ensure!(
@@ -100,14 +134,19 @@ pub fn metadata(folder: &Path, config: &Config) -> Result<Metadata> {
     });
     let [texts, kinds] = token_lists(&tokens);
     let mut metadata = vec![
-        ("ggml.model", Value::Text("gpt2".into())),
+        ("ggml.model", Value::Text(kind.into())),
         ("ggml.pre", Value::Text(splitter.into())),
         texts,
         kinds,
         ("ggml.merges", Value::List(merges.collect())),
         ("ggml.add_bos_token", Value::Bool(opening.is_some())),
     ];
-    metadata.extend(opening.or(named("bos_token")).map(|id| ("ggml.bos_token_id", Value::U32(id))));
+    metadata.extend(
+        opening
+            .or(named("bos_token"))
+            .or(vocabulary.start)
+            .map(|id| ("ggml.bos_token_id", Value::U32(id))),
+    );
     metadata.extend(
         ["ggml.eos_token_id", "ggml.eot_token_id", "ggml.eom_token_id"]
             .into_iter()
@@ -119,29 +158,89 @@ pub fn metadata(folder: &Path, config: &Config) -> Result<Metadata> {
     {
         metadata.extend(source.map(|source| (key, Value::Text(source))));
     }
-    Ok(metadata.into_iter().map(|(key, value)| (format!("tokenizer.{key}"), value)).collect())
+    Ok(prefixed(metadata))
+}
+
+pub fn prefixed<'a>(settings: impl IntoIterator<Item = (&'a str, Value)>) -> Metadata {
+    settings.into_iter().map(|(key, value)| (format!("tokenizer.{key}"), value)).collect()
+}
+
+impl Added {
+    pub fn ignore_spaces(&mut self) {
+        (self.single_word, self.lstrip, self.rstrip) = (false, false, false);
+    }
 }
 
 impl Tokenizer {
+    fn read(folder: &Path) -> Result<Self> {
+        match [TOKENIZER, VOCAB].map(|name| folder.join(name).exists()) {
+            [true, _] => {
+                files::read_json(&folder.join(TOKENIZER)).context("its tokenizer is not a BPE")
+            }
+            [false, true] => Self::read_gpt2s_files(folder),
+            [false, false] => bail!("it lacks {TOKENIZER}"),
+        }
+    }
+
+    /// They are older than tokenizer.json, and OPT has only these.
+    fn read_gpt2s_files(folder: &Path) -> Result<Self> {
+        let (settings, vocab): (_, HashMap<String, usize>) =
+            (settings(folder)?, files::read_json(&folder.join(VOCAB))?);
+        let class = settings["tokenizer_class"].as_str().unwrap_or("GPT2");
+        let is_gpt2s = ["GPT2", "CodeGen", "Whisper"].iter().any(|known| class.starts_with(known));
+        ensure!(is_gpt2s, "it lacks {TOKENIZER}, which its {class} needs");
+        let merges = files::read_text(&folder.join(MERGES))?;
+        let merges =
+            merges.lines().filter(|line| !line.starts_with("#version") && !line.is_empty());
+        let added = files::read_optional_json(&folder.join(ADDED_TOKENS))?;
+        let added = added.as_object().into_iter().flatten().filter_map(|(content, id)| {
+            Some(Added { id: id.as_u64()? as usize, content: content.clone(), ..Added::default() })
+        });
+        let named =
+            ["bos_token", "eos_token", "unk_token", "pad_token"].into_iter().filter_map(|key| {
+                let content = settings[key].as_str().or(settings[key]["content"].as_str())?;
+                Some(Added {
+                    id: *vocab.get(content)?,
+                    content: content.into(),
+                    special: true,
+                    ..Added::default()
+                })
+            });
+        Ok(Self {
+            added_tokens: added.chain(named).collect(),
+            normalizer: Json::Null,
+            pre_tokenizer: json!({"type": "ByteLevel", "add_prefix_space": settings["add_prefix_space"] == true}),
+            post_processor: Json::Null,
+            model: Bpe {
+                merges: merges.map(|line| Merge::Joined(line.into())).collect(),
+                vocab,
+                ignore_merges: false,
+            },
+        })
+    }
+
     /// llama.cpp's name for the way that this tokenizer splits text.
     fn splitter(&self) -> Result<&'static str> {
-        ensure!(self.normalizer.is_null(), "its tokenizer normalises text, as SentencePiece does");
         let bytes = |step: &Json, splits: bool| {
             step["type"] == "ByteLevel"
                 && step["add_prefix_space"] == false
                 && step["use_regex"].as_bool().unwrap_or(true) == splits
         };
         let digits = |step: &Json| step["type"] == "Digits" && step["individual_digits"] == true;
-        let llama_3 = |step: &Json| {
-            step["pattern"]["Regex"] == LLAMA_3_SPLIT
+        let qwen = LLAMA_3_SPLIT.replace("{1,3}", "");
+        let splits = |step: &Json, pattern: &str| {
+            step["pattern"]["Regex"] == pattern
                 && step["behavior"] == "Isolated"
                 && step["invert"] != true
         };
         Ok(match (steps(&self.pre_tokenizer, "pretokenizers"), self.model.ignore_merges) {
             ([only], false) if bytes(only, true) => "gpt-2",
             ([first, second], false) if digits(first) && bytes(second, true) => "smollm",
-            ([first, second], true) if llama_3(first) && bytes(second, false) => "llama-bpe",
-            _ => bail!("its tokenizer does not split text as GPT-2, SmolLM or Llama 3 does"),
+            ([first, second], true) if splits(first, LLAMA_3_SPLIT) && bytes(second, false) => {
+                "llama-bpe"
+            }
+            ([first, second], false) if splits(first, &qwen) && bytes(second, false) => "qwen2",
+            _ => bail!("its tokenizer does not split text as GPT-2, SmolLM, Qwen or Llama 3 does"),
         })
     }
 
@@ -195,7 +294,7 @@ pub fn token_lists(tokens: &[(String, Kind)]) -> [(&'static str, Value); 2] {
 }
 
 /// A stage of the tokenizer is one step, or a sequence of them under `key`.
-fn steps<'a>(stage: &'a Json, key: &str) -> &'a [Json] {
+pub fn steps<'a>(stage: &'a Json, key: &str) -> &'a [Json] {
     stage[key].as_array().map_or(std::slice::from_ref(stage), Vec::as_slice)
 }
 

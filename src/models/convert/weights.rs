@@ -1,7 +1,9 @@
 //! Maps the tensors of a checkpoint to llama.cpp's names and row order.
 
-use std::collections::HashMap;
+use std::cell::RefCell;
+use std::collections::{BTreeSet, HashMap};
 use std::fs::File;
+use std::io;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::rc::Rc;
@@ -11,10 +13,12 @@ use half::{bf16, f16};
 use safetensors::tensor::TensorInfo;
 use safetensors::{Dtype, SafeTensors};
 
-use super::recipe::{Expected, Recipe};
+use super::recipe::{Expected, Layout, Recipe};
 use crate::files;
 use crate::models::gguf::Tensor;
 use crate::models::select;
+
+type Rows = Box<dyn Fn(usize) -> io::Result<Vec<f32>>>;
 
 /// Where a tensor lies in a checkpoint.
 struct Stored {
@@ -40,22 +44,72 @@ pub fn outlines(recipe: &Recipe) -> Result<Vec<Tensor<'static>>> {
 
 pub fn tensors(recipe: &mut Recipe, folder: &Path) -> Result<Vec<Tensor<'static>>> {
     let renamed = |(name, stored): (String, _)| Some(((recipe.rename)(&name)?, stored));
-    let mut unused: HashMap<_, _> = read_headers(folder)?.into_iter().filter_map(renamed).collect();
-    let mut tensors = Vec::new();
-    for Expected { from, to, shape, rotated_head } in &recipe.tensors {
-        let stored: Stored = unused.remove(from).with_context(|| format!("it lacks {from}"))?;
-        ensure!(
-            stored.info.shape == *shape,
-            "{from} has the shape {:?}, but config.json implies {shape:?}",
-            stored.info.shape
-        );
-        tensors.push(convert(to.clone(), stored, *rotated_head)?);
+    let all: HashMap<_, _> = read_headers(folder)?.into_iter().filter_map(renamed).collect();
+    let (mut unused, mut tensors) = (BTreeSet::from_iter(all.keys()), Vec::new());
+    for Expected { from, to, shape, layout, factor } in std::mem::take(&mut recipe.tensors) {
+        let mut find = |name: &String, shape: &[usize]| {
+            let stored: &Stored = all.get(name).with_context(|| format!("it lacks {name}"))?;
+            let own = &stored.info.shape;
+            ensure!(
+                own == shape,
+                "{name} has the shape {own:?}, but config.json implies {shape:?}"
+            );
+            unused.remove(name);
+            stored.rows().with_context(|| format!("{name} is stored as {:?}", stored.info.dtype))
+        };
+        let with_rows = |rows: usize| [&[rows], &shape[1..]].concat();
+        let mut row: Rows = match layout {
+            Layout::Tied(other) if !all.contains_key(&from) => find(&other.into(), &shape)?,
+            Layout::Same | Layout::Tied(_) => find(&from, &shape)?,
+            Layout::Transposed => {
+                transposed(find(&from, &[shape[1], shape[0]])?, shape[1], shape[0])
+            }
+            Layout::Picked(rows, source) => {
+                let stored = find(&from, &with_rows(rows))?;
+                Box::new(move |row| stored(source(row)))
+            }
+            Layout::Stacked(others) => {
+                let each = shape[0] / (1 + others.len());
+                let parts =
+                    [&from].into_iter().chain(&others).map(|name| find(name, &with_rows(each)));
+                stacked(parts.collect::<Result<_>>()?, (shape.len() > 1).then_some(each))
+            }
+        };
+        if factor != 1.0 {
+            row =
+                Box::new(move |at| Ok(row(at)?.into_iter().map(|value| value * factor).collect()));
+        }
+        tensors.push(Tensor { name: to, shape, row });
     }
-    if let Some(extra) = unused.keys().min() {
+    if let Some(extra) = unused.first() {
         bail!("it has the tensor {extra}, which llama.cpp has no place for");
     }
     tensors.append(&mut recipe.computed);
     Ok(tensors)
+}
+
+/// The matrix is held in memory from its first column to its last.
+fn transposed(stored: Rows, rows: usize, columns: usize) -> Rows {
+    let held = RefCell::new(Vec::new());
+    Box::new(move |column| {
+        let mut held = held.borrow_mut();
+        if held.is_empty() {
+            *held = (0..rows).map(&stored).collect::<io::Result<_>>()?;
+        }
+        let values = held.iter().map(|row| row[column]).collect();
+        if column + 1 == columns {
+            held.clear();
+        }
+        Ok(values)
+    })
+}
+
+/// Parts that have no count of rows are vectors, and make one row together.
+fn stacked(parts: Vec<Rows>, rows_each: Option<usize>) -> Rows {
+    Box::new(move |row| match rows_each {
+        Some(each) => parts[row / each](row % each),
+        None => Ok(parts.iter().map(|part| part(0)).collect::<io::Result<Vec<_>>>()?.concat()),
+    })
 }
 
 fn read_headers(folder: &Path) -> Result<HashMap<String, Stored>> {
@@ -76,33 +130,29 @@ fn read_headers(folder: &Path) -> Result<HashMap<String, Stored>> {
     Ok(all)
 }
 
-/// transformers rotates row `i` of a head with row `i + half`, and llama.cpp rotates neighbours.
-/// So with a `rotated_head` width, the two halves of each head are interleaved.
-fn convert(name: String, stored: Stored, rotated_head: Option<usize>) -> Result<Tensor<'static>> {
-    let Stored { shard, data_offset, info: TensorInfo { dtype, shape, data_offsets } } = stored;
-    let widen: fn(&[u8]) -> Vec<f32> = match dtype {
-        Dtype::BF16 => |row| {
-            row.as_chunks().0.iter().map(|&value| bf16::from_le_bytes(value).to_f32()).collect()
-        },
-        Dtype::F16 => |row| {
-            row.as_chunks().0.iter().map(|&value| f16::from_le_bytes(value).to_f32()).collect()
-        },
-        Dtype::F32 => {
-            |row| row.as_chunks().0.iter().map(|&value| f32::from_le_bytes(value)).collect()
-        }
-        other => bail!("{name} is stored as {other:?}"),
-    };
-    let row_bytes = shape[shape.len() - 1] * dtype.bitsize() / 8;
-    // Read and not mapped, since mapped pages would count as this process's memory until the end.
-    let row = move |row: usize| {
-        let source = rotated_head
-            .map_or(row, |head| row / head * head + row % 2 * (head / 2) + row % head / 2);
-        let mut bytes = vec![0; row_bytes];
-        shard.read_exact_at(
-            &mut bytes,
-            (data_offset + data_offsets.0 + source * row_bytes) as u64,
-        )?;
-        Ok(widen(&bytes))
-    };
-    Ok(Tensor { name, shape, row: Box::new(row) })
+impl Stored {
+    /// `None` unless its values are floats.
+    fn rows(&self) -> Option<Rows> {
+        let TensorInfo { dtype, ref shape, data_offsets } = self.info;
+        let widen: fn(&[u8]) -> Vec<f32> = match dtype {
+            Dtype::BF16 => |row| {
+                row.as_chunks().0.iter().map(|&value| bf16::from_le_bytes(value).to_f32()).collect()
+            },
+            Dtype::F16 => |row| {
+                row.as_chunks().0.iter().map(|&value| f16::from_le_bytes(value).to_f32()).collect()
+            },
+            Dtype::F32 => {
+                |row| row.as_chunks().0.iter().map(|&value| f32::from_le_bytes(value)).collect()
+            }
+            _ => return None,
+        };
+        let row_bytes = shape[shape.len() - 1] * dtype.bitsize() / 8;
+        let (shard, start) = (Rc::clone(&self.shard), self.data_offset + data_offsets.0);
+        // Read and not mapped, since mapped pages would count as this process's memory until the end.
+        Some(Box::new(move |row| {
+            let mut bytes = vec![0; row_bytes];
+            shard.read_exact_at(&mut bytes, (start + row * row_bytes) as u64)?;
+            Ok(widen(&bytes))
+        }))
+    }
 }

@@ -8,7 +8,7 @@ use serde::Deserialize;
 use serde_json::Value as Json;
 
 use super::recipe::Metadata;
-use super::tokenizer::{Added, Kind, token_lists, tokens};
+use super::tokenizer::{Added, Kind, prefixed, token_lists, tokens};
 use crate::files;
 use crate::models::gguf::Value;
 
@@ -67,6 +67,5 @@ pub fn metadata(folder: &Path, size: usize) -> Result<Metadata> {
             Value::Bool(normalizer["strip_accents"].as_bool().unwrap_or(is_lowered)),
         ),
     ];
-    let all = settings.into_iter().chain(token_lists(&tokens));
-    Ok(all.map(|(key, value)| (format!("tokenizer.{key}"), value)).collect())
+    Ok(prefixed(settings.into_iter().chain(token_lists(&tokens))))
 }

@@ -130,6 +130,11 @@ impl Home {
         files
     }
 
+    /// How many recordings lie on the disk.
+    pub fn uploads(&self) -> usize {
+        files(&self.path("cache")).iter().filter(|file| file.is_file()).count()
+    }
+
     pub fn cache_bytes(&self) -> u64 {
         let sizes =
             files(&self.path("cache/v1")).into_iter().filter_map(|file| file.metadata().ok());

@@ -1,7 +1,9 @@
 //! Tiny models, a home for each test, servers, and a mock of the hub.
 
 pub mod card;
+pub mod checkpoints;
 pub mod companions;
+#[allow(dead_code, reason = "the tests write no lists of bytes")]
 #[path = "../../../src/models/gguf.rs"]
 mod gguf;
 mod home;
@@ -10,6 +12,7 @@ mod machine;
 mod models;
 mod replies;
 mod server;
+pub mod sound;
 pub mod templates;
 pub mod tools;
 pub mod vocab;

@@ -80,8 +80,10 @@ pub fn figures(reply: &Value) -> &Value {
 #[track_caller]
 pub fn assert_scores_as(server: &Server, reference: &str, tolerance: f64) {
     let reference: Value = serde_json::from_str(reference).unwrap();
-    let text = json!({"prompt": reference["text"]});
-    assert_eq!(server.post("/tokenize", &text)["tokens"], reference["token_ids"]);
+    let text = json!({"prompt": reference.get("text").unwrap_or(&reference["token_ids"])});
+    if text["prompt"].is_string() {
+        assert_eq!(server.post("/tokenize", &text)["tokens"], reference["token_ids"]);
+    }
     let reply = server
         .post(COMPLETIONS, &with(text, json!({"max_tokens": 0, "echo": true, "logprobs": 0})));
     let actual = &items(&reply["choices"][0]["logprobs"]["token_logprobs"])[1..];

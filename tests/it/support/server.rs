@@ -76,6 +76,14 @@ impl Server {
         self.agent.post(format!("{}{path}", self.url)).send(body).unwrap()
     }
 
+    pub fn send_as(&self, path: &str, content_type: &str, body: &[u8]) -> Response<Body> {
+        self.agent
+            .post(format!("{}{path}", self.url))
+            .content_type(content_type)
+            .send(body)
+            .unwrap()
+    }
+
     pub fn try_post(&self, path: &str, body: &Value) -> (u16, Value) {
         let mut response = self.send(path, &body.to_string());
         let answer = response.body_mut().with_config().limit(u64::MAX).read_json().unwrap();
