@@ -87,6 +87,8 @@ enum Command {
     Manual { folder: PathBuf },
     #[command(hide = true)]
     Worker,
+    #[command(hide = true)]
+    Sweep,
 }
 
 pub fn main() -> ExitCode {
@@ -139,6 +141,7 @@ fn run(command: Command, notes: &[String]) -> Result<()> {
         Command::Doctor(args) => doctor::run(&args, &paths),
         Command::Node(args) => node::run(&args),
         Command::Worker => crate::worker::run(),
+        Command::Sweep => crate::bench::sweep::ordered::run(),
     }
 }
 

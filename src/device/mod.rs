@@ -48,13 +48,15 @@ pub fn ram() -> Ram {
     })
 }
 
-/// What is free now on a device that the ledger names.
-pub fn free_bytes(name: &str) -> Option<u64> {
+/// Of a device that the ledger names, as it is now.
+pub fn memory(name: &str) -> Option<Ram> {
     if name == HOST {
-        return Some(ram().free_bytes);
+        return Some(ram());
     }
     let gpu = llama::gpu(name)?;
-    Some(if gpu.is_unified { gpu.free_bytes.min(ram().free_bytes) } else { gpu.free_bytes })
+    let free_bytes =
+        if gpu.is_unified { gpu.free_bytes.min(ram().free_bytes) } else { gpu.free_bytes };
+    Some(Ram { total_bytes: gpu.total_bytes, free_bytes })
 }
 
 pub fn free_disk_bytes(path: &Path) -> Option<u64> {

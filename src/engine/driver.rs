@@ -17,7 +17,7 @@ use crate::kv::{
 };
 use crate::llama::OutOfMemory;
 use crate::protocol::{
-    DeviceUsage, Error, ErrorKind, Event, FinishReason, Ledger, RequestId, SequenceState,
+    DeviceUsage, Error, ErrorKind, Event, FinishReason, Ledger, Prefill, RequestId, SequenceState,
     SequenceUsage, millis,
 };
 use crate::speculate::{self, DraftRequest, Speculator};
@@ -195,7 +195,13 @@ impl<C: KvContext, G: Generator> Engine<C, G> {
     }
 
     pub fn ledger(&self) -> Ledger {
+        let reading = self.scheduler.running().filter(|(_, sequence)| sequence.reply().is_empty());
+        let progress = |(slot, sequence): (_, &Sequence<G>)| Prefill {
+            tokens: self.kv.computed(slot),
+            prompt_tokens: sequence.prompt.len(),
+        };
         let mut ledger = Ledger {
+            prefills: reading.map(progress).collect(),
             prefilled_tokens: self.prefilled_tokens,
             generated_tokens: self.generated_tokens,
             waiting_sequences: self.scheduler.queued().count(),

@@ -74,7 +74,9 @@ impl<J: Job> Seq2Seq<J> {
         if self.is_idle() {
             self.usable_slots = self.running.len();
         }
-        job.usage().stats.queue_depth_at_submit = self.waiting.len();
+        let stats = &mut job.usage().stats;
+        stats.queue_depth_at_submit = self.waiting.len() + 1;
+        stats.requested_logical_concurrency = self.running.len();
         self.waiting.push_back(job);
     }
 

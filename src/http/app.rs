@@ -9,8 +9,10 @@ use std::time::Duration;
 use axum::extract::FromRef;
 
 use super::access::Access;
+use super::activity::Activity;
 use super::body::{Body, Timeout};
 use super::metrics::Metrics;
+use super::sweep::Sweeps;
 use crate::cache::Store;
 use crate::models::Progress;
 use crate::pool::{Chosen, Pool, Served};
@@ -40,6 +42,8 @@ pub struct App {
     pub options: Options,
     pub pool: Arc<Pool>,
     pub metrics: Metrics,
+    pub activity: Activity,
+    pub sweeps: Sweeps,
     pub started_at: u64,
 }
 

@@ -25,6 +25,7 @@ fn classify(kind: ErrorKind) -> (StatusCode, &'static str, &'static str) {
         ErrorKind::UnknownModel => (StatusCode::NOT_FOUND, REQUEST, "model_not_found"),
         ErrorKind::TooSlow => (StatusCode::REQUEST_TIMEOUT, REQUEST, "client_too_slow"),
         ErrorKind::WrongMethod => (StatusCode::METHOD_NOT_ALLOWED, REQUEST, "method_not_allowed"),
+        ErrorKind::Conflict => (StatusCode::CONFLICT, REQUEST, "conflict"),
         ErrorKind::QueueFull => (StatusCode::TOO_MANY_REQUESTS, "rate_limit_error", "queue_full"),
         ErrorKind::Unavailable => (StatusCode::SERVICE_UNAVAILABLE, SERVER, "unavailable"),
         ErrorKind::WorkerDied => (StatusCode::INTERNAL_SERVER_ERROR, SERVER, "worker_died"),

@@ -2,13 +2,14 @@
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
+use std::time::Instant;
 
 use super::app::App;
-use super::error;
+use super::{activity, error};
 use crate::pool::{Chosen, Lease, Replies, Served, Worker};
 use crate::protocol::{
     Accepted, Embed, Embedding, Error, ErrorKind, Event, Progress, PromptInput, Request, Token,
-    Transcribe, Transcribed,
+    Transcribe, Transcribed, millis,
 };
 
 /// Dropping it, as axum does when the client leaves, stops the work.
@@ -26,18 +27,21 @@ pub struct Transcription {
     _lease: Lease,
 }
 
-/// A place in a model's queue, and the request's entry in the metrics.
+/// A place in a model's queue, and the request's entry in the metrics and the activity.
 struct Place {
     app: Arc<App>,
     model: Arc<Served>,
-    outcome: &'static str,
+    load_ms: f64,
+    /// `None` if it was abandoned.
+    outcome: Option<Result<(), Error>>,
 }
 
 impl Place {
     async fn take(app: &Arc<App>, model: &Arc<Served>) -> Result<(Self, Lease), Error> {
-        let ahead = model.in_flight.fetch_add(1, Ordering::Relaxed);
+        activity::has_reached_a_model();
+        let (ahead, arrived) = (model.in_flight.fetch_add(1, Ordering::Relaxed), Instant::now());
         let mut place =
-            Self { app: Arc::clone(app), model: Arc::clone(model), outcome: "cancelled" };
+            Self { app: Arc::clone(app), model: Arc::clone(model), load_ms: 0.0, outcome: None };
         let leased = async {
             if ahead >= model.info().map_or(1, |info| info.parallel) + app.options.max_queue {
                 let message = format!(
@@ -47,7 +51,9 @@ impl Place {
             }
             app.pool.lease(model).await
         };
-        let lease = place.note(leased.await)?;
+        let leased = leased.await;
+        place.load_ms = millis(arrived.elapsed());
+        let lease = place.note(leased)?;
         Ok((place, lease))
     }
 
@@ -56,15 +62,16 @@ impl Place {
         let event = self.note(event)?;
         if let Some(usage) = event.final_usage() {
             self.app.metrics.count_reply(&self.model.name, usage);
+            self.app.activity.note_reply(&self.model.name, self.load_ms, usage);
         }
         if events.is_complete() {
-            self.outcome = "completed";
+            self.outcome = Some(Ok(()));
         }
         Ok(event)
     }
 
     fn note<T>(&mut self, result: Result<T, Error>) -> Result<T, Error> {
-        result.inspect_err(|error| self.outcome = error::code(error))
+        result.inspect_err(|error| self.outcome = Some(Err(error.clone())))
     }
 }
 
@@ -168,13 +175,20 @@ async fn encode(
     }
     let (mut place, lease) = Place::take(app, model).await?;
     let embeddings = place.note(lease.worker.embed(embed).await)?;
-    place.outcome = "completed";
+    place.outcome = Some(Ok(()));
     Ok((place, embeddings))
 }
 
 impl Drop for Place {
     fn drop(&mut self) {
         self.model.in_flight.fetch_sub(1, Ordering::Relaxed);
-        self.app.metrics.count_request(&self.model.name, self.outcome);
+        let (app, name) = (&self.app, self.model.name.as_str());
+        let error = match &self.outcome {
+            Some(Ok(())) => return app.metrics.count_request(name, "completed"),
+            Some(Err(error)) => Some(error),
+            None => None,
+        };
+        app.metrics.count_request(name, error.map_or("cancelled", error::code));
+        app.activity.note_failure(Some(name), self.load_ms, error);
     }
 }

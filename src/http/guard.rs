@@ -26,8 +26,7 @@ pub async fn check_key(app: Shared, request: Request, next: Next) -> Result<Resp
         offered_keys(request.headers())
             .any(|offered| blake3::hash(offered.as_bytes()) == blake3::hash(key.as_bytes()))
     };
-    if !["/health", "/v1/health"].contains(&request.uri().path())
-        && !app.options.access.api_key.as_deref().is_none_or(is_key)
+    if !is_public(request.uri().path()) && !app.options.access.api_key.as_deref().is_none_or(is_key)
     {
         if request.uri().path() == "/" {
             return Ok((StatusCode::UNAUTHORIZED, dashboard::page().await).into_response());
@@ -38,6 +37,12 @@ pub async fn check_key(app: Shared, request: Request, next: Next) -> Result<Resp
         ));
     }
     Ok(next.run(request).await)
+}
+
+/// These say nothing of the models or their users.
+pub fn is_public(path: &str) -> bool {
+    ["/health", "/v1/health"].contains(&path)
+        || path.strip_prefix("/dashboard/").is_some_and(dashboard::has_file)
 }
 
 fn offered_keys(headers: &HeaderMap) -> impl Iterator<Item = &str> {

@@ -1,7 +1,5 @@
-//! What has been served: totals for Prometheus, and the latest replies for the dashboard.
+//! Totals of what has been served, for Prometheus.
 
-use std::collections::VecDeque;
-use std::sync::Mutex;
 use std::sync::atomic::AtomicU64;
 
 use prometheus_client::encoding::text;
@@ -10,11 +8,8 @@ use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use prometheus_client::registry::Registry;
-use serde_json::{Value, json};
 
 use crate::protocol::{Ledger, SequenceState, Usage};
-
-const RECENT: usize = 50;
 
 type Labels = Vec<(&'static str, String)>;
 type Counters = Family<Labels, Counter>;
@@ -30,7 +25,6 @@ pub struct Metrics {
     queue: Histograms,
     first_token: Histograms,
     between_tokens: Histograms,
-    recent: Mutex<VecDeque<Value>>,
 }
 
 /// One model, as it is when the metrics are scraped.
@@ -59,7 +53,6 @@ impl Metrics {
             queue,
             first_token,
             between_tokens,
-            recent: Mutex::default(),
         }
     }
 
@@ -103,15 +96,6 @@ impl Metrics {
         for (histograms, millis) in waits.into_iter().take(usage.completion_tokens + 1) {
             histograms.get_or_create(&labels(model, &[])).observe(millis / 1e3);
         }
-
-        let mut recent = self.recent.lock().expect("nothing panics while holding it");
-        recent.push_front(json!({"model": model, "time": super::unix_time(), "reuse": usage.describe_reuse(), "usage": usage}));
-        recent.truncate(RECENT);
-    }
-
-    /// Newest first.
-    pub fn recent(&self) -> Value {
-        json!(*self.recent.lock().expect("nothing panics while holding it"))
     }
 
     pub fn encode(&self, models: &[Snapshot], cache_bytes: Option<u64>) -> String {

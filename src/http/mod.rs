@@ -1,6 +1,7 @@
 //! The HTTP server: routes, the guards before them, and the dialects that translate to `protocol`.
 
 mod access;
+mod activity;
 mod anthropic;
 mod app;
 mod audio;
@@ -21,6 +22,7 @@ mod rerank;
 mod responses;
 mod sampling;
 mod status;
+mod sweep;
 mod tokens;
 mod transcript;
 mod unsupported;
@@ -51,7 +53,14 @@ pub async fn serve(
     shutdown: impl Future<Output = ()> + Send + 'static,
 ) {
     let timeout = options.client_timeout;
-    let app = Arc::new(App { options, pool, metrics: Metrics::new(), started_at: unix_time() });
+    let app = Arc::new(App {
+        options,
+        pool,
+        metrics: Metrics::new(),
+        activity: Default::default(),
+        sweeps: Default::default(),
+        started_at: unix_time(),
+    });
     let uploads = Router::new()
         .route("/transcriptions", post(audio::transcriptions))
         .route("/translations", post(audio::translations))
@@ -70,6 +79,7 @@ pub async fn serve(
         .route("/health", get(status::health));
     let router = Router::new()
         .route("/", get(dashboard::page))
+        .route("/dashboard/{file}", get(dashboard::file))
         .nest("/v1", versioned.clone().route("/completions", post(openai::completions)))
         .merge(versioned)
         .route("/v2/rerank", post(rerank::rerank))
@@ -89,6 +99,8 @@ pub async fn serve(
         .route("/props", get(llama_server::properties))
         .route("/tokenizer_info", get(tokens::info))
         .route("/activity", get(status::activity))
+        .route("/served", get(status::served))
+        .route("/sweep", get(sweep::show).post(sweep::start).delete(sweep::stop))
         .route("/tokenize", post(tokens::tokenize))
         .route("/detokenize", post(tokens::detokenize))
         .route("/kv", get(status::kv))
@@ -101,6 +113,7 @@ pub async fn serve(
         })
         .layer(DefaultBodyLimit::max(body::LIMIT))
         .layer(middleware::from_fn_with_state(Arc::clone(&app), with_current_models))
+        .layer(middleware::from_fn_with_state(Arc::clone(&app), activity::note_refusals))
         .layer(middleware::from_fn_with_state(Arc::clone(&app), guard::check_key))
         // Between the two guards, since a browser's preflight carries no key.
         .layer(guard::cors())
@@ -112,7 +125,10 @@ pub async fn serve(
 
 /// The routes that report on the server answer even while a disk is stuck.
 async fn with_current_models(app: Shared, request: Request, next: Next) -> Response {
-    if !["/health", "/v1/health", "/kv", "/metrics", "/activity"].contains(&request.uri().path()) {
+    let path = request.uri().path();
+    let is_report = ["/", "/kv", "/metrics", "/activity", "/sweep"].contains(&path)
+        && request.method() == Method::GET;
+    if !is_report && !guard::is_public(path) {
         app.pool.refresh(None).await;
     }
     next.run(request).await

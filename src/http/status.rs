@@ -1,4 +1,4 @@
-//! `/health`, `/kv`, `/metrics`, and the dashboard with the `/activity` that it shows.
+//! `/health`, `/kv`, `/metrics`, `/activity` and `/served`: what the server says of itself.
 
 use std::sync::atomic::Ordering;
 
@@ -69,7 +69,28 @@ pub async fn metrics(app: Shared) -> impl IntoResponse {
 
 pub async fn activity(app: Shared) -> Json<Value> {
     let stored = read_store(&app, Store::summaries).await.unwrap_or_default();
-    Json(json!({"requests": app.metrics.recent(), "stored": stored}))
+    let mut report = app.activity.report();
+    report["stored"] = json!(stored);
+    Json(report)
+}
+
+/// Every name that a request may give, and the state of its model.
+pub async fn served(app: Shared) -> Json<Value> {
+    let mut models = Vec::new();
+    for model in app.pool.choices() {
+        let (state, error) =
+            match model.worker().map(|worker| (worker.status(), worker.is_unresponsive())) {
+                _ if app.sweeps.is_measuring(&model.settings.name) => ("sweeping", None),
+                None | Some((Status::Stopped, _)) => ("unloaded", None),
+                Some((Status::Loading, _)) => ("loading", None),
+                Some((Status::Failed(reason), _)) => ("failed", Some(reason)),
+                Some((Status::Ready(..), true)) => ("unresponsive", None),
+                Some((Status::Ready(..), false)) => ("loaded", None),
+            };
+        let generates = model.header().await.generates;
+        models.push(json!({"name": model.name, "state": state, "error": error, "generates": generates, "sees": model.sees()}));
+    }
+    Json(json!({"models": models}))
 }
 
 /// `None` unless the model is loaded. Looking does not keep it so.

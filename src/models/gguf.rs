@@ -26,6 +26,8 @@ pub struct Tensor<'a> {
     pub name: String,
     /// Outermost first, as in safetensors.
     pub shape: Vec<usize>,
+    /// Half precision would cost it too much.
+    pub is_exact: bool,
     pub row: Box<dyn Fn(usize) -> io::Result<Vec<f32>> + 'a>,
 }
 
@@ -47,11 +49,15 @@ impl Tensor<'_> {
     }
 
     /// llama.cpp needs norms, routers, convolution kernels and tables that it adds in full precision.
-    pub fn is_half(&self) -> bool {
+    pub fn may_be_rounded(&self) -> bool {
         let marks = ["gate_inp", "token_types", "position_embd", "cls.output", "attn_rel_b"];
         self.shape.len() > 1
             && self.width() >= 32
             && !marks.iter().any(|mark| self.name.contains(mark))
+    }
+
+    fn is_half(&self) -> bool {
+        self.may_be_rounded() && !self.is_exact
     }
 
     /// As `write` stores it.

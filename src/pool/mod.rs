@@ -13,6 +13,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 pub use self::link::Status;
+pub use self::process::own_program;
 use self::roster::Models;
 pub use self::roster::{Chosen, Roster};
 pub use self::served::{Lease, Served};

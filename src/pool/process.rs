@@ -191,18 +191,18 @@ impl Run {
 fn spawn() -> io::Result<(Child, UnixStream)> {
     let (ours, theirs) = std::os::unix::net::UnixStream::pair()?;
     ours.set_nonblocking(true)?;
+    let child = own_program("worker")?.stdin(OwnedFd::from(theirs)).stdout(io::stderr()).spawn()?;
+    Ok((child, UnixStream::from_std(ours)?))
+}
+
+pub fn own_program(subcommand: &str) -> io::Result<Command> {
     // On Linux this is still the running program after an upgrade has replaced its file.
     let program =
         if cfg!(target_os = "linux") { "/proc/self/exe".into() } else { std::env::current_exe()? };
-    let child = Command::new(program)
-        .arg0("longwick")
-        .arg("worker")
-        .stdin(OwnedFd::from(theirs))
-        .stdout(io::stderr())
-        // Ctrl-C is for the server, which then stops the worker in good order.
-        .process_group(0)
-        .spawn()?;
-    Ok((child, UnixStream::from_std(ours)?))
+    let mut command = Command::new(program);
+    // Ctrl-C is for the server, which then stops the child in good order.
+    command.arg0("longwick").arg(subcommand).process_group(0);
+    Ok(command)
 }
 
 async fn write_commands(

@@ -8,7 +8,7 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant, SystemTime};
 
-use tokio::sync::{OwnedRwLockReadGuard, RwLock};
+use tokio::sync::{OwnedRwLockReadGuard, RwLock, RwLockWriteGuard};
 use tracing::info;
 
 use super::{Status, Worker};
@@ -105,11 +105,17 @@ impl Served {
 
     /// Its sequences go to the prompt cache, from which they resume when it is loaded again.
     pub async fn unload(&self, why: &str) {
-        let _gate = self.gate.write().await;
+        drop(self.keep_unloaded(why).await);
+    }
+
+    /// Requests for it wait until the guard is dropped.
+    pub async fn keep_unloaded(&self, why: &str) -> RwLockWriteGuard<'_, ()> {
+        let gate = self.gate.write().await;
         if let Some(worker) = self.worker() {
             worker.stop().await;
             info!("unloaded {}, {why}", self.name);
         }
+        gate
     }
 
     pub(super) fn is_busy(&self) -> bool {

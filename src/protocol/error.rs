@@ -22,6 +22,7 @@ pub enum ErrorKind {
     UnknownModel,
     WrongMethod,
     QueueFull,
+    Conflict,
     Unavailable,
     WorkerDied,
     Internal,

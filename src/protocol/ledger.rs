@@ -33,6 +33,7 @@ pub struct Ledger {
     /// The longest that a step with requests has taken beside its computing.
     pub longest_pause_ms: f64,
     pub sequences: Vec<SequenceUsage>,
+    pub prefills: Vec<Prefill>,
     pub devices: Vec<DeviceUsage>,
 }
 
@@ -55,6 +56,9 @@ pub struct DeviceUsage {
     /// What the device has left, where that was asked.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub free_bytes: Option<u64>,
+    /// What it has in all.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub capacity_bytes: Option<u64>,
 }
 
 impl DeviceUsage {
@@ -68,7 +72,7 @@ impl DeviceUsage {
         self.kv_bytes += other.kv_bytes;
         self.fixed_state_bytes += other.fixed_state_bytes;
         self.draft_bytes += other.draft_bytes;
-        self.free_bytes = other.free_bytes;
+        (self.free_bytes, self.capacity_bytes) = (other.free_bytes, other.capacity_bytes);
     }
 
     /// The device's account, which is opened if it is new.
@@ -93,6 +97,14 @@ pub struct SequenceUsage {
     pub tokens: usize,
     /// Rows that sequences share count in each of them.
     pub kv_bytes: u64,
+}
+
+/// A prompt that is being read.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Prefill {
+    /// Reused or computed so far.
+    pub tokens: usize,
+    pub prompt_tokens: usize,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]

@@ -23,7 +23,7 @@ pub use command::{
 pub use defaults::Defaults;
 pub use error::{Error, ErrorKind};
 pub use event::{Delta, Event, FinishReason, Logprob, ModelInfo, Piece, Progress, TokenLogprobs};
-pub use ledger::{DeviceUsage, HOST, Ledger, SequenceState, SequenceUsage};
+pub use ledger::{DeviceUsage, HOST, Ledger, Prefill, SequenceState, SequenceUsage};
 pub use names::did_you_mean;
 pub use prompt::{Namespace, Prompt, common_prefix, medium_cells};
 pub use request::{Constraint, Infill, PromptInput, Request, Rules, Sampling};

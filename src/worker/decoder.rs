@@ -10,7 +10,7 @@ use super::generator::TextGenerator;
 use super::outbox::Outbox;
 use crate::engine::{Engine, Pace, Sequence};
 use crate::llama::Context;
-use crate::protocol::{Error, Event, RequestId, Usage, per_second};
+use crate::protocol::{Error, Progress, RequestId, Usage, per_second};
 
 pub type LlamaEngine = Engine<Context, TextGenerator>;
 
@@ -28,10 +28,8 @@ impl Backend for Decoder {
         self.inbox.try_iter().flatten().for_each(|sequence| self.engine.submit(sequence));
         let pace = self.engine.step();
         let events = self.engine.take_events();
-        for (id, event) in events.iter().filter(|_| self.logs_requests) {
-            if let Ok(Event::Finished { usage, .. }) = event {
-                log_request(*id, usage);
-            }
+        if self.logs_requests {
+            log_requests(&events);
         }
         outbox.reply_all(events);
         pace
@@ -50,6 +48,17 @@ impl Backend for Decoder {
         self.inbox = std::sync::mpsc::channel().1;
         self.engine.fail_all(&Error::shutting_down());
         outbox.reply_all(self.engine.take_events());
+    }
+}
+
+/// A line for each that has finished.
+pub(super) fn log_requests(events: &[(RequestId, Result<impl Progress, Error>)]) {
+    for (id, event) in events {
+        event
+            .as_ref()
+            .ok()
+            .and_then(Progress::final_usage)
+            .inspect(|usage| log_request(*id, usage));
     }
 }
 

@@ -17,9 +17,7 @@ struct Published {
 impl Ledgers {
     /// On the engine's thread, which alone may talk to a node.
     pub fn publish(&self, mut ledger: Ledger) {
-        for node in ledger.devices.iter_mut().filter(|device| is_node(device)) {
-            node.free_bytes = device::free_bytes(&node.name);
-        }
+        ledger.devices.iter_mut().filter(|device| is_node(device)).for_each(measure);
         (ledger.device_copies, ledger.device_copy_bytes) = llama::device_copies();
         self.lock().model = Some(ledger);
     }
@@ -42,15 +40,19 @@ impl Ledgers {
     /// With what this machine's devices have free now.
     pub fn current(&self) -> Option<Ledger> {
         let mut ledger = self.latest()?;
-        for local in ledger.devices.iter_mut().filter(|device| !is_node(device)) {
-            local.free_bytes = device::free_bytes(&local.name);
-        }
+        ledger.devices.iter_mut().filter(|device| !is_node(device)).for_each(measure);
         Some(ledger)
     }
 
     fn lock(&self) -> MutexGuard<'_, Published> {
         self.0.lock().expect("nothing panics while holding the ledger")
     }
+}
+
+fn measure(usage: &mut DeviceUsage) {
+    let memory = device::memory(&usage.name);
+    (usage.free_bytes, usage.capacity_bytes) =
+        memory.map(|memory| (memory.free_bytes, memory.total_bytes)).unzip();
 }
 
 fn is_node(device: &DeviceUsage) -> bool {

@@ -89,7 +89,7 @@ impl Machine {
 
 impl Devices for Machine {
     fn free_bytes(&self, name: &str) -> Option<u64> {
-        let free = device::free_bytes(name)?;
+        let free = device::memory(name)?.free_bytes;
         let Some(budget) = self.ram_budget_bytes.filter(|_| name == HOST) else {
             return Some(free);
         };

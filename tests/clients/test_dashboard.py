@@ -1,64 +1,387 @@
 """The dashboard, in headless Chromium. Screenshots are left in target/tmp/dashboard."""
 
-import json
 import re
 import shutil
-import urllib.request
-from collections.abc import Iterator
+import signal
+import subprocess
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from datetime import datetime
 from typing import Literal
 
 import pytest
-from conftest import ROOT, serving
-from playwright.sync_api import Browser, expect, sync_playwright
+from conftest import ROOT, Server, started
+from playwright.sync_api import Browser, Page, expect, sync_playwright
+from scripted import write_model
 
-MARKUP = "<img src=x>"
+MARKUP = "<img src=x onerror=alert(1)>"
+CODE = "def f():\n    return '<b>' + 2 * 3 * 4 * 'a line that is much wider than a phone'"
+MARKDOWN = [
+    "## Title\n\nSome **bold**, `code` and snake_case_name. ",
+    f"{MARKUP} [safe](https://example.org/a) [not](javascript:alert(1))\n\n",
+    "1. one\n   - inner\n2. two\n\n| a | b |\n|---|---|\n| 1 | 2 |\n\n",
+    f"```python\n{CODE}\n```",
+]
+Serve = Callable[..., Server]
 
 
 @pytest.fixture(scope="module")
-def locked_url(tmp_path_factory: pytest.TempPathFactory) -> Iterator[str]:
-    with serving(tmp_path_factory, "smollm2-135m", "--api-key=sesame", f"--alias={MARKUP}") as url:
-        body = json.dumps({"prompt": "Once upon a time", "max_tokens": 8}).encode()
-        urllib.request.urlopen(
-            urllib.request.Request(f"{url}/v1/completions", body, {"X-Api-Key": "sesame"})
-        ).close()
-        yield url
+def home(tmp_path_factory: pytest.TempPathFactory) -> str:
+    folder = tmp_path_factory.mktemp("home")
+    write_model(folder / "talker", ["Hello", " there", " my", " dear", " friend."])
+    write_model(folder / "writer", MARKDOWN)
+    write_model(folder / "thinker", ["<think>", "\nLet me see.\n", "</think>", "\n\nForty-two."])
+    write_model(folder / "endless", ["on", " and "], is_endless=True)
+    names = [model.name for model in folder.iterdir()]
+    entries = (f'[[model]]\nname = "{name}"\npath = "{name}"\nquant = "f16"\n' for name in names)
+    (folder / "models.toml").write_text("".join(entries))
+    return str(folder)
+
+
+@pytest.fixture(scope="module")
+def card() -> str:
+    command = [f"{ROOT}/modules/build", "simulated", f"{ROOT}/target/tmp/simulated"]
+    return "--backend-module=" + subprocess.check_output(command, text=True).strip()
 
 
 @pytest.fixture(scope="module")
 def browser() -> Iterator[Browser]:
     program = shutil.which("chromium") or shutil.which("google-chrome")
     assert program, "these tests need Chromium on PATH"
+    expect.set_options(timeout=60_000)
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=program)
 
 
-@pytest.mark.parametrize("scheme", ["light", "dark"])
-@pytest.mark.parametrize("width", [1200, 380])
-def test_it_unlocks_chats_and_shows_the_request(
-    browser: Browser, locked_url: str, scheme: Literal["light", "dark"], width: int
-) -> None:
-    expect.set_options(timeout=60_000)
-    page = browser.new_page(color_scheme=scheme, viewport={"width": width, "height": 800})
+@pytest.fixture
+def page(browser: Browser) -> Iterator[Page]:
+    """No script may fail in it, and it may ask nothing of any other host."""
+    page = browser.new_page(viewport={"width": 1200, "height": 800}, timezone_id="UTC")
+    faults: list[object] = []
     addresses: list[str] = []
-    errors: list[object] = []
+    page.on("pageerror", lambda error: faults.append(error))
+    page.on("dialog", lambda dialog: faults.append(dialog))
     page.on("request", lambda request: addresses.append(request.url))
-    page.on("pageerror", lambda error: errors.append(error))
-    page.goto(locked_url)
-    expect(page.locator("#main")).to_be_hidden()
-    page.get_by_label("API key").fill("sesame")
-    page.keyboard.press("Enter")
-    expect(page.locator("#devices")).to_contain_text("weights 1")
-
-    page.get_by_label("Message").fill("What is the capital of France?")
-    page.keyboard.press("Enter")
-    expect(page.locator(".assistant")).to_contain_text("Paris")
-    expect(page.locator("#requests tr").nth(1)).to_contain_text("37")
-    expect(page.locator("#stored")).to_contain_text("SmolLM2-135M")
-    expect(page.locator("#status")).to_contain_text(MARKUP)
-
-    expect(page.locator("#kv")).to_contain_text(re.compile(r"last ([4-9]|\d\d+) s"))
-    page.screenshot(path=ROOT / f"target/tmp/dashboard/{scheme}-{width}.png", full_page=True)
-    assert page.locator("img").count() == 0
-    assert page.evaluate("document.documentElement.scrollWidth") <= width
-    assert not errors and all(address.startswith(locked_url) for address in addresses)
+    yield page
     page.close()
+    assert not faults
+    assert all(address.startswith("http://127.0.0.1:") for address in addresses)
+
+
+@pytest.fixture
+def serve(
+    tmp_path_factory: pytest.TempPathFactory, home: str, card: str, page: Page
+) -> Iterator[Serve]:
+    """Starts a server, on a simulated card unless the model is real, and opens its page."""
+    with ExitStack() as servers:
+
+        def start(*arguments: str, mib: str = "1024", is_real: bool = False) -> Server:
+            variables = {} if is_real else {"LONGWICK_HOME": home, "LONGWICK_SIMULATED_MIB": mib}
+            flags = [] if is_real else [card, "--threads=1"]
+            server = servers.enter_context(
+                started(tmp_path_factory, *arguments, *flags, **variables)
+            )
+            page.goto(server.url)
+            if not any(argument.startswith("--api-key") for argument in arguments):
+                expect(page.locator("#model option")).not_to_have_count(0)
+            return server
+
+        yield start
+
+
+def say(page: Page, text: str) -> None:
+    page.get_by_label("Message").fill(text)
+    page.keyboard.press("Enter")
+
+
+def click(page: Page, name: str) -> None:
+    page.get_by_role("button", name=name, exact=True).click()
+
+
+def tab_to(page: Page, selector: str) -> None:
+    for _ in range(40):
+        if page.locator(f"{selector}:focus").count():
+            return
+        page.keyboard.press("Tab")
+    pytest.fail(f"the keyboard does not reach {selector}")
+
+
+def test_pasted_lines_and_the_system_prompt_reach_the_model(page: Page, serve: Serve) -> None:
+    serve("talker")
+    page.get_by_text("System prompt").click()
+    page.get_by_label("System prompt").fill("Be brief.")
+    page.get_by_label("Message").focus()
+    page.keyboard.insert_text(CODE)
+    page.keyboard.press("Shift+Enter")
+    page.keyboard.type("Why?")
+    with page.expect_request("**/chat/completions") as sent:
+        page.keyboard.press("Enter")
+    messages = (sent.value.post_data_json or {})["messages"]
+    assert [message["content"] for message in messages] == ["Be brief.", f"{CODE}\nWhy?"]
+    assert page.locator(".user").inner_text() == f"{CODE}\nWhy?"
+
+
+def test_a_chat_goes_on_is_retried_outlasts_a_reload_and_starts_anew(
+    page: Page, serve: Serve
+) -> None:
+    serve("talker")
+    say(page, "a" * 200)
+    expect(page.locator(".figures")).to_contain_text(
+        "0 of 219 prompt tokens cached · 6 generated at"
+    )
+    say(page, "More")
+    expect(page.locator(".figures").nth(1)).to_contain_text("224 of 249 prompt")
+    expect(page.locator("#saved")).to_contain_text(
+        re.compile("224 tokens have been reused.* saved about")
+    )
+    click(page, "Retry")
+    expect(page.locator(".figures").nth(1)).to_contain_text("248 of 249 prompt")
+    page.get_by_label("Message").fill("Unsent")
+    page.reload()
+    expect(page.locator(".assistant")).to_have_text(["Hello there my dear friend."] * 2)
+    click(page, "New chat")
+    expect(page.locator(".assistant")).to_have_count(0)
+    expect(page.get_by_label("Message")).to_have_value("Unsent")
+    page.keyboard.press("Enter")
+    expect(page.locator("#requests tbody tr").first).to_contain_text("in message 0, user")
+
+
+def test_text_that_cannot_be_sent_stays_with_its_error_in_sight(page: Page, serve: Serve) -> None:
+    server = serve("talker", "--ctx-size=256")
+    error, message = page.locator("#chat-error"), page.get_by_label("Message")
+    say(page, "x" * 300)
+    expect(error).to_contain_text("256")
+    expect(message).to_have_value("x" * 300)
+    expect(page.locator("#requests")).to_contain_text("context_length_exceeded")
+
+    say(page, "A line\n" * 25)
+    expect(page.locator(".figures")).to_be_visible()
+    server.stop()
+    say(page, CODE)
+    expect(error).to_have_text("Cannot connect to the server.")
+    expect(error).to_be_in_viewport()
+    expect(message).to_have_value(CODE)
+    click(page, "Retry")
+    expect(error).to_have_text("Cannot connect to the server.")
+    expect(page.locator(".assistant")).to_have_text(["Hello there my dear friend."])
+
+
+def test_send_during_a_reply_loses_nothing_and_an_unfinished_reply_is_marked(
+    page: Page, serve: Serve
+) -> None:
+    server = serve("endless", "--speculate=off")
+    say(page, "Go")
+    expect(page.locator(".assistant")).to_contain_text("on and on")
+    page.get_by_label("Message").fill("Next")
+    click(page, "Send")
+    expect(page.locator("#chat-error")).to_contain_text("Your text is kept")
+    expect(page.get_by_label("Message")).to_have_value("Next")
+    expect(page.locator("#status")).to_contain_text("1 running")
+    click(page, "Stop")
+    expect(page.locator(".mark")).to_have_text("Stopped.")
+    expect(page.locator("#requests")).to_contain_text("cancelled")
+
+    click(page, "New chat")
+    click(page, "Send")
+    expect(page.locator(".assistant")).to_contain_text("on and on")
+    server.process.kill()
+    expect(page.locator(".mark")).to_contain_text("Broken off")
+    expect(page.locator(".assistant")).to_contain_text("on and on")
+
+    serve("endless", "--max-tokens=5")
+    say(page, "Go")
+    expect(page.locator(".mark")).to_contain_text("limit")
+
+
+def test_markdown_is_drawn_and_markup_stays_text(page: Page, serve: Serve) -> None:
+    serve("writer", f"--alias={MARKUP}")
+    say(page, MARKUP)
+    reply = page.locator(".assistant")
+    expect(page.locator(".figures")).to_be_visible()
+    assert reply.locator("pre").inner_text() == CODE
+    expect(reply.locator("h4, strong, p code, em, a")).to_have_text(
+        ["Title", "bold", "code", "safe"]
+    )
+    expect(reply.locator("ol > li ul > li, td")).to_have_text(["inner", "1", "2"])
+    for place in [".user", ".assistant", "#status", "#models", "#requests"]:
+        expect(page.locator(place)).to_contain_text(MARKUP)
+    expect(page.locator("img")).to_have_count(0)
+    page.context.grant_permissions(["clipboard-read", "clipboard-write"])
+    click(page, "Copy")
+    assert page.evaluate("navigator.clipboard.readText()") == CODE
+
+
+def test_no_text_makes_markdown_fail_or_lose_a_word(page: Page, serve: Serve) -> None:
+    serve("talker")
+    lost = page.evaluate(
+        r"""async () => {
+          const { markdown } = await import("./dashboard/markdown.js");
+          const marks = ["\n", "\n", " ", "  ", "*", "**", "`", "```", "> ", "- ", "1. ", "# ", "|", "|-|", "---", "[", "]", "\\", "w"];
+          let seed = 1;
+          const mark = () => marks[(seed = (seed * 48271) % 2147483647) % marks.length];
+          const texts = Array.from({ length: 3000 }, () => Array.from({ length: 30 }, mark).join(""));
+          const words = (text) => text.split("w").length;
+          return [...texts, "> ".repeat(20000) + "w", "- ".repeat(20000) + "w", "**w [".repeat(5000)].filter(
+            (text) => words(markdown(text).map((block) => block.textContent).join("")) !== words(text));
+        }"""
+    )
+    assert lost == []
+
+
+def test_reasoning_is_folded_apart_from_the_answer(page: Page, serve: Serve) -> None:
+    serve("thinker")
+    say(page, "Well?")
+    expect(page.locator(".assistant")).to_have_text("Forty-two.")
+    expect(page.get_by_text("Let me see.")).to_be_hidden()
+    page.get_by_text("Reasoning", exact=True).click()
+    expect(page.get_by_text("Let me see.")).to_be_visible()
+
+
+def test_an_image_is_attached_and_seen(browser: Browser, page: Page, serve: Serve) -> None:
+    serve("smolvlm-256m", "--temperature=0", is_real=True)
+    swatch = browser.new_page()
+    swatch.set_content("<body style='background: red'>")
+    red = swatch.screenshot(clip={"x": 0, "y": 0, "width": 512, "height": 128})
+    swatch.close()
+    with page.expect_file_chooser() as chooser:
+        click(page, "Add an image")
+    chooser.value.set_files({"name": "red.png", "mimeType": "image/png", "buffer": red})
+    expect(page.get_by_label("Remove image 1")).to_be_visible()
+    say(page, "What colour is this image?")
+    expect(page.locator(".user img")).to_have_count(1)
+    expect(page.locator(".assistant")).to_contain_text("red", ignore_case=True, timeout=180_000)
+
+
+def test_the_charts_axis_is_time_with_a_gap_where_nothing_is_known(
+    page: Page, serve: Serve
+) -> None:
+    page.clock.install(time=datetime.fromisoformat("2030-01-01T12:00:10+00:00"))
+    serve("talker")
+    line, ticks = page.locator("#kv-chart path").first, page.locator("#kv-chart .tick")
+    expect(line).to_have_attribute("d", re.compile("L"))
+    # As in a tab in the background, whose timers do not fire.
+    page.clock.fast_forward("02:00")
+    expect(line).to_have_attribute("d", re.compile("L.*M.*L"))
+    expect(ticks).to_have_text(["12:02", "12:01", "12:00", "11:59", "11:58"])
+    before, after = re.findall(r"L([\d.]+),[\d.]+M([\d.]+)", line.get_attribute("d") or "")[-1]
+    minute = [float(tick.get_attribute("x") or "") for tick in ticks.all()]
+    assert (float(after) - float(before)) / (minute[0] - minute[1]) == pytest.approx(2, abs=0.3)
+
+
+def test_a_long_prefill_shows_its_progress(page: Page, serve: Serve) -> None:
+    serve("smollm2-135m", "--threads=1", "--batch-size=128", "--ubatch-size=128", is_real=True)
+    say(page, "one two three four " * 1900)
+    progress = page.locator("#prefills")
+    expect(progress).to_contain_text(re.compile(r"Reading a prompt: [1-9][\d,]* of 7,6\d\d tokens"))
+    earlier = progress.text_content() or ""
+    expect(progress).not_to_have_text(earlier)
+    expect(progress).to_contain_text("of 7,6")
+    click(page, "Stop")
+    expect(progress).to_be_empty()
+
+
+def test_a_suspended_server_is_not_answering(page: Page, serve: Serve) -> None:
+    server = serve("talker")
+    server.process.send_signal(signal.SIGSTOP)
+    expect(page.locator("#status")).to_have_text("The server is not answering.")
+    expect(page.locator(".live").first).not_to_have_css("opacity", "1")
+    server.process.send_signal(signal.SIGCONT)
+    expect(page.locator("#status")).to_contain_text("talker")
+    expect(page.locator(".live").first).to_have_css("opacity", "1")
+
+
+def test_a_wrong_key_and_a_dead_server_are_told_apart(page: Page, serve: Serve) -> None:
+    def try_key(key: str) -> None:
+        page.get_by_label("API key").fill(key)
+        page.keyboard.press("Enter")
+
+    serve("talker", "--api-key=ключ")
+    try_key("鍵")
+    expect(page.locator("#key-error")).to_have_text("That is the wrong key.")
+    expect(page.locator("#main")).to_be_hidden()
+    try_key("ключ")
+    expect(page.locator("#status")).to_contain_text("talker")
+
+    server = serve("talker", "--api-key=sesame")
+    expect(page.get_by_label("API key")).to_be_focused()
+    server.stop()
+    try_key("sesame")
+    expect(page.locator("#key-error")).to_have_text("Cannot connect to the server.")
+
+
+def test_the_list_follows_loads_and_unloads_and_a_request_shows_its_load(
+    page: Page, serve: Serve
+) -> None:
+    server = serve("talker", "thinker")
+    states = page.locator("#models .quiet")
+    click(page, "Unload thinker")
+    expect(states).to_have_text(["loaded", "unloaded"])
+    expect(page.get_by_label("Load thinker", exact=True)).to_be_focused()
+    page.keyboard.press("Enter")
+    page.request.post(f"{server.url}/api/generate", data={"model": "talker", "keep_alive": 0})
+    expect(states).to_have_text(["unloaded", "loaded"])
+    say(page, "Hello")
+    expect(states).to_have_text(["loaded", "loaded"])
+    for column in ["Load", "Queue"]:
+        expect(page.locator(f"#requests [data-column={column}]")).to_have_text(
+            re.compile(r"\d m?s")
+        )
+
+
+def test_memory_is_shown_against_each_device_with_its_drafter(page: Page, serve: Serve) -> None:
+    flags = ["--draft=talker", "--speculate=draft", "--draft-length=2", "--ctx-size=4096"]
+    serve("talker", *flags, "--tensor-split=1,1", mib="256,128")
+    for capacity in ["256 MiB", "128 MiB"]:
+        device = page.locator(".device", has_text=f"of {capacity}")
+        expect(device).to_be_visible()
+        widths = [part.get_attribute("width") or "" for part in device.locator("rect").all()]
+        assert 0 < sum(float(width.rstrip("%")) for width in widths) < 50
+    expect(page.locator("#devices")).to_contain_text(re.compile(r"drafter \d"))
+    say(page, "Hello")
+    expect(page.locator("#requests")).to_contain_text(
+        re.compile(r"[1-9] of \d drafted tokens kept")
+    )
+
+
+def test_a_sweep_is_started_watched_and_stopped(page: Page, serve: Serve) -> None:
+    serve("talker")
+    page.get_by_label("up to").fill("512")
+    click(page, "Start the sweep")
+    expect(page.locator("#sweep-status")).to_have_text("The sweep of talker has finished.")
+    depths = page.locator("#sweep-rows [data-column=Context]")
+    expect(depths).to_have_text([str(depth) for depth in range(64, 513, 64)])
+    page.get_by_label("up to").fill("250000")
+    click(page, "Start the sweep")
+    expect(page.locator("#sweep-status")).to_contain_text("Measuring talker at")
+    expect(page.locator("#models")).to_contain_text("sweeping")
+    click(page, "Stop the sweep")
+    expect(page.locator("#sweep-status")).to_have_text("The sweep of talker has stopped.")
+
+
+@pytest.mark.parametrize("scheme", ["light", "dark"])
+@pytest.mark.parametrize("width", [1200, 360])
+def test_the_keyboard_is_enough_and_nothing_overflows(
+    page: Page, serve: Serve, scheme: Literal["light", "dark"], width: int
+) -> None:
+    page.emulate_media(color_scheme=scheme)
+    page.set_viewport_size({"width": width, "height": 800})
+    serve("writer", "--alias=an-owner/a-model-with-a-long-name-30B-A3B-Instruct-GGUF:UD-Q4_K_XL")
+    page.keyboard.type("Show me\n")
+    expect(page.locator("#requests tbody tr")).to_have_count(1)
+    tab_to(page, "#sweep-depth")
+    page.keyboard.type("64\n")
+    expect(page.locator("#sweep-status")).to_contain_text("finished")
+    for control in ["#new-chat", "#model", "pre", "#models button", "#requests", "#retry"]:
+        tab_to(page, control)
+    page.keyboard.press("Enter")
+    expect(page.locator("#requests tbody tr")).to_have_count(2)
+    expect(page.locator(".device")).not_to_have_count(0)
+
+    page.screenshot(path=ROOT / f"target/tmp/dashboard/{scheme}-{width}.png", full_page=True)
+    boxes = page.locator("html, section, .scrolls, #transcript")
+    assert (
+        boxes.evaluate_all("all => all.filter(box => box.scrollWidth > box.clientWidth).length")
+        == 0
+    )
+    paper = {"light": "rgb(245, 244, 240)", "dark": "rgb(21, 22, 26)"}
+    expect(page.locator("body")).to_have_css("background-color", paper[scheme])

@@ -38,7 +38,7 @@ fn each_tiny_family_gives_the_logprobs_of_transformers_and_drafts_for_itself() {
         );
         let request = with(
             greedy(24),
-            json!({"prompt": reference["token_ids"], "ignore_eos": true, "logprobs": null}),
+            json!({"prompt": reference["token_ids"], "ignore_eos": true, "logprobs": null, "logit_bias": null}),
         );
         let [expected, actual] =
             [&plain, &drafted].map(|server| server.post(COMPLETIONS, &request));

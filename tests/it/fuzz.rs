@@ -2,11 +2,16 @@
 //! `LONGWICK_FUZZ_CASES` runs more cases, and `LONGWICK_FUZZ_SEED` other ones.
 
 use std::fs;
+use std::path::Path;
 
+use image::ImageFormat::{Gif, Jpeg, Png, WebP};
 use rand::seq::IndexedRandom;
 use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
+use crate::images::{about, saved, shades, url};
+use crate::support::checkpoints::whisper_cpp_file;
+use crate::support::sound::*;
 use crate::support::tools::*;
 use crate::support::*;
 
@@ -38,6 +43,18 @@ fn damage(mut bytes: Vec<u8>, within: usize, random: &mut ChaCha8Rng) -> Vec<u8>
             *[0, 1, 0x7f, 0xff, b'"', b'9', bytes[at] ^ 1, bytes[at] ^ 16].choose(random).unwrap();
     }
     bytes
+}
+
+fn damage_file(path: &Path, random: &mut ChaCha8Rng) {
+    let bytes = fs::read(path).unwrap();
+    let damaged = match serde_json::from_slice(&bytes) {
+        Ok(mut value) => {
+            mutate(&mut value, random);
+            value.to_string().into()
+        }
+        Err(_) => damage(bytes, 1200, random),
+    };
+    fs::write(path, damaged).unwrap();
 }
 
 #[track_caller]
@@ -91,6 +108,16 @@ fn requests_of_every_dialect() {
             json!({"messages": messages, "format": parameters(), "think": true, "keep_alive": 1}),
         ),
         ("/v1/embeddings", json!({"input": ["a", [5]], "dimensions": 3})),
+        ("/v1/rerank", json!({"query": "q", "documents": ["a", {"text": "b"}], "top_n": 1})),
+        (
+            "/completion",
+            json!({"prompt": ["a", 5], "n_predict": 4, "n_probs": 2, "samplers": ["top_k"], "response_fields": ["content"]}),
+        ),
+        (
+            "/infill",
+            json!({"input_prefix": "a", "input_suffix": "b", "input_extra": [{"filename": "f", "text": "t"}], "n_indent": 1}),
+        ),
+        ("/apply-template", json!({"messages": messages})),
     ];
     let homes = [vocab::TEMPLATE, QWEN, GPT_OSS].map(|template| home(&Tiny::thin(), template));
     let servers = homes.each_ref().map(serve);
@@ -118,6 +145,80 @@ fn requests_of_every_dialect() {
 }
 
 #[test]
+fn images_recordings_and_sweeps() {
+    let home = Home::with_every_kind();
+    let server = home.serve_capped("eyes whisper t5");
+    let pictures = [Png, Jpeg, Gif, WebP].map(|format| saved(&shades(48, 32, 0), format));
+    let mut answered = [0; 5];
+    for mut random in cases(300) {
+        let kind = random.random_range(..answered.len());
+        let mut post = |path, mut body: Value| {
+            mutate(&mut body, &mut random);
+            server.try_post(path, &body)
+        };
+        let (status, answer) = match kind {
+            0 => post("/sweep", json!({"model": "eyes", "depth": 16, "gen_tokens": 1})),
+            1 => post(
+                COMPLETIONS,
+                json!({"model": "t5", "prompt": ["a b", [5]], "n": 2, "logprobs": 1, "stop": ["b"], "max_tokens": 4}),
+            ),
+            2 => {
+                let picture =
+                    damage(pictures.choose(&mut random).unwrap().clone(), 400, &mut random);
+                server.try_post(
+                    CHAT,
+                    &with(about(&[url(&picture)], "a"), json!({"model": "eyes", "max_tokens": 1})),
+                )
+            }
+            _ => {
+                let fields =
+                    "model=whisper&response_format=srt&language=en&prompt=a&temperature=0.2";
+                let mut file = recording(FILES.choose(&mut random).unwrap());
+                // An M4A may have its index at the end.
+                let (from_the_end, within) =
+                    (random.random_ratio(1, 3), *[60, 1200, 99_999].choose(&mut random).unwrap());
+                let tail = file.split_off(if from_the_end { file.len() - 1200 } else { 0 });
+                let sent = match kind {
+                    3 => form(&[file, damage(tail, within, &mut random)].concat(), fields),
+                    _ => damage(form(&[file, tail].concat(), fields), 400, &mut random),
+                };
+                let (status, answer) = server.send_form(TRANSCRIPTIONS, &sent);
+                (status, answer.into())
+            }
+        };
+        assert!([200, 400, 404, 409].contains(&status), "{kind}: {answer}");
+        answered[kind] += u32::from(status == 200);
+        assert_ne!(server.get("/sweep")["state"], "failed");
+    }
+    assert!(!answered.contains(&0), "{answered:?}");
+    let log = server.stop();
+    assert!(!log.contains("died"), "{log}");
+}
+
+#[test]
+fn the_files_of_other_families() {
+    for mut random in cases(40) {
+        let home = Home::new();
+        let family = *["gpt2", "codegen", "opt", "carbon", "generator", "t5", "whisper", "ggml"]
+            .choose(&mut random)
+            .unwrap();
+        if family == "ggml" {
+            home.write("ggml.bin", damage(whisper_cpp_file(), 56, &mut random));
+            home.write("speech.wav", recording("speech.wav"));
+            assert_no_crash(&home, "transcribe ggml.bin speech.wav --threads 1");
+            continue;
+        }
+        home.write_checkpoint(family);
+        let mut files = Vec::from_iter(
+            fs::read_dir(home.path(family)).unwrap().map(|file| file.unwrap().path()),
+        );
+        files.sort();
+        damage_file(files.choose(&mut random).unwrap(), &mut random);
+        assert_no_crash(&home, &format!("pull {family}:f16"));
+    }
+}
+
+#[test]
 fn the_files_of_a_safetensors_folder() {
     for mut random in cases(40) {
         let home = Home::new();
@@ -125,16 +226,7 @@ fn the_files_of_a_safetensors_folder() {
         let name = ["config.json", "tokenizer.json", "tokenizer_config.json", "model.safetensors"]
             .choose(&mut random)
             .unwrap();
-        let path = home.path("source").join(name);
-        let bytes = fs::read(&path).unwrap();
-        let damaged = match serde_json::from_slice(&bytes) {
-            Ok(mut value) => {
-                mutate(&mut value, &mut random);
-                value.to_string().into()
-            }
-            Err(_) => damage(bytes, 1200, &mut random),
-        };
-        fs::write(path, damaged).unwrap();
+        damage_file(&home.path("source").join(name), &mut random);
         assert_no_crash(&home, "pull source:f16");
     }
 }

@@ -13,27 +13,27 @@ use crate::support::*;
 
 on_each_machine!(an_image_is_cached_by_its_content_and_answered_as_llama_cpp_does);
 
-fn shades(width: u32, height: u32, blue: u8) -> RgbImage {
+pub fn shades(width: u32, height: u32, blue: u8) -> RgbImage {
     RgbImage::from_fn(width, height, |x, y| {
         Rgb([(x * 255 / width) as u8, (y * 255 / height) as u8, blue])
     })
 }
 
-fn saved(image: &RgbImage, format: ImageFormat) -> Vec<u8> {
+pub fn saved(image: &RgbImage, format: ImageFormat) -> Vec<u8> {
     let mut file = Cursor::new(Vec::new());
     image.write_to(&mut file, format).unwrap();
     file.into_inner()
 }
 
-fn png(blue: u8) -> Vec<u8> {
+pub fn png(blue: u8) -> Vec<u8> {
     saved(&shades(192, 128, blue), ImageFormat::Png)
 }
 
-fn url(file: &[u8]) -> String {
+pub fn url(file: &[u8]) -> String {
     format!("data:image/png;base64,{}", BASE64_STANDARD.encode(file))
 }
 
-fn about(urls: &[String], question: &str) -> Value {
+pub fn about(urls: &[String], question: &str) -> Value {
     let images = urls.iter().map(|url| json!({"type": "image_url", "image_url": {"url": url}}));
     let content: Value = images.chain([json!({"type": "text", "text": question})]).collect();
     with(greedy(12), json!({"messages": [{"role": "user", "content": content}]}))

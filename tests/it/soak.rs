@@ -4,6 +4,8 @@
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
+use crate::images::{about, png, url};
+use crate::support::sound::*;
 use crate::support::*;
 
 const CLIENTS: u64 = 6;
@@ -13,6 +15,17 @@ const KILL_EVERY: u64 = 150;
 fn request(chat_number: u64) -> Value {
     let question = letters(100 + chat_number, 20 + 9 * chat_number as usize);
     chat(&[&letters(chat_number % 3, 150), &question], 8)
+}
+
+fn dice(turn: u64) -> u64 {
+    turn.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 32
+}
+
+fn assert_only_kills_were_fatal(server: &Server, kills: u64) {
+    let log = server.log();
+    let deaths: Vec<_> = log.lines().filter(|line| line.contains("process died")).collect();
+    assert!((1..=kills).contains(&(deaths.len() as u64)), "{deaths:?}");
+    assert!(deaths.iter().all(|line| line.contains("(it was killed")), "{deaths:?}");
 }
 
 #[test]
@@ -48,7 +61,7 @@ fn nothing_is_wrong_or_stuck_and_memory_stays_level() {
             while let Ok(turn) =
                 next.fetch_update(Relaxed, Relaxed, |turn| (turn < end).then_some(turn + 1))
             {
-                let dice = turn.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 32;
+                let dice = dice(turn);
                 let (number, endless) =
                     (dice / 16 % CHATS, json!({"stream": true, "max_tokens": 9999}));
                 match dice % 16 {
@@ -87,14 +100,7 @@ fn nothing_is_wrong_or_stuck_and_memory_stays_level() {
     assert!(answered.into_inner() > total / 2 && resumed.into_inner() > 0);
     assert!(memory[2] <= memory[1] + (8 << 10), "{memory:?}");
 
-    // No worker died but of a kill.
-    let log = server.log();
-    let deaths: Vec<_> = log.lines().filter(|line| line.contains("process died")).collect();
-    assert!(deaths.len() as u64 <= kills_made.into_inner(), "{deaths:?}");
-    assert!(
-        !deaths.is_empty() && deaths.iter().all(|line| line.contains("(it was killed")),
-        "{deaths:?}"
-    );
+    assert_only_kills_were_fatal(&server, kills_made.into_inner());
 
     let fresh = request(CHATS);
     server.post(CHAT, &fresh);
@@ -106,6 +112,82 @@ fn nothing_is_wrong_or_stuck_and_memory_stays_level() {
     });
     let again = server.post(CHAT, &fresh);
     assert_eq!(prompt_tokens(&again) - cached(&again), 11);
+    server.stop();
+    assert_has(&home.run("cache verify"), "faults: 0");
+}
+
+#[test]
+fn images_recordings_sweeps_and_unloads_mix_and_leave_nothing_behind() {
+    const MODELS: [&str; 3] = ["eyes", "whisper", "t5"];
+    let (total, home) = (scale("LONGWICK_SOAK_REQUESTS", 400), Home::with_every_kind());
+    let server =
+        Server::start(&home, &format!("{} --cache-size 2MB --parallel 2", MODELS.join(" ")));
+    let look =
+        |number: usize| with(about(&[url(&png(40 * number as u8))], "a"), json!({"model": "eyes"}));
+    let listen = |number: usize| {
+        server.send_form(TRANSCRIPTIONS, &form(&recording(FILES[number]), "model=whisper"))
+    };
+    let expected: Vec<_> =
+        (0..FILES.len()).map(|number| (cold(&server, &look(number)), listen(number).1)).collect();
+    let (seen, [heard, misheard, kills]) = (Mutex::new(Vec::new()), [0; 3].map(AtomicU64::new));
+    let has_succeeded = |status: u16, answer: &dyn std::fmt::Display| {
+        let is_excused = status == 409 || answer.to_string().contains("it was killed");
+        assert!(status == 200 || is_excused, "{answer}");
+        status == 200
+    };
+    let post = |path: &str, body: Value| {
+        let (status, answer) = server.try_post(path, &body);
+        has_succeeded(status, &answer).then_some(answer)
+    };
+    at_once(0..CLIENTS, |client| {
+        for turn in (client..total).step_by(CLIENTS as usize) {
+            let number = (dice(turn) / 64) as usize % FILES.len();
+            match dice(turn) % 64 {
+                _ if turn < total / 2 && turn % KILL_EVERY == KILL_EVERY - 1 => {
+                    kills.fetch_add(server.kill_workers() as u64, Relaxed);
+                }
+                0 => drop(post("/sweep", json!({"model": "eyes", "depth": 16, "gen_tokens": 1}))),
+                1 => drop(server.delete("/sweep")),
+                2 => drop(post(
+                    "/api/generate",
+                    json!({"model": MODELS[number % 3], "keep_alive": 0}),
+                )),
+                3..8 => ["/served", "/activity", "/kv"]
+                    .into_iter()
+                    .for_each(|path| assert!(server.get(path).is_object())),
+                8..12 => drop(server.send(
+                    CHAT,
+                    &with(look(number), json!({"stream": true, "max_tokens": 999})).to_string(),
+                )),
+                12..20 => drop(post(COMPLETIONS, json!({"model": "t5", "prompt": "a b", "n": 2}))),
+                20..40 => seen
+                    .lock()
+                    .unwrap()
+                    .extend(post(CHAT, look(number)).map(|reply| (reply, number))),
+                _ => {
+                    let (status, text) = listen(number);
+                    if has_succeeded(status, &text) {
+                        (if text == expected[number].1 { &heard } else { &misheard })
+                            .fetch_add(1, Relaxed);
+                    }
+                }
+            }
+        }
+    });
+    let (seen, heard, misheard) =
+        (seen.into_inner().unwrap(), heard.into_inner(), misheard.into_inner());
+    println!(
+        "{total} requests: {} images seen, {heard} recordings heard, {misheard} otherwise",
+        seen.len()
+    );
+    assert!(seen.len() as u64 > total / 5 && heard > total / 5);
+    // In another batch, a near tie may fall the other way.
+    assert!(misheard < heard / 20);
+    for (reply, number) in &seen {
+        assert_eq!(content(reply), content(&expected[*number].0));
+    }
+    assert_only_kills_were_fatal(&server, kills.into_inner());
+    assert_eq!(home.uploads(), 0);
     server.stop();
     assert_has(&home.run("cache verify"), "faults: 0");
 }

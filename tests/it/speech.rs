@@ -45,7 +45,7 @@ fn every_format_gives_the_text_of_transformers_at_any_rate_and_channel_count() {
 #[test]
 fn a_long_recording_has_its_sentences_at_their_times_and_a_draft_changes_no_word() {
     let home = Home::new();
-    let file = wav(&[vec![0; 70 * RATE], sentence(29), sentence(40)].concat(), RATE, 1);
+    let file = wav(&[vec![0; 70 * RATE], sentence(40), sentence(29)].concat(), RATE, 1);
     let drafting =
         format!("--speculate draft --draft-length 3 --draft {}", pulled("openai/whisper-tiny"));
     let [plain, drafted] = ["--speculate off", &drafting].map(|flags| {
@@ -59,7 +59,7 @@ fn a_long_recording_has_its_sentences_at_their_times_and_a_draft_changes_no_word
         (&json!(format!("{SAID} {SAID}")), &json!(139.0))
     );
     assert_eq!(drafted["text"], plain["text"]);
-    for (segment, start) in items(&plain["segments"]).iter().zip([70.0, 99.0]) {
+    for (segment, start) in items(&plain["segments"]).iter().zip([70.0, 110.0]) {
         let [from, to] = ["start", "end"].map(|key| segment[key].as_f64().unwrap() - start);
         assert!((-1.0..0.5).contains(&from) && (1.5..4.0).contains(&to), "{segment}");
     }

@@ -11,14 +11,28 @@ const MAX_FRONTIERS: usize = 10_000;
 #[derive(Debug, Clone, PartialEq)]
 pub enum Frontiers {
     Default,
+    /// A few equal steps to this depth, or to the end of the context.
+    UpTo(usize),
     Given(Vec<usize>),
 }
 
 impl Frontiers {
     pub fn within(&self, context: usize) -> Result<Vec<usize>> {
-        let Self::Given(frontiers) = self else {
-            ensure!(context > 0, "the memory leaves no room for a prompt beside --gen-tokens");
-            return Ok(steps(DEFAULT_STEP.min(context), DEFAULT_MAX.min(context), DEFAULT_STEP));
+        const FEW_STEPS: usize = 8;
+        ensure!(context > 0, "the memory leaves no room for a prompt beside --gen-tokens");
+        let frontiers = match self {
+            Self::Default => {
+                return Ok(steps(
+                    DEFAULT_STEP.min(context),
+                    DEFAULT_MAX.min(context),
+                    DEFAULT_STEP,
+                ));
+            }
+            Self::UpTo(depth) => {
+                let last = context.min(*depth);
+                return Ok(steps(last.div_ceil(FEW_STEPS), last, last.div_ceil(FEW_STEPS)));
+            }
+            Self::Given(frontiers) => frontiers,
         };
         let last = frontiers[frontiers.len() - 1];
         ensure!(

@@ -1,6 +1,7 @@
 //! The context sweep: prefill speed, decode speed and KV bytes at growing depths.
 
 mod frontiers;
+pub mod ordered;
 mod report;
 mod sample;
 mod series;

@@ -6,9 +6,10 @@ use crate::protocol::{Error, ErrorKind};
 
 pub fn body(error: &Error) -> Value {
     let kind = match error.kind {
-        ErrorKind::Invalid | ErrorKind::ContextExceeded { .. } | ErrorKind::WrongMethod => {
-            "invalid_request_error"
-        }
+        ErrorKind::Invalid
+        | ErrorKind::Conflict
+        | ErrorKind::ContextExceeded { .. }
+        | ErrorKind::WrongMethod => "invalid_request_error",
         ErrorKind::TooLarge => "request_too_large",
         ErrorKind::TooSlow => "timeout_error",
         ErrorKind::Unauthorized => "authentication_error",

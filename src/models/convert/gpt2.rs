@@ -93,7 +93,11 @@ pub fn gpt2(folder: &Path, config: &Json) -> Result<Recipe> {
     );
     let matrices = tensors.iter_mut().filter(|tensor| tensor.shape.len() == 2);
     matrices.for_each(|matrix| matrix.layout = Layout::Transposed);
-    tensors.push(Expected::weight("wte", "token_embd", &[vocab, width]));
+    // It is the output too, where a few of GPT-2's activations are in the hundreds.
+    tensors.push(Expected {
+        is_exact: true,
+        ..Expected::weight("wte", "token_embd", &[vocab, width])
+    });
     tensors.push(Expected::weight("wpe", "position_embd", &[positions, width]));
     tensors.extend(Expected::biased("ln_f", "output_norm", &[width]));
     let metadata = sizes.metadata("gpt2", folder, config)?;
@@ -175,7 +179,12 @@ pub fn codegen(folder: &Path, config: &Json) -> Result<Recipe> {
     );
     let zeros = |bias: Expected| {
         let length = bias.shape[0];
-        Tensor { name: bias.to, shape: bias.shape, row: Box::new(move |_| Ok(vec![0.0; length])) }
+        Tensor {
+            name: bias.to,
+            shape: bias.shape,
+            is_exact: true,
+            row: Box::new(move |_| Ok(vec![0.0; length])),
+        }
     };
     let computed = tensors
         .extract_if(.., |tensor| tensor.is_bias() && tensor.from.contains(".attn."))

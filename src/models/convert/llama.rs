@@ -51,6 +51,7 @@ pub fn recipe(folder: &Path, mut config: serde_json::Value) -> Result<Recipe> {
         tensors.push(of("", "", &TensorRule::new("lm_head", "output", &[Vocab, Width])));
     }
     let computed = Vec::from_iter(config.rope_divisors().map(|divisors| Tensor {
+        is_exact: true,
         name: "rope_freqs.weight".into(),
         shape: vec![divisors.len()],
         row: Box::new(move |_| Ok(divisors.clone())),

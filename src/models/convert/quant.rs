@@ -49,7 +49,7 @@ impl Quant {
             Self::Q4KM => &[Q4_K, Q5_0],
         };
         let fits = |storage: &&Storage| {
-            tensor.is_half() && tensor.width().is_multiple_of(storage.block_values)
+            tensor.may_be_rounded() && tensor.width().is_multiple_of(storage.block_values)
         };
         wanted.iter().find(fits).copied().unwrap_or_else(|| tensor.storage())
     }

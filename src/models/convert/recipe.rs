@@ -27,6 +27,8 @@ pub struct Expected {
     pub layout: Layout,
     /// Every value is multiplied by it.
     pub factor: f32,
+    /// It keeps single precision unless the model is quantised.
+    pub is_exact: bool,
 }
 
 /// How the checkpoint has a tensor.
@@ -74,7 +76,7 @@ impl Expected {
 
     fn named(kind: &str, from: &str, to: &str, shape: &[usize]) -> Self {
         let (from, to) = (format!("{from}.{kind}"), format!("{to}.{kind}"));
-        Self { from, to, shape: shape.into(), layout: Layout::Same, factor: 1.0 }
+        Self { from, to, shape: shape.into(), layout: Layout::Same, factor: 1.0, is_exact: false }
     }
 }
 

@@ -30,23 +30,36 @@ struct Stored {
 
 /// Their names and shapes, without their rows.
 pub fn outlines(recipe: &Recipe) -> Result<Vec<Tensor<'static>>> {
-    let outline = |name: &String, shape: &[usize]| {
+    let outline = |name: &String, shape: &[usize], is_exact| {
         let values = shape.iter().try_fold(1usize, |values, &size| values.checked_mul(size));
         ensure!(
             values.is_some_and(|values| (1..1 << 40).contains(&values)),
             "config.json gives {name} the shape {shape:?}"
         );
-        Ok(Tensor { name: name.clone(), shape: shape.into(), row: Box::new(|_| Ok(Vec::new())) })
+        Ok(Tensor {
+            name: name.clone(),
+            shape: shape.into(),
+            is_exact,
+            row: Box::new(|_| Ok(Vec::new())),
+        })
     };
-    let computed = recipe.computed.iter().map(|tensor| outline(&tensor.name, &tensor.shape));
-    recipe.tensors.iter().map(|tensor| outline(&tensor.to, &tensor.shape)).chain(computed).collect()
+    let computed =
+        recipe.computed.iter().map(|tensor| outline(&tensor.name, &tensor.shape, tensor.is_exact));
+    recipe
+        .tensors
+        .iter()
+        .map(|tensor| outline(&tensor.to, &tensor.shape, tensor.is_exact))
+        .chain(computed)
+        .collect()
 }
 
 pub fn tensors(recipe: &mut Recipe, folder: &Path) -> Result<Vec<Tensor<'static>>> {
     let renamed = |(name, stored): (String, _)| Some(((recipe.rename)(&name)?, stored));
     let all: HashMap<_, _> = read_headers(folder)?.into_iter().filter_map(renamed).collect();
     let (mut unused, mut tensors) = (BTreeSet::from_iter(all.keys()), Vec::new());
-    for Expected { from, to, shape, layout, factor } in std::mem::take(&mut recipe.tensors) {
+    for Expected { from, to, shape, layout, factor, is_exact } in
+        std::mem::take(&mut recipe.tensors)
+    {
         let mut find = |name: &String, shape: &[usize]| {
             let stored: &Stored = all.get(name).with_context(|| format!("it lacks {name}"))?;
             let own = &stored.info.shape;
@@ -79,7 +92,7 @@ pub fn tensors(recipe: &mut Recipe, folder: &Path) -> Result<Vec<Tensor<'static>
             row =
                 Box::new(move |at| Ok(row(at)?.into_iter().map(|value| value * factor).collect()));
         }
-        tensors.push(Tensor { name: to, shape, row });
+        tensors.push(Tensor { name: to, shape, is_exact, row });
     }
     if let Some(extra) = unused.first() {
         bail!("it has the tensor {extra}, which llama.cpp has no place for");

@@ -15,7 +15,7 @@ use crate::engine::{Job, Seq2Seq};
 use crate::kv::Patience;
 use crate::llama::{Model, Placement, Reading, WeightsFile};
 use crate::plan::{Budget, Fit, Seq2SeqPlan};
-use crate::protocol::{ModelInfo, Sampling, Settings, Speculate};
+use crate::protocol::{ModelInfo, Progress, Sampling, Settings, Speculate};
 use crate::seq2seq::{Network, Sizes};
 use crate::speculate::{Assistant, Copier, DraftNetwork, Drafter, Speculator};
 use crate::speech::Whisper;
@@ -51,7 +51,8 @@ pub(in crate::worker) fn load(
     if file.is_whisper {
         let (whisper, (transcriber, inbox)) = (Whisper::new(file, sizes), mpsc::channel());
         let whisper = whisper.with_context(|| format!("cannot load {}", file.path.display()))?;
-        let backend = start(Seq2Seq::new(target, speculator), inbox, |job| vec![job], machine);
+        let backend =
+            start(Seq2Seq::new(target, speculator), inbox, |job| vec![job], settings, machine);
         let reception = Reception::Speech { whisper: Arc::new(whisper), transcriber };
         return Ok(Started { info, reception, backends: vec![backend], cache: None });
     }
@@ -60,7 +61,7 @@ pub(in crate::worker) fn load(
     let answers = move |choices: Vec<_>| {
         choices.into_iter().map(|choice| Answer::new(choice, first, per_token)).collect()
     };
-    let backend = start(Seq2Seq::new(target, speculator), inbox, answers, machine);
+    let backend = start(Seq2Seq::new(target, speculator), inbox, answers, settings, machine);
     let (info, reception) = (intake.info.clone(), Reception::Text(Box::new(intake)));
     Ok(Started { info, reception, backends: vec![backend], cache: None })
 }
@@ -87,14 +88,22 @@ fn plan(file: &WeightsFile, settings: &Settings) -> Result<Seq2SeqPlan> {
     Ok(plan)
 }
 
-fn start<J: Job<Event: serde::Serialize> + 'static, Arrival: 'static>(
+fn start<J: Job<Event: serde::Serialize + Progress> + 'static, Arrival: 'static>(
     engine: Seq2Seq<J>,
     inbox: Receiver<Arrival>,
     jobs_of: impl Fn(Arrival) -> Vec<J> + 'static,
+    settings: &Settings,
     machine: &Machine,
 ) -> Box<dyn Backend> {
     let (jobs_of, machine, patience) = (Box::new(jobs_of), machine.clone(), Patience::default());
-    let backend = EncoderDecoder { engine, inbox, jobs_of, machine, patience };
+    let backend = EncoderDecoder {
+        engine,
+        inbox,
+        jobs_of,
+        machine,
+        patience,
+        logs_requests: settings.logs_requests,
+    };
     backend.publish();
     Box::new(backend)
 }

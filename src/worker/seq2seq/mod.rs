@@ -10,12 +10,13 @@ use serde::Serialize;
 
 pub(super) use self::load::load;
 use super::backend::Backend;
+use super::decoder::log_requests;
 use super::machine::Machine;
 use super::outbox::Outbox;
 use crate::engine::{Job, Pace, Seq2Seq};
 use crate::kv::{Devices, Patience};
 use crate::llama::OutOfMemory;
-use crate::protocol::{Error, ErrorKind};
+use crate::protocol::{Error, ErrorKind, Progress};
 
 struct EncoderDecoder<J: Job, Arrival> {
     engine: Seq2Seq<J>,
@@ -23,6 +24,7 @@ struct EncoderDecoder<J: Job, Arrival> {
     jobs_of: Box<dyn Fn(Arrival) -> Vec<J>>,
     machine: Machine,
     patience: Patience,
+    logs_requests: bool,
 }
 
 impl<J: Job, Arrival> EncoderDecoder<J, Arrival> {
@@ -31,7 +33,7 @@ impl<J: Job, Arrival> EncoderDecoder<J, Arrival> {
     }
 }
 
-impl<J: Job<Event: Serialize>, Arrival> Backend for EncoderDecoder<J, Arrival> {
+impl<J: Job<Event: Serialize + Progress>, Arrival> Backend for EncoderDecoder<J, Arrival> {
     fn step(&mut self, outbox: &Outbox) -> Result<Pace> {
         self.inbox.try_iter().flat_map(&self.jobs_of).for_each(|job| self.engine.submit(job));
         let pace = match self.engine.step() {
@@ -53,7 +55,11 @@ impl<J: Job<Event: Serialize>, Arrival> Backend for EncoderDecoder<J, Arrival> {
             self.patience = Patience::default();
         }
         self.publish();
-        outbox.reply_all(self.engine.take_events());
+        let events = self.engine.take_events();
+        if self.logs_requests {
+            log_requests(&events);
+        }
+        outbox.reply_all(events);
         Ok(pace)
     }
 

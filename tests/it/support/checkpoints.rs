@@ -6,7 +6,8 @@ use std::sync::LazyLock;
 use safetensors::Dtype;
 use safetensors::tensor::TensorView;
 
-use super::{Home, Value, items, json, number, vocab};
+use super::companions::{Sight, write_projector};
+use super::{Family, Home, Tiny, Value, items, json, number, vocab};
 
 pub static FAMILIES: LazyLock<Value> =
     LazyLock::new(|| serde_json::from_str(include_str!("../../data/families.json")).unwrap());
@@ -43,6 +44,21 @@ impl Home {
         for (name, content) in files.as_object().unwrap() {
             self.write(&file(name), content.to_string());
         }
+    }
+
+    /// A home whose models are `eyes`, which sees, `whisper` and `t5`.
+    pub fn with_every_kind() -> Self {
+        let model = Tiny::of(Family::Plain);
+        let home = Self::with(&model);
+        write_projector(&model, Sight::Gemma, &home.path("mmproj.gguf"));
+        let entry =
+            |name: &str, path: &str| format!("[[model]]\nname = {name:?}\npath = {path:?}\n");
+        let [whisper, t5] = ["whisper", "t5"].map(|family| entry(family, &home.converted(family)));
+        home.write(
+            "models.toml",
+            format!("{whisper}{t5}{}mmproj = \"mmproj.gguf\"\n", entry("eyes", "tiny.gguf")),
+        );
+        home
     }
 
     /// Returns the path of its GGUF.

@@ -99,6 +99,7 @@ pub fn write_projector(model: &Tiny, sight: Sight, path: &Path) {
 fn random(seed: u64, name: &str, shape: &[usize]) -> Tensor<'static> {
     let (key, width) = (name.to_owned(), shape[shape.len() - 1]);
     Tensor {
+        is_exact: false,
         name: name.into(),
         shape: shape.into(),
         row: Box::new(move |row| Ok(random_row(seed, &key, row, width))),

@@ -406,6 +406,7 @@ impl Tiny {
             }
         };
         Tensor {
+            is_exact: false,
             name: part.name.clone(),
             shape: part.shape.clone(),
             row: Box::new(move |at| Ok(row(at))),

@@ -72,6 +72,16 @@ impl Server {
         self.get_with(path, &[]).body_mut().read_to_string().unwrap()
     }
 
+    pub fn delete(&self, path: &str) -> Value {
+        self.agent
+            .delete(format!("{}{path}", self.url))
+            .call()
+            .unwrap()
+            .body_mut()
+            .read_json()
+            .unwrap()
+    }
+
     pub fn send(&self, path: &str, body: &str) -> Response<Body> {
         self.agent.post(format!("{}{path}", self.url)).send(body).unwrap()
     }

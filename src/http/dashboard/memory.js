@@ -1,0 +1,48 @@
+// The memory panel: what longwick and other programs take of each device.
+
+import { draw, find, legend, make, show, size } from "./elements.js";
+
+/**
+ * @typedef {{name: string, weights_bytes: number, compute_bytes: number, kv_bytes: number,
+ *   draft_bytes: number, free_bytes?: number, capacity_bytes?: number}} Device
+ */
+
+/** @param {Device} device */
+function drawDevice(device) {
+  const own = device.weights_bytes + device.kv_bytes + device.compute_bytes + device.draft_bytes;
+  const capacity = device.capacity_bytes ?? own;
+  /** @type {[ink: string, name: string, bytes: number][]} */
+  const parts = [
+    ["ink-0", "weights", device.weights_bytes],
+    ["ink-1", "KV", device.kv_bytes],
+    ["ink-2", "compute", device.compute_bytes],
+    ["ink-3", "drafter", device.draft_bytes],
+    // The system counts mapped weights as free, so on the CPU this is the least that others take.
+    ["ink-other", "other programs", capacity - own - (device.free_bytes ?? 0)],
+  ];
+  const present = parts.filter(([, , bytes]) => bytes > 0);
+  let start = 0;
+  const segments = present.map(([ink, , bytes]) => {
+    const [x, width] = [start, (100 * bytes) / capacity];
+    start += width;
+    return draw("rect", { class: ink, x: `${x}%`, width: `${width}%`, height: "100%" });
+  });
+  return make(
+    "div",
+    { class: "device" },
+    make(
+      "p",
+      {},
+      `${device.name} `,
+      make("span", { class: "quiet" }, `${size(own)} of ${size(capacity)}`),
+    ),
+    draw("svg", { class: "bar", "aria-hidden": "true" }, ...segments),
+    legend(present.map(([ink, name, bytes]) => [ink, `${name} ${size(bytes)}`])),
+  );
+}
+
+/** @param {Device[]} devices */
+export function drawMemory(devices) {
+  const nothing = make("p", { class: "quiet" }, "No model is loaded.");
+  show(find("devices"), ...(devices.length ? devices.map(drawDevice) : [nothing]));
+}

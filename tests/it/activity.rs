@@ -1,0 +1,79 @@
+//! What the dashboard reads and does: `/activity`, `/served` and `/sweep`.
+
+use crate::support::*;
+
+fn sweep_when(server: &Server, what: &str, is_so: impl Fn(&Value) -> bool) -> Value {
+    wait_until(what, || is_so(&server.get("/sweep")));
+    server.get("/sweep")
+}
+
+#[test]
+fn each_failure_is_listed_once_in_its_order_and_none_without_the_key() {
+    let home = Home::with(&Tiny::thin());
+    let server = home.serve("");
+    server.post(COMPLETIONS, &json!({"prompt": "a"}));
+    server.refusal(COMPLETIONS, &json!({"prompt": [1 << 30]}), 400);
+    server.try_post("/api/chat", &json!({"messages": 1}));
+    server.get("/absent");
+    let activity = server.get("/activity");
+    let listed =
+        items(&activity["failures"]).iter().map(|it| json!([it["order"], it["model"], it["code"]]));
+    assert_eq!(
+        listed.collect::<Value>(),
+        json!([[3, null, "invalid_request"], [2, "tiny", "invalid_request"]])
+    );
+    assert_eq!(activity["requests"][0]["order"], 1);
+    // One token says nothing of the model's speed.
+    assert_eq!(activity["saved"], json!({"tokens": 0, "ms": null}));
+
+    let locked = home.serve("--api-key sesame");
+    locked.refusal(CHAT, &json!({}), 401);
+    let mut activity = locked.get_with("/activity", &[("x-api-key", "sesame")]);
+    assert_eq!(activity.body_mut().read_json::<Value>().unwrap()["failures"], json!([]));
+    let statuses = ["/dashboard/main.js", "/dashboard/mod.rs", "/served", "/sweep"]
+        .map(|path| locked.get_with(path, &[]).status().as_u16());
+    assert_eq!(statuses, [200, 401, 401, 401]);
+}
+
+#[test]
+fn a_sweep_has_the_model_to_itself_and_requests_wait_for_it() {
+    let home = Home::with(&Tiny::thin());
+    let server = home.serve("--ctx-size 100000");
+    server.post("/sweep", &json!({"depth": 100, "gen_tokens": 2}));
+    let sweep = sweep_when(&server, "it ends", |sweep| sweep["state"] != "running");
+    let depths: Value = items(&sweep["rows"]).iter().map(|row| row["ctx_tokens"].clone()).collect();
+    assert_eq!(
+        (&sweep["state"], depths),
+        (&json!("finished"), json!([13, 26, 39, 52, 65, 78, 91, 100]))
+    );
+    let own = home.json("serve tiny.gguf --bench-ctx 100 --gen-tokens 2 --threads 1");
+    assert_eq!(sweep["rows"][7]["kvcache_bytes"], own["rows"][0]["kvcache_bytes"]);
+
+    let start_a_long_one = || {
+        server.post("/sweep", &json!({"depth": 100_000, "gen_tokens": 4096}));
+        sweep_when(&server, "it measures", |sweep| sweep["frontiers"] != json!([]));
+    };
+    start_a_long_one();
+    assert_eq!(server.refusal("/sweep", &json!({}), 409)["code"], "conflict");
+    assert_eq!(server.get("/served")["models"][0]["state"], "sweeping");
+    std::thread::scope(|scope| {
+        scope.spawn(|| server.post(COMPLETIONS, &json!({"prompt": "a"})));
+        wait_until("it waits", || server.text("/metrics").contains("in_flight{model=\"tiny\"} 1"));
+        assert_eq!((server.worker_pids().len(), server.ledger()), (1, Value::Null));
+        server.delete("/sweep");
+    });
+    assert_eq!(
+        (server.worker_pids().len(), &server.get("/sweep")["state"]),
+        (1, &json!("stopped"))
+    );
+
+    start_a_long_one();
+    server.kill_workers();
+    let sweep = sweep_when(&server, "it fails", |sweep| sweep["state"] == "failed");
+    assert_has(&sweep["error"].to_string(), "SIGKILL");
+
+    start_a_long_one();
+    let pid = server.worker_pids()[0];
+    server.stop();
+    wait_until("the sweep has ended with its server", || status_kib(pid, "VmRSS:").is_none());
+}
