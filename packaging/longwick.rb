@@ -1,5 +1,5 @@
 class Longwick < Formula
-  desc "Server for GGUF models that never computes a prompt twice"
+  desc "Server for GGUF models that keeps their prompts on disk"
   homepage "@URL@"
   version "@VERSION@"
   license "MIT"

@@ -9,7 +9,7 @@ use super::{activity, error};
 use crate::pool::{Chosen, Lease, Replies, Served, Worker};
 use crate::protocol::{
     Accepted, Embed, Embedding, Error, ErrorKind, Event, Progress, PromptInput, Request, Token,
-    Transcribe, Transcribed, millis,
+    Transcribe, Transcribed, Usage, millis,
 };
 
 /// Dropping it, as axum does when the client leaves, stops the work.
@@ -31,7 +31,9 @@ pub struct Transcription {
 struct Place {
     app: Arc<App>,
     model: Arc<Served>,
-    load_ms: f64,
+    arrived: Instant,
+    /// When its model was ready for it.
+    leased: Option<Instant>,
     /// `None` if it was abandoned.
     outcome: Option<Result<(), Error>>,
 }
@@ -40,8 +42,13 @@ impl Place {
     async fn take(app: &Arc<App>, model: &Arc<Served>) -> Result<(Self, Lease), Error> {
         activity::has_reached_a_model();
         let (ahead, arrived) = (model.in_flight.fetch_add(1, Ordering::Relaxed), Instant::now());
-        let mut place =
-            Self { app: Arc::clone(app), model: Arc::clone(model), load_ms: 0.0, outcome: None };
+        let mut place = Self {
+            app: Arc::clone(app),
+            model: Arc::clone(model),
+            arrived,
+            leased: None,
+            outcome: None,
+        };
         let leased = async {
             if ahead >= model.info().map_or(1, |info| info.parallel) + app.options.max_queue {
                 let message = format!(
@@ -51,10 +58,13 @@ impl Place {
             }
             app.pool.lease(model).await
         };
-        let leased = leased.await;
-        place.load_ms = millis(arrived.elapsed());
-        let lease = place.note(leased)?;
+        let lease = place.note(leased.await)?;
+        place.leased = Some(Instant::now());
         Ok((place, lease))
+    }
+
+    fn load_ms(&self) -> f64 {
+        millis(self.leased.unwrap_or_else(Instant::now) - self.arrived)
     }
 
     async fn follow<T: Progress>(&mut self, events: &mut Replies<T>) -> Result<T, Error> {
@@ -62,7 +72,7 @@ impl Place {
         let event = self.note(event)?;
         if let Some(usage) = event.final_usage() {
             self.app.metrics.count_reply(&self.model.name, usage);
-            self.app.activity.note_reply(&self.model.name, self.load_ms, usage);
+            self.app.activity.note_reply(&self.model.name, self.load_ms(), usage);
         }
         if events.is_complete() {
             self.outcome = Some(Ok(()));
@@ -176,6 +186,12 @@ async fn encode(
     let (mut place, lease) = Place::take(app, model).await?;
     let embeddings = place.note(lease.worker.embed(embed).await)?;
     place.outcome = Some(Ok(()));
+    let prompt_tokens = embeddings.iter().map(|embedding| embedding.tokens).sum();
+    app.activity.note_reply(
+        &model.settings.name,
+        place.load_ms(),
+        &Usage { prompt_tokens, ..Usage::default() },
+    );
     Ok((place, embeddings))
 }
 
@@ -189,6 +205,6 @@ impl Drop for Place {
             None => None,
         };
         app.metrics.count_request(name, error.map_or("cancelled", error::code));
-        app.activity.note_failure(Some(name), self.load_ms, error);
+        app.activity.note_failure(Some(name), self.load_ms(), error);
     }
 }

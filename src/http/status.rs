@@ -88,7 +88,7 @@ pub async fn served(app: Shared) -> Json<Value> {
                 Some((Status::Ready(..), false)) => ("loaded", None),
             };
         let generates = model.header().await.generates;
-        models.push(json!({"name": model.name, "state": state, "error": error, "generates": generates, "sees": model.sees()}));
+        models.push(json!({"name": model.name, "state": state, "requests": model.in_flight.load(Ordering::Relaxed), "error": error, "generates": generates, "sees": model.sees()}));
     }
     Json(json!({"models": models}))
 }

@@ -127,7 +127,7 @@ impl Catalogue {
     /// The last entry among those for the largest card that `gpu_bytes` is enough for.
     pub fn suggest(&self, gpu_bytes: u64) -> Option<&Entry> {
         let fitting = self.entries.iter().filter(|entry| {
-            !["embedding", "reranker"].iter().any(|kind| entry.name.contains(kind))
+            !["embedding", "reranker", "whisper"].iter().any(|kind| entry.name.contains(kind))
                 && entry.gpu_gb.unwrap_or(0) <= gpu_bytes / 1_000_000_000
         });
         fitting.max_by_key(|entry| entry.gpu_gb)

@@ -16,8 +16,9 @@ from scripted import write_model
 
 MARKUP = "<img src=x onerror=alert(1)>"
 CODE = "def f():\n    return '<b>' + 2 * 3 * 4 * 'a line that is much wider than a phone'"
+PLAIN = r"snake_case_name, __init__, x**2 + y**2, C:\Users\*.txt, \[ x \] "
 MARKDOWN = [
-    "## Title\n\nSome **bold**, `code` and snake_case_name. ",
+    "## Title\n\nSome **bold**, `code` and " + PLAIN,
     f"{MARKUP} [safe](https://example.org/a) [not](javascript:alert(1))\n\n",
     "1. one\n   - inner\n2. two\n\n| a | b |\n|---|---|\n| 1 | 2 |\n\n",
     f"```python\n{CODE}\n```",
@@ -134,13 +135,16 @@ def test_a_chat_goes_on_is_retried_outlasts_a_reload_and_starts_anew(
     expect(page.locator("#saved")).to_contain_text(
         re.compile("224 tokens have been reused.* saved about")
     )
-    click(page, "Retry")
+    page.get_by_role("button", name="Retry").dblclick()
     expect(page.locator(".figures").nth(1)).to_contain_text("248 of 249 prompt")
     page.get_by_label("Message").fill("Unsent")
     page.reload()
     expect(page.locator(".assistant")).to_have_text(["Hello there my dear friend."] * 2)
     click(page, "New chat")
     expect(page.locator(".assistant")).to_have_count(0)
+    click(page, "Bring the last chat back")
+    expect(page.locator(".assistant")).to_have_count(2)
+    click(page, "New chat")
     expect(page.get_by_label("Message")).to_have_value("Unsent")
     page.keyboard.press("Enter")
     expect(page.locator("#requests tbody tr").first).to_contain_text("in message 0, user")
@@ -177,7 +181,7 @@ def test_send_during_a_reply_loses_nothing_and_an_unfinished_reply_is_marked(
     expect(page.locator("#chat-error")).to_contain_text("Your text is kept")
     expect(page.get_by_label("Message")).to_have_value("Next")
     expect(page.locator("#status")).to_contain_text("1 running")
-    click(page, "Stop")
+    page.get_by_role("button", name="Stop").dblclick()
     expect(page.locator(".mark")).to_have_text("Stopped.")
     expect(page.locator("#requests")).to_contain_text("cancelled")
 
@@ -198,6 +202,7 @@ def test_markdown_is_drawn_and_markup_stays_text(page: Page, serve: Serve) -> No
     say(page, MARKUP)
     reply = page.locator(".assistant")
     expect(page.locator(".figures")).to_be_visible()
+    expect(reply).to_contain_text(PLAIN)
     assert reply.locator("pre").inner_text() == CODE
     expect(reply.locator("h4, strong, p code, em, a")).to_have_text(
         ["Title", "bold", "code", "safe"]
@@ -246,6 +251,9 @@ def test_an_image_is_attached_and_seen(browser: Browser, page: Page, serve: Serv
     with page.expect_file_chooser() as chooser:
         click(page, "Add an image")
     chooser.value.set_files({"name": "red.png", "mimeType": "image/png", "buffer": red})
+    expect(page.get_by_label("Remove image 1")).to_be_visible()
+    page.reload()
+    expect(page.get_by_role("button", name="Add an image")).to_be_visible()
     expect(page.get_by_label("Remove image 1")).to_be_visible()
     say(page, "What colour is this image?")
     expect(page.locator(".user img")).to_have_count(1)
@@ -351,9 +359,10 @@ def test_a_sweep_is_started_watched_and_stopped(page: Page, serve: Serve) -> Non
     depths = page.locator("#sweep-rows [data-column=Context]")
     expect(depths).to_have_text([str(depth) for depth in range(64, 513, 64)])
     page.get_by_label("up to").fill("250000")
-    click(page, "Start the sweep")
+    page.get_by_role("button", name="Start the sweep").dblclick()
     expect(page.locator("#sweep-status")).to_contain_text("Measuring talker at")
-    expect(page.locator("#models")).to_contain_text("sweeping")
+    say(page, "Hello")
+    expect(page.locator("#status")).to_have_text("talker: sweeping, 1 waiting")
     click(page, "Stop the sweep")
     expect(page.locator("#sweep-status")).to_have_text("The sweep of talker has stopped.")
 

@@ -23,6 +23,8 @@ fn each_failure_is_listed_once_in_its_order_and_none_without_the_key() {
         json!([[3, null, "invalid_request"], [2, "tiny", "invalid_request"]])
     );
     assert_eq!(activity["requests"][0]["order"], 1);
+    server.post("/v1/embeddings", &json!({"input": ["a", "bc"]}));
+    assert_eq!(server.latest_usage()["prompt_tokens"], 3);
     // One token says nothing of the model's speed.
     assert_eq!(activity["saved"], json!({"tokens": 0, "ms": null}));
 
@@ -58,7 +60,7 @@ fn a_sweep_has_the_model_to_itself_and_requests_wait_for_it() {
     assert_eq!(server.get("/served")["models"][0]["state"], "sweeping");
     std::thread::scope(|scope| {
         scope.spawn(|| server.post(COMPLETIONS, &json!({"prompt": "a"})));
-        wait_until("it waits", || server.text("/metrics").contains("in_flight{model=\"tiny\"} 1"));
+        wait_until("it waits", || server.get("/served")["models"][0]["requests"] == 1);
         assert_eq!((server.worker_pids().len(), server.ledger()), (1, Value::Null));
         server.delete("/sweep");
     });

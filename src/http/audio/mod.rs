@@ -4,7 +4,8 @@ mod form;
 mod reply;
 
 use axum::extract::Request;
-use axum::response::Response;
+use axum::http::header;
+use axum::response::{IntoResponse, Response};
 
 use self::form::Form;
 pub use self::form::LIMIT;
@@ -27,7 +28,11 @@ pub async fn translations(app: Shared, request: Request) -> Result<Response, Err
 }
 
 async fn answer(app: Shared, request: Request, translates: bool) -> Result<Response, Error> {
-    let Form { mut fields, file } = Form::read(request, &app).await?;
+    let Form { mut fields, file } = match Form::read(request, &app).await {
+        Ok(form) => form,
+        // The rest of it stays unread, so the connection cannot take another request.
+        Err(error) => return Ok(([(header::CONNECTION, "close")], error).into_response()),
+    };
     let model = model(&app, &mut fields).await?;
     let format = Format::read(&mut fields)?;
     let temperature =

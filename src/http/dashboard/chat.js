@@ -1,6 +1,6 @@
 // The chat panel. Whatever goes wrong, what the user has written stays.
 
-import { find, offer, show } from "./elements.js";
+import { find, offer, onButtons, show } from "./elements.js";
 import { attachedImages, setImages } from "./images.js";
 import { call, chunks, explain, Refusal } from "./server.js";
 import { drawLastReply, drawTranscript } from "./transcript.js";
@@ -12,6 +12,11 @@ const [composer, system, model] = [find("question"), find("system"), find("model
 const saved = JSON.parse(sessionStorage.getItem("chat") ?? "{}");
 /** @type {Turn[]} */
 let turns = saved.turns ?? [];
+/**
+ * The chat before this one, until this one has begun.
+ * @type {Turn[]}
+ */
+let cleared = [];
 /** @type {AbortController | undefined} */
 let writing;
 /** @type {Served[]} */
@@ -19,6 +24,8 @@ let models = [];
 
 /** @param {Served[]} served */
 export function offerForChat(served) {
+  // Until now the panel was hidden, and could not scroll.
+  if (!models.length) drawTranscript(turns);
   models = served.filter(({ generates }) => generates);
   const loaded = models.find(({ state }) => state === "loaded");
   offer(
@@ -33,6 +40,7 @@ function drawButtons() {
   const focused = document.activeElement;
   find("stop").hidden = !writing;
   find("retry").hidden = !!writing || !turns.length;
+  find("undo").hidden = !!turns.length || !cleared.length;
   find("attach").hidden = !models.some(({ name, sees }) => sees && name === model.value);
   if (focused instanceof HTMLElement && focused.hidden) composer.focus();
 }
@@ -110,10 +118,12 @@ async function ask(history, question) {
   writing = undefined;
   if (own.signal.aborted) reply.ending ??= "stopped";
   drawLastReply(reply, false);
-  const isVoid = !!problem && !reply.text && !reply.reasoning;
+  const isRetry = history !== before;
+  const isVoid = (!!problem || (isRetry && own.signal.aborted)) && !reply.text && !reply.reasoning;
   if (isVoid) drawTranscript((turns = before));
   drawButtons();
   complain(problem);
+  remember();
   return !isVoid;
 }
 
@@ -121,11 +131,22 @@ async function send() {
   const question = { text: composer.value, images: attachedImages() };
   if (!question.text.trim() && !question.images.length) return;
   if (writing) return complain("Wait for this reply to end, or stop it. Your text is kept.");
+  if (!models.length) return complain("This server has no model that chats.");
   composer.value = "";
   setImages([]);
   if (await ask(turns, question)) return;
   composer.value = [question.text, composer.value].filter(Boolean).join("\n");
   setImages([...question.images, ...attachedImages()]);
+}
+
+/** @param {Turn[]} others */
+function switchTo(others) {
+  writing?.abort();
+  [turns, writing] = [others, undefined];
+  complain("");
+  drawTranscript(turns);
+  drawButtons();
+  composer.focus();
 }
 
 function remember() {
@@ -136,7 +157,7 @@ function remember() {
     reply,
   }));
   try {
-    sessionStorage.setItem("chat", JSON.stringify({ ...chat, turns }));
+    sessionStorage.setItem("chat", JSON.stringify({ ...chat, turns, images: attachedImages() }));
   } catch {
     sessionStorage.setItem("chat", JSON.stringify({ ...chat, turns: plain }));
   }
@@ -152,20 +173,17 @@ composer.addEventListener("keydown", (event) => {
   event.preventDefault();
   send();
 });
-find("stop").addEventListener("click", () => writing?.abort());
-find("retry").addEventListener("click", () =>
-  ask(turns.slice(0, -1), turns[turns.length - 1].question),
-);
-find("new-chat").addEventListener("click", () => {
-  writing?.abort();
-  [turns, writing] = [[], undefined];
-  complain("");
-  drawTranscript(turns);
-  drawButtons();
-  composer.focus();
+onButtons(find("stop"), () => writing?.abort());
+onButtons(find("retry"), () => ask(turns.slice(0, -1), turns[turns.length - 1].question));
+onButtons(find("new-chat"), () => {
+  if (turns.length) cleared = turns;
+  switchTo([]);
 });
+onButtons(find("undo"), () => switchTo(cleared));
 model.addEventListener("change", drawButtons);
+// A browser may discard a hidden tab without another event.
+document.addEventListener("visibilitychange", remember);
 addEventListener("pagehide", remember);
 
 [system.value, composer.value] = [saved.system ?? "", saved.draft ?? ""];
-drawTranscript(turns);
+setImages(saved.images ?? []);

@@ -61,13 +61,14 @@ function update(shown, wanted) {
 }
 
 /**
- * Handles the clicks of every button inside `parent`, since `show` keeps no listeners.
- * @param {Element} parent
+ * Handles the clicks of `parent` or of the buttons in it, since `show` keeps no listeners.
+ * @param {HTMLElement} parent
  * @param {(button: HTMLButtonElement) => void} handle
  */
 export function onButtons(parent, handle) {
-  parent.addEventListener("click", ({ target }) => {
-    if (target instanceof HTMLButtonElement) handle(target);
+  parent.addEventListener("click", ({ target, detail }) => {
+    // The second click of a double one would land on the button's opposite.
+    if (target instanceof HTMLButtonElement && detail < 2) handle(target);
   });
 }
 

@@ -3,7 +3,7 @@
 import { offerForChat } from "./chat.js";
 import { find, show } from "./elements.js";
 import { drawMemory } from "./memory.js";
-import { drawModels } from "./models.js";
+import { describeDelays, drawModels } from "./models.js";
 import { drawActivity, drawCacheSize } from "./requests.js";
 import { explain, Refusal, report, savedKey, saveKey } from "./server.js";
 import { addSample, describeWork, drawHistory, drawPrefills } from "./speed.js";
@@ -16,13 +16,15 @@ const PAUSE_MS = 1000;
  * @type {Map<string, string>}
  */
 const problems = new Map();
-let work = "";
+/** @type {{delays: string[], work: string[]}} */
+const state = { delays: [], work: [] };
 
 function drawStatus() {
   const [problem] = problems.values();
+  const summary = [...state.delays, ...state.work].join(" · ") || "No model is loaded.";
   const isLocked = !find("unlock").hidden;
   document.body.classList.toggle("stale", !!problem && !isLocked);
-  show(find("status"), isLocked ? "" : (problem ?? work));
+  show(find("status"), isLocked ? "" : (problem ?? summary));
   show(find("key-error"), (isLocked && problem) || "");
 }
 
@@ -47,7 +49,9 @@ async function follow(path, drawAnswer) {
     );
     // That was the verdict on an earlier key.
     if (key !== savedKey()) continue;
-    problems.delete(path);
+    // What went wrong while the server was away is out of date. The chat's text is still unsent.
+    if (problems.delete(path) && answer)
+      [find("models-error"), find("sweep-error")].forEach((error) => show(error));
     if (answer) {
       setLocked(false);
       drawAnswer(answer);
@@ -70,15 +74,16 @@ find("unlock").addEventListener("submit", (event) => {
 });
 
 follow("kv", ({ models, devices, cache }) => {
-  work = describeWork(models);
+  state.work = describeWork(models);
   addSample(models);
   drawPrefills(models);
   drawMemory(devices);
   drawCacheSize(cache);
 });
-follow("served", ({ models }) =>
-  [drawModels, offerForChat, offerForSweep].forEach((draw) => draw(models)),
-);
+follow("served", ({ models }) => {
+  state.delays = describeDelays(models);
+  [drawModels, offerForChat, offerForSweep].forEach((draw) => draw(models));
+});
 follow("activity", drawActivity);
 follow("sweep", drawSweep);
 // Time passes whether the server answers or not.

@@ -11,16 +11,18 @@ import { make } from "./elements.js";
 const DEEPEST = 8;
 const FENCE = /^( *)(`{3,}|~{3,})([^`]*)$/;
 const HEADING = /^(#{1,6}) +(.*)/;
-const ITEM = /^( *)([-*+]|\d{1,9}[.)]) +/;
-const RULE = /^ *(-{3,}|\*{3,}|_{3,}) *$/;
+const ITEM = /^([ \t]*)([-*+]|\d{1,9}[.)]) +/;
+const RULE = /^ *([-*_])( ?\1){2,80} *$/;
 // The bounds keep a text of unmatched marks from taking quadratic time.
 const SPAN = new RegExp(
   [
-    /\\(?<escaped>[\\`*_[\]|#])/,
+    // Other backslashes are likelier to be a path's or a formula's.
+    /\\(?<escaped>[`_|]|(?<!\w.)\*)/,
     /(?<ticks>`{1,3})(?<code>[^`].{0,999}?)\k<ticks>/,
-    /\*\*(?<strong>\S(?:.{0,999}?\S)??)\*\*(?!\*)/,
-    /(?<![\w*])\*(?<em>[^\s*](?:[^*\n]{0,999}[^\s*])?)\*(?!\w)/,
-    /\[(?<link>[^\]\n]{1,300})\]\((?<address>https?:\/\/[^\s)]{1,2000})\)/,
+    /(?<!\w)\*\*(?<strong>\S(?:.{0,999}?\S)??)\*\*(?![\w*])/,
+    /(?<![\w*])(?<mark>[*_])(?<em>[^\s*_](?:[^*\n]{0,999}?[^\s*])??)\k<mark>(?!\w)/,
+    /~~(?<struck>[^~\n]{1,999})~~/,
+    /\[(?<link>[^\]\n]{1,300})\]\((?<address>https?:\/\/(?:[^\s()]|\(\w{0,99}\)){1,2000})\)/,
   ]
     .map(({ source }) => source)
     .join("|"),
@@ -59,7 +61,7 @@ function takeWhile(lines, belongs) {
 }
 
 /** @param {string} line */
-const indentOf = (line) => line.search(/[^ ]|$/);
+const indentOf = (line) => line.search(/[^ \t]|$/);
 
 /**
  * @param {string[]} lines
@@ -181,11 +183,16 @@ function spans(text) {
 }
 
 /** @param {Record<string, string>} groups */
-function span({ escaped, code, strong, em, link, address }) {
+function span({ escaped, code, strong, em, struck, link, address }) {
   if (code) return make("code", {}, code);
   if (strong) return make("strong", {}, ...spans(strong));
   if (em) return make("em", {}, ...spans(em));
+  if (struck) return make("s", {}, struck);
   if (link)
-    return make("a", { href: address, title: address, target: "_blank", rel: "noreferrer" }, link);
+    return make(
+      "a",
+      { href: address, title: address, target: "_blank", rel: "noreferrer" },
+      ...spans(link),
+    );
   return escaped;
 }

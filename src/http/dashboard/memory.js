@@ -10,7 +10,9 @@ import { draw, find, legend, make, show, size } from "./elements.js";
 /** @param {Device} device */
 function drawDevice(device) {
   const own = device.weights_bytes + device.kv_bytes + device.compute_bytes + device.draft_bytes;
-  const capacity = device.capacity_bytes ?? own;
+  const capacity = device.capacity_bytes;
+  // A model that is not responding cannot say.
+  if (!capacity) return make("p", {}, `${device.name} ${size(own)}`);
   /** @type {[ink: string, name: string, bytes: number][]} */
   const parts = [
     ["ink-0", "weights", device.weights_bytes],

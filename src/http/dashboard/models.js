@@ -3,7 +3,7 @@
 import { find, make, onButtons, show } from "./elements.js";
 import { call, explain } from "./server.js";
 
-/** @typedef {{name: string, state: string, error: string | null, generates: boolean, sees: boolean}} Served */
+/** @typedef {{name: string, state: string, requests: number, error: string | null, generates: boolean, sees: boolean}} Served */
 
 /** @type {Record<string, string>} */
 const ACTIONS = { unloaded: "Load", loaded: "Unload", failed: "Unload" };
@@ -29,6 +29,15 @@ function drawModel({ name, state, error }) {
 /** @param {Served[]} models */
 export const drawModels = (models) =>
   show(find("models"), make("ul", {}, ...models.map(drawModel)));
+
+/**
+ * Those that cannot answer just now.
+ * @param {Served[]} models
+ */
+export const describeDelays = (models) =>
+  models
+    .filter(({ state }) => !["loaded", "unloaded"].includes(state))
+    .map(({ name, state, requests }) => `${name}: ${state}, ${requests} waiting`);
 
 onButtons(find("models"), ({ value, textContent, ariaDisabled }) => {
   if (ariaDisabled === "true") return;

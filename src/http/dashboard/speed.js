@@ -26,13 +26,13 @@ const sum = (models, figure) => models.reduce((total, model) => total + figure(m
 
 /** @param {Loaded[]} models */
 export function describeWork(models) {
-  if (!models.length) return "No model is loaded.";
+  if (!models.length) return [];
   const running = sum(
     models,
     ({ sequences }) => sequences.filter(({ state }) => state === "running").length,
   );
   const waiting = sum(models, (model) => model.waiting_sequences);
-  return `${models.map(({ name }) => name).join(", ")} · ${running} running, ${waiting} waiting`;
+  return [`${models.map(({ name }) => name).join(", ")}: ${running} running, ${waiting} waiting`];
 }
 
 /** @param {Loaded[]} models */

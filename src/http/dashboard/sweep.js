@@ -60,6 +60,10 @@ export function drawSweep(sweep) {
   );
 }
 
+find("sweep-button").addEventListener("click", (event) => {
+  // The second click of a double one would stop what the first has started.
+  if (event.detail > 1) event.preventDefault();
+});
 find("sweep").addEventListener("submit", async (event) => {
   event.preventDefault();
   show(find("sweep-error"));

@@ -61,6 +61,7 @@ function drawTurn({ question, reply }) {
 
 /** @param {Turn[]} turns */
 export function drawTranscript(turns) {
+  transcript.ariaBusy = "false";
   show(transcript, ...turns.flatMap(drawTurn));
   transcript.scrollTop = transcript.scrollHeight;
 }

@@ -56,7 +56,10 @@ impl Home {
         let [whisper, t5] = ["whisper", "t5"].map(|family| entry(family, &home.converted(family)));
         home.write(
             "models.toml",
-            format!("{whisper}{t5}{}mmproj = \"mmproj.gguf\"\n", entry("eyes", "tiny.gguf")),
+            format!(
+                "{whisper}{t5}{}mmproj = \"mmproj.gguf\"\nctx_size = 2048\n",
+                entry("eyes", "tiny.gguf")
+            ),
         );
         home
     }
