@@ -40,7 +40,8 @@ pub fn count_bases(reply: &str) -> usize {
 /// In capitals, since small letters only mark repeats.
 fn records(text: &str) -> Result<Vec<String>> {
     let mut records = Vec::<String>::new();
-    for (line, number) in text.lines().map(str::trim).zip(1..) {
+    let lines = text.lines().flat_map(|line| line.split('\r'));
+    for (line, number) in lines.map(str::trim).zip(1..) {
         let bases = line
             .chars()
             .filter(|letter| !letter.is_whitespace())
@@ -70,6 +71,7 @@ mod tests {
         let cut = |name: &str, text| prompts(Path::new(name), text, 13);
         let text = "; note\n>one\nNNNNNNNNNNNNacgtac\nGGGTTT AA\n\n>two\nTTTTTTTT\n>three\nA";
         assert_eq!(cut("a.txt", text).unwrap().unwrap(), ["ACGTACGGGTTT", "TTTTTT"]);
+        assert_eq!(cut("a.fa", ">a\rACGTAC\r>b\r\nTTTTTT").unwrap().unwrap(), ["ACGTAC", "TTTTTT"]);
         assert_eq!(cut("a.md", "> quoted\nand so on").unwrap(), None);
         assert!(format!("{:#}", cut("a.FA", ">p\nMKE").unwrap_err()).contains("line 2 has `E`"));
         assert_eq!(count_bases("ACGTAC<tRNA>GG</dna>"), 8);

@@ -22,6 +22,10 @@ pub trait Job {
     type Event;
 
     fn id(&self) -> RequestId;
+    /// Empty if the request names none.
+    fn client(&self) -> &str {
+        ""
+    }
     fn cancellation(&self) -> &Cancellation;
     fn received(&self) -> Instant;
     fn usage(&mut self) -> &mut Usage;
@@ -74,8 +78,11 @@ impl<J: Job> Seq2Seq<J> {
         if self.is_idle() {
             self.usable_slots = self.running.len();
         }
+        let same_client =
+            self.waiting.iter().filter(|other| other.client() == job.client()).count();
         let stats = &mut job.usage().stats;
         stats.queue_depth_at_submit = self.waiting.len() + 1;
+        stats.client_queue_depth_at_submit = same_client + 1;
         stats.requested_logical_concurrency = self.running.len();
         self.waiting.push_back(job);
     }

@@ -58,7 +58,9 @@ fn the_first_t5_gives_the_logprobs_of_transformers_on_a_card_and_takes_what_was_
     let (home, reference) = (Home::new().with_cards(&[CARD_MIB]), &FAMILIES["tiny"]["t5"]);
     let flags = format!("{} --parallel 1", home.converted("t5"));
     let (plan, server) = (home.json(&format!("plan {flags}")), Server::start(&home, &flags));
-    assert_logprobs(&complete(&server, &reference["token_ids"], 24), reference, 0.002);
+    let reply = complete(&server, &reference["token_ids"], 24);
+    assert_logprobs(&reply, reference, 0.002);
+    assert_eq!(figures(&reply)["client_queue_depth_at_submit"], 1);
     let (held, parts) =
         (&server.ledger()["devices"][0], ["weights_bytes", "compute_bytes", "kv_bytes"]);
     assert_eq!(held["name"], "SIM0");

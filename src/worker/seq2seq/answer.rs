@@ -47,6 +47,10 @@ impl Job for Answer {
         self.sequence.origin.id
     }
 
+    fn client(&self) -> &str {
+        self.sequence.client()
+    }
+
     fn cancellation(&self) -> &Cancellation {
         &self.sequence.origin.cancellation
     }
