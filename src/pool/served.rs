@@ -8,7 +8,7 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant, SystemTime};
 
-use tokio::sync::{OwnedRwLockReadGuard, RwLock, RwLockWriteGuard};
+use tokio::sync::{OwnedRwLockReadGuard, OwnedRwLockWriteGuard, RwLock};
 use tracing::info;
 
 use super::{Status, Worker};
@@ -109,13 +109,18 @@ impl Served {
     }
 
     /// Requests for it wait until the guard is dropped.
-    pub async fn keep_unloaded(&self, why: &str) -> RwLockWriteGuard<'_, ()> {
-        let gate = self.gate.write().await;
-        if let Some(worker) = self.worker() {
+    pub async fn keep_unloaded(&self, why: &str) -> OwnedRwLockWriteGuard<()> {
+        let gate = Arc::clone(&self.gate).write_owned().await;
+        let Some(worker) = self.worker() else { return gate };
+        let news = format!("unloaded {}, {why}", self.name);
+        // In a task of its own, so that a caller that leaves cannot open the gate to a worker
+        // that is stopping.
+        let stop = tokio::spawn(async move {
             worker.stop().await;
-            info!("unloaded {}, {why}", self.name);
-        }
-        gate
+            info!("{news}");
+            gate
+        });
+        stop.await.expect("stopping does not panic")
     }
 
     pub(super) fn is_busy(&self) -> bool {

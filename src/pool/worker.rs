@@ -170,16 +170,11 @@ impl Worker {
     }
 
     async fn connection(&self) -> Result<(Arc<ModelInfo>, Connection), Error> {
-        _ = self
-            .link
-            .status
-            .subscribe()
-            .wait_for(|status| !matches!(status, Status::Loading))
-            .await;
-        match self.status() {
-            Status::Ready(info, connection) => Ok((info, connection)),
-            Status::Failed(reason) => Err(Error::new(ErrorKind::Unavailable, reason)),
-            Status::Loading | Status::Stopped => Err(Error::shutting_down()),
+        let mut statuses = self.link.status.subscribe();
+        match statuses.wait_for(|status| !matches!(status, Status::Loading)).await.as_deref() {
+            Ok(Status::Ready(info, connection)) => Ok((Arc::clone(info), connection.clone())),
+            Ok(Status::Failed(reason)) => Err(Error::new(ErrorKind::Unavailable, reason)),
+            _ => Err(Error::shutting_down()),
         }
     }
 }

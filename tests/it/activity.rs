@@ -79,3 +79,22 @@ fn a_sweep_has_the_model_to_itself_and_requests_wait_for_it() {
     server.stop();
     wait_until("the sweep has ended with its server", || status_kib(pid, "VmRSS:").is_none());
 }
+
+#[test]
+fn a_request_waits_for_an_unload_that_was_given_up_half_way() {
+    let home = Home::with(&Tiny::thin());
+    let server = home.serve("");
+    server.signal_workers("STOP");
+    server.post("/sweep", &json!({"depth": 100, "gen_tokens": 2}));
+    assert_eq!(server.get("/served")["models"][0]["state"], "sweeping");
+    server.delete("/sweep");
+    sweep_when(&server, "it is stopped", |sweep| sweep["state"] == "stopped");
+    std::thread::scope(|scope| {
+        let reply = scope.spawn(|| server.post(CHAT, &chat(&["a", "b"], 2)));
+        wait_until("it waits", || {
+            reply.is_finished() || server.get("/served")["models"][0]["requests"] == 1
+        });
+        server.signal_workers("CONT");
+        assert_eq!(content(&reply.join().unwrap()).len(), 2);
+    });
+}

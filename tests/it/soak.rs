@@ -160,10 +160,10 @@ fn images_recordings_sweeps_and_unloads_mix_and_leave_nothing_behind() {
                     &with(look(number), json!({"stream": true, "max_tokens": 999})).to_string(),
                 )),
                 12..20 => drop(post(COMPLETIONS, json!({"model": "t5", "prompt": "a b", "n": 2}))),
-                20..40 => seen
-                    .lock()
-                    .unwrap()
-                    .extend(post(CHAT, look(number)).map(|reply| (reply, number))),
+                20..40 => {
+                    let reply = post(CHAT, look(number));
+                    seen.lock().unwrap().extend(reply.map(|reply| (reply, number)));
+                }
                 _ => {
                     let (status, text) = listen(number);
                     if has_succeeded(status, &text) {
