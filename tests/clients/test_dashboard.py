@@ -4,6 +4,7 @@ import re
 import shutil
 import signal
 import subprocess
+import textwrap
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from datetime import datetime
@@ -233,6 +234,17 @@ def test_no_text_makes_markdown_fail_or_lose_a_word(page: Page, serve: Serve) ->
     assert lost == []
 
 
+def test_code_in_a_list_keeps_its_indents_however_it_is_indented(page: Page, serve: Serve) -> None:
+    serve("talker")
+    draw = """async (text) => {
+      const [list] = (await import("./dashboard/markdown.js")).markdown(text);
+      return [...list.children].map((item) => (item.querySelector("pre") ?? item).textContent);
+    }"""
+    for opening in ["1. Run:\n   ```python", "1. ```"]:
+        for code in [CODE, textwrap.indent(CODE, "   ")]:
+            assert page.evaluate(draw, f"{opening}\n{code}\n   ```\n2. Next") == [CODE, "Next"]
+
+
 def test_reasoning_is_folded_apart_from_the_answer(page: Page, serve: Serve) -> None:
     serve("thinker")
     say(page, "Well?")
@@ -258,6 +270,14 @@ def test_an_image_is_attached_and_seen(browser: Browser, page: Page, serve: Serv
     say(page, "What colour is this image?")
     expect(page.locator(".user img")).to_have_count(1)
     expect(page.locator(".assistant")).to_contain_text("red", ignore_case=True, timeout=180_000)
+
+    expect(page.locator(".figures")).to_be_visible()
+    photo = red + bytes(8_000_000)
+    chooser.value.set_files({"name": "photo.png", "mimeType": "image/png", "buffer": photo})
+    expect(page.get_by_label("Remove image 1")).to_be_visible()
+    say(page, "And this?")
+    page.reload()
+    expect(page.locator(".user .mark")).to_contain_text(["no room to keep"] * 2)
 
 
 def test_the_charts_axis_is_time_with_a_gap_where_nothing_is_known(

@@ -153,7 +153,11 @@ function remember() {
   const chat = { system: system.value, draft: composer.value, model: model.value };
   // A browser keeps only a few megabytes, which images soon fill.
   const plain = turns.map(({ question, reply }) => ({
-    question: { ...question, images: [] },
+    question: {
+      text: question.text,
+      images: [],
+      hasLostImages: question.hasLostImages || question.images.length > 0,
+    },
     reply,
   }));
   try {

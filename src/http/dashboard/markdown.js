@@ -64,11 +64,15 @@ function takeWhile(lines, belongs) {
 const indentOf = (line) => line.search(/[^ \t]|$/);
 
 /**
+ * Every line loses the same, since code may depend on its indents.
  * @param {string[]} lines
- * @param {number} indent
+ * @param {number} most
  */
-const outdent = (lines, indent) =>
-  lines.map((line) => line.slice(Math.min(indent, indentOf(line))));
+function outdent(lines, most) {
+  const indents = lines.filter((line) => line.trim()).map(indentOf);
+  const common = indents.reduce((least, indent) => Math.min(least, indent), most);
+  return lines.map((line) => line.slice(common));
+}
 
 /**
  * One that is still being written has no closing fence.
@@ -123,10 +127,13 @@ function list(lines, depth) {
   if (!first) return;
   const [items, isNumbered] = [/** @type {Element[]} */ ([]), first.length > 1];
   for (let item; (item = ITEM.exec(lines[0] ?? "")) && item[2].length > 1 === isNumbered;) {
-    const [head, ...rest] = takeWhile(
-      lines,
-      (line, at) => !at || !line.trim() || indentOf(line) > indent.length,
-    );
+    // Models indent an item's fences, but often not the code between them.
+    let isFenced = false;
+    const [head, ...rest] = takeWhile(lines, (line, at) => {
+      const belongs = isFenced || !at || !line.trim() || indentOf(line) > indent.length;
+      if (FENCE.test(line.replace(ITEM, ""))) isFenced = !isFenced;
+      return belongs;
+    });
     const inside = [head.slice(item[0].length), ...outdent(rest, item[0].length)];
     items.push(make("li", {}, ...blocks(inside, depth + 1)));
   }

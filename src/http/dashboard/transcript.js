@@ -4,7 +4,7 @@ import { count, find, make, onButtons, show } from "./elements.js";
 import { markdown } from "./markdown.js";
 
 /**
- * @typedef {{text: string, images: string[]}} Question
+ * @typedef {{text: string, images: string[], hasLostImages?: boolean}} Question
  * @typedef {{prompt_tokens: number, completion_tokens: number,
  *   prompt_tokens_details: {cached_tokens: number}, longwick: {mean_inter_token_ms: number}}} Usage
  * @typedef {object} Reply
@@ -20,6 +20,7 @@ const MARKS = {
   length: "Cut short by the limit on tokens.",
   stopped: "Stopped.",
   broken: "Broken off before its end.",
+  lostImages: "The browser had no room to keep this message's images, so the model sees them no more.",
 };
 
 const transcript = find("transcript");
@@ -56,6 +57,7 @@ function replyParts({ text, reasoning, ending, usage }, isWriting) {
 function drawTurn({ question, reply }) {
   const images = question.images.map((src) => make("img", { src, alt: "An image that you sent" }));
   const asked = make("div", { class: "user" }, ...images, make("p", {}, question.text));
+  if (question.hasLostImages) asked.append(make("p", { class: "mark" }, MARKS.lostImages));
   return [asked, make("div", {}, ...replyParts(reply, false))];
 }
 
