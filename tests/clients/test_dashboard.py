@@ -100,6 +100,13 @@ def click(page: Page, name: str) -> None:
     page.get_by_role("button", name=name, exact=True).click()
 
 
+def attach(page: Page, png: bytes) -> None:
+    with page.expect_file_chooser() as chooser:
+        click(page, "Add an image")
+    chooser.value.set_files({"name": "image.png", "mimeType": "image/png", "buffer": png})
+    expect(page.get_by_label("Remove image 1")).to_be_visible()
+
+
 def tab_to(page: Page, selector: str) -> None:
     for _ in range(40):
         if page.locator(f"{selector}:focus").count():
@@ -260,10 +267,7 @@ def test_an_image_is_attached_and_seen(browser: Browser, page: Page, serve: Serv
     swatch.set_content("<body style='background: red'>")
     red = swatch.screenshot(clip={"x": 0, "y": 0, "width": 512, "height": 128})
     swatch.close()
-    with page.expect_file_chooser() as chooser:
-        click(page, "Add an image")
-    chooser.value.set_files({"name": "red.png", "mimeType": "image/png", "buffer": red})
-    expect(page.get_by_label("Remove image 1")).to_be_visible()
+    attach(page, red)
     page.reload()
     expect(page.get_by_role("button", name="Add an image")).to_be_visible()
     expect(page.get_by_label("Remove image 1")).to_be_visible()
@@ -272,10 +276,9 @@ def test_an_image_is_attached_and_seen(browser: Browser, page: Page, serve: Serv
     expect(page.locator(".assistant")).to_contain_text("red", ignore_case=True, timeout=180_000)
 
     expect(page.locator(".figures")).to_be_visible()
-    photo = red + bytes(8_000_000)
-    chooser.value.set_files({"name": "photo.png", "mimeType": "image/png", "buffer": photo})
-    expect(page.get_by_label("Remove image 1")).to_be_visible()
+    attach(page, red + bytes(8_000_000))
     say(page, "And this?")
+    expect(page.locator(".figures")).to_have_count(2, timeout=180_000)
     page.reload()
     expect(page.locator(".user .mark")).to_contain_text(["no room to keep"] * 2)
 
