@@ -2,37 +2,26 @@
 
 use std::fs::File;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::LazyLock;
 use std::sync::mpsc::{self, Receiver};
 use std::{io, thread};
 
 use anyhow::{Context as _, Result, anyhow, ensure};
 use rubato::audioadapter_buffers::direct::InterleavedSlice;
 use rubato::{Fft, FixedSync, Resampler as _};
-use symphonia::core::codecs::audio::well_known::CODEC_ID_OPUS;
-use symphonia::core::codecs::audio::{AudioDecoder, AudioDecoderOptions};
-use symphonia::core::codecs::registry::CodecRegistry;
 use symphonia::core::errors::Error as Fault;
 use symphonia::core::formats::probe::Hint;
 use symphonia::core::formats::{FormatReader, TrackType};
 use symphonia::core::io::MediaSourceStream;
-use symphonia_adapter_libopus::OpusDecoder;
 use tracing::warn;
 
 use super::RATE;
+use super::codecs::{Decoder, Layout};
 
 const THREAD: &str = "audio";
 const CHUNK: usize = 10 * RATE;
 const CHUNKS_AHEAD: usize = 3;
 const RATES: std::ops::RangeInclusive<usize> = 1000..=768_000;
 const FORMATS: &str = "WAV, MP3, M4A, FLAC, Ogg or WebM";
-
-static CODECS: LazyLock<CodecRegistry> = LazyLock::new(|| {
-    let mut codecs = CodecRegistry::new();
-    symphonia::default::register_enabled_codecs(&mut codecs);
-    codecs.register_audio_decoder::<OpusDecoder>();
-    codecs
-});
 
 /// It is closed after the last chunk.
 pub type Chunks = Receiver<Result<Vec<f32>>>;
@@ -85,12 +74,11 @@ fn decode(file: File, send: impl Fn(Vec<f32>) -> Result<()>) -> Result<()> {
             }
             Err(fault) => return Err(fault).context("it is damaged"),
         };
-        let Ok(decoded) = decoder.decode(&packet) else {
+        let Ok(Layout { rate, channels }) = decoder.decode(&packet, &mut frames) else {
             damaged += 1;
             continue;
         };
         sound += 1;
-        let (rate, channels) = (decoded.spec().rate() as usize, decoded.num_planes());
         if let Some(earlier) = resampler.take_if(|resampler| resampler.rate != rate) {
             earlier.finish(&mut chunk)?;
         }
@@ -98,7 +86,6 @@ fn decode(file: File, send: impl Fn(Vec<f32>) -> Result<()>) -> Result<()> {
             Some(resampler) => resampler,
             none => none.insert(Resampler::new(rate)?),
         };
-        decoded.copy_to_vec_interleaved(&mut frames);
         resampler.push(frames.chunks(channels).map(mixed), &mut chunk)?;
         if chunk.len() >= CHUNK {
             send(std::mem::take(&mut chunk))?;
@@ -112,20 +99,10 @@ fn decode(file: File, send: impl Fn(Vec<f32>) -> Result<()>) -> Result<()> {
     send(chunk)
 }
 
-fn open_track(format: &dyn FormatReader) -> Result<(u32, Box<dyn AudioDecoder>)> {
+fn open_track(format: &dyn FormatReader) -> Result<(u32, Decoder)> {
     let track = format.default_track(TrackType::Audio).context("it has no sound")?;
-    let mut codec = track.codec_params.as_ref().and_then(|codec| codec.audio()).cloned();
-    // The header has the rate that it was recorded at, which Opus need not offer.
-    if let Some(opus) = codec.as_mut().filter(|codec| codec.codec == CODEC_ID_OPUS) {
-        opus.sample_rate = Some(48_000);
-    }
-    let codec = codec.context("its sound is in an unknown codec")?;
-    let channels = codec.channels.as_ref().map_or(0, |channels| channels.count());
-    let decoder = CODECS.make_audio_decoder(&codec, &AudioDecoderOptions::default());
-    Ok((
-        track.id,
-        decoder.with_context(|| format!("its {channels} channels of sound cannot be decoded"))?,
-    ))
+    let codec = track.codec_params.as_ref().and_then(|codec| codec.audio());
+    Ok((track.id, Decoder::new(codec.context("its sound is in an unknown codec")?.clone())?))
 }
 
 /// A file of floats can hold anything.

@@ -4,6 +4,7 @@
 //! each a source for the encoder, and `window` chooses the tokens of the reply to it.
 
 mod audio;
+mod codecs;
 mod languages;
 mod segments;
 mod spectrogram;

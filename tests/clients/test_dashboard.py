@@ -384,6 +384,7 @@ def test_a_sweep_is_started_watched_and_stopped(page: Page, serve: Serve) -> Non
     page.get_by_label("up to").fill("250000")
     page.get_by_role("button", name="Start the sweep").dblclick()
     expect(page.locator("#sweep-status")).to_contain_text("Measuring talker at")
+    expect(page.locator("#sweep-error")).to_be_empty()
     say(page, "Hello")
     expect(page.locator("#status")).to_have_text("talker: sweeping, 1 waiting")
     click(page, "Stop the sweep")

@@ -123,7 +123,7 @@ fn images_recordings_sweeps_and_unloads_mix_and_leave_nothing_behind() {
     let server =
         Server::start(&home, &format!("{} --cache-size 2MB --parallel 2", MODELS.join(" ")));
     let look =
-        |number: usize| with(about(&[url(&png(40 * number as u8))], "a"), json!({"model": "eyes"}));
+        |number: usize| with(about(&[url(&png(30 * number as u8))], "a"), json!({"model": "eyes"}));
     let listen = |number: usize| {
         server.send_form(TRANSCRIPTIONS, &form(&recording(FILES[number]), "model=whisper"))
     };

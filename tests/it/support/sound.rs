@@ -1,5 +1,5 @@
 //! Recordings, and the forms that carry them. Those in data/speech are espeak-ng's voice, encoded by
-//! ffmpeg; the WebM has no lengths or index, as a browser's has none.
+//! ffmpeg, or by FDK for HE-AAC. The WebM has no lengths or index, as a browser's has none.
 
 use super::{Server, Value};
 
@@ -7,8 +7,16 @@ pub const TRANSCRIPTIONS: &str = "/v1/audio/transcriptions";
 pub const RATE: usize = 16_000;
 /// What transformers makes of each `speech` file with whisper-base.
 pub const SAID: &str = "Please call me tomorrow morning.";
-pub const FILES: [&str; 6] =
-    ["speech.wav", "speech.mp3", "speech.m4a", "speech.webm", "speech.ogg", "speech.flac"];
+pub const FILES: [&str; 8] = [
+    "speech.wav",
+    "speech.mp3",
+    "speech.m4a",
+    "speech.webm",
+    "speech.ogg",
+    "speech.flac",
+    "surround.opus",
+    "high-efficiency.m4a",
+];
 
 pub fn recording(name: &str) -> Vec<u8> {
     std::fs::read(format!("{}/tests/data/speech/{name}", env!("CARGO_MANIFEST_DIR"))).unwrap()
