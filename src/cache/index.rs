@@ -49,6 +49,8 @@ const AFTER: &str = "SELECT key, tokens FROM entries
 
 /// Each doubling of an entry's reuse count protects it as much as being used this much later.
 const REUSE_BONUS: Duration = Duration::from_secs(3600);
+/// It bounds the work of one eviction.
+const MOST_NEW_ENTRIES: i64 = 256;
 
 /// What the store holds for one model.
 #[derive(Debug, Serialize)]
@@ -110,13 +112,22 @@ impl Index {
         self.records(select!("WHERE parent = ?1"), [parent])
     }
 
-    /// The leaf least worth keeping.
-    pub fn next_victim(&self, spare: Option<Key>) -> Result<Option<Record>> {
+    /// The leaf least worth keeping. What is new has had no time to be reused, so the latest
+    /// `new_bytes` go last, together with the shared checkpoints that are still in demand.
+    pub fn next_victim(&self, spare: Option<Key>, new_bytes: u64) -> Result<Option<Record>> {
+        let first_new = "SELECT min(id) FROM (SELECT id, sum(bytes) OVER (ORDER BY id DESC) AS since
+            FROM (SELECT rowid AS id, bytes FROM entries ORDER BY rowid DESC LIMIT ?1)) WHERE since <= ?2";
+        let first_new: Option<i64> = (self.0.prepare_cached(first_new)?)
+            .query_row([MOST_NEW_ENTRIES, new_bytes as i64], |row| row.get(0))?;
         let query = select!(
-            "AS leaf WHERE key IS NOT ?1 AND NOT EXISTS (SELECT 1 FROM entries WHERE parent = leaf.key)
-             ORDER BY worth LIMIT 1"
+            "AS leaf WHERE key IS NOT ?1 AND +rowid < ?2 AND NOT (shared AND worth > ?3)
+             AND NOT EXISTS (SELECT 1 FROM entries WHERE parent = leaf.key) ORDER BY worth LIMIT 1"
         );
-        Ok(self.records(query, [spare])?.pop())
+        let least = |id: i64, time: i64| self.records(query, params![spare, id, time]);
+        match least(first_new.unwrap_or(i64::MAX), micros(SystemTime::now()))?.pop() {
+            None => Ok(least(i64::MAX, i64::MAX)?.pop()),
+            old => Ok(old),
+        }
     }
 
     pub fn total_bytes(&self) -> Result<u64> {

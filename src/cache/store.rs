@@ -154,7 +154,7 @@ impl Store {
         let index = self.index(true)?;
         let mut victims = Vec::new();
         while index.total_bytes()? > room {
-            let Some(victim) = index.next_victim(spare)? else { return Ok(false) };
+            let Some(victim) = index.next_victim(spare, self.cap / 4)? else { return Ok(false) };
             index.remove(victim.key)?;
             victims.push(victim.key);
         }

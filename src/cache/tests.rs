@@ -134,6 +134,46 @@ proptest! {
     }
 }
 
+/// Saves `tokens`, as a chat that has had so many turns.
+fn save_reused(store: &Store, tokens: &[Token], turns: usize) {
+    save(store, tokens);
+    let StoredPrefix { blocks, checkpoints, .. } = find(store, &chain(tokens));
+    let keys: Vec<_> = blocks.iter().chain(&checkpoints).map(|entry| entry.key).collect();
+    (0..turns).for_each(|_| store.count_reuse(&keys).unwrap());
+}
+
+#[test]
+fn a_new_chat_keeps_its_checkpoints_in_a_cache_that_is_full_of_much_used_ones() {
+    let (_folder, store) = new_store(1 << 20);
+    (100..130).for_each(|old| save_reused(&store, &[old; 200], 8));
+    let side_request = [2; 100];
+    for tokens in [&[1; 200][..], &[1; 300], &side_request] {
+        assert!(save(&store, tokens));
+    }
+    let checkpoints = find(&store, &chain(&[1; 300])).checkpoints;
+    assert_eq!(Vec::from_iter(checkpoints.iter().map(|entry| entry.end)), [200, 300]);
+}
+
+#[test]
+fn a_chat_that_fills_the_cache_loses_its_own_checkpoints_before_its_system_prompts() {
+    let ((_folder, store), tokens) = (new_store(1 << 20), [1; 12 * GRID]);
+    let (chain, mut parent) = (chain(&tokens), None);
+    for end in (GRID..=tokens.len()).step_by(GRID) {
+        let block = Header::new(Kind::Block, "model", &chain, end - GRID..end, parent);
+        store.put(&block, &rows(&tokens, end - GRID..end)).unwrap();
+        parent = Some(block.key());
+        let mut checkpoint = Header::new(Kind::Checkpoint, "model", &chain, end..end, parent);
+        checkpoint.shared = end == GRID;
+        store.put(&checkpoint, &[0; 20_000]).unwrap();
+        if checkpoint.shared {
+            store.count_reuse(&[checkpoint.key(); 2]).unwrap();
+        }
+    }
+    let ends =
+        Vec::from_iter(find(&store, &chain).checkpoints.iter().map(|entry| entry.end / GRID));
+    assert!(ends.len() < 12 && ends[0] == 1 && ends.ends_with(&[12]), "{ends:?}");
+}
+
 #[test]
 fn a_lookup_takes_no_more_steps_among_100_000_blocks() {
     let (_folder, store) = new_store(u64::MAX);
