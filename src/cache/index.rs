@@ -112,15 +112,16 @@ impl Index {
         self.records(select!("WHERE parent = ?1"), [parent])
     }
 
-    /// The leaf least worth keeping. What is new has had no time to be reused, so the latest
-    /// `new_bytes` go last, together with the shared checkpoints that are still in demand.
+    /// The leaf least worth keeping. A chat's next writes would evict its new checkpoints, which have
+    /// had no time to be reused. So those among the latest `new_bytes` go last, as do the shared ones
+    /// that are still in demand.
     pub fn next_victim(&self, spare: Option<Key>, new_bytes: u64) -> Result<Option<Record>> {
         let first_new = "SELECT min(id) FROM (SELECT id, sum(bytes) OVER (ORDER BY id DESC) AS since
             FROM (SELECT rowid AS id, bytes FROM entries ORDER BY rowid DESC LIMIT ?1)) WHERE since <= ?2";
         let first_new: Option<i64> = (self.0.prepare_cached(first_new)?)
             .query_row([MOST_NEW_ENTRIES, new_bytes as i64], |row| row.get(0))?;
         let query = select!(
-            "AS leaf WHERE key IS NOT ?1 AND +rowid < ?2 AND NOT (shared AND worth > ?3)
+            "AS leaf WHERE key IS NOT ?1 AND (kind = 0 OR rowid < ?2 AND NOT (shared AND worth > ?3))
              AND NOT EXISTS (SELECT 1 FROM entries WHERE parent = leaf.key) ORDER BY worth LIMIT 1"
         );
         let least = |id: i64, time: i64| self.records(query, params![spare, id, time]);

@@ -74,8 +74,14 @@ impl PromptCache {
         if checkpoint.last().is_some_and(|last| !last.shared) {
             checkpoint.drain(..checkpoint.len() - 1);
         }
+        // An agent goes back to its system prompt when it summarises its history.
+        let passed = prefix.checkpoints.iter().filter(|last| last.shared && last.end < reused);
+        checkpoint
+            .extend(passed.filter_map(|last| prefix.checkpoint_at(last.end, window)).flatten());
         let used = prefix.blocks.iter().filter(mostly_used).chain(&checkpoint);
-        let keys: Vec<_> = used.map(|record| record.key).collect();
+        let mut keys: Vec<_> = used.map(|record| record.key).collect();
+        keys.sort_by_key(|key| key.0);
+        keys.dedup();
         if !keys.is_empty() {
             self.queue.push(Change::CountReuse(keys));
         }

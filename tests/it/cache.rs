@@ -214,6 +214,27 @@ fn two_servers_share_one_cap_and_a_common_system_prompt_outlives_single_chats() 
     );
 }
 
+#[test]
+fn a_system_prompt_outlives_the_checkpoints_of_the_long_chat_that_it_opens() {
+    // That has room for all of the chat's blocks, but not for all of its checkpoints.
+    let (home, flags) = (Home::of(Family::Window), "--cache-size 2MB");
+    let mut texts = vec![letters(99, 400)];
+    // The second server does not have that checkpoint in memory, and cannot write it again.
+    for turns in [0..2, 2..30] {
+        let server = home.serve(flags);
+        for turn in turns {
+            texts.push(letters(turn, 20));
+            let history = Vec::from_iter(texts.iter().map(String::as_str));
+            let reply = server.post(CHAT, &chat(&history, 4));
+            texts.push(content(&reply).into());
+            server.wait_until_saved();
+        }
+        server.stop();
+    }
+    let summarised = home.serve(flags).post(CHAT, &chat(&[&texts[0], "!"], 1));
+    assert_eq!(cached(&summarised), system_tokens(400));
+}
+
 /// These were written by version 0.1.0, which stored windows whole. Every later version must open them.
 fn a_stored_cache_of_format_1_opens_whole(machine: Machine) {
     for (family, folder) in [(Family::Hybrid, "cache-v1"), (Family::Window, "cache-v1-window")] {
