@@ -12,6 +12,8 @@ class Scale:
     name: str
     dense: Shape
     mixture: Shape
+    # Models that have a head to draft with, by their names in the report.
+    with_heads: dict[str, Shape]
     # Of the chats under load: the turns of each client before and after the restart, and the
     # length at which a chat is cut back.
     turns: int
@@ -31,6 +33,10 @@ REAL = Scale(
     name="real sizes",
     dense=replace(SHAPES["8b"], gains=LIFELIKE, has_fine_output=True),
     mixture=SHAPES["qwen3-coder-30b"],
+    with_heads={
+        "gemma4-e4b": SHAPES["gemma4-e4b"],
+        "qwen3.5-9b": replace(SHAPES["qwen3.5-9b"], has_mtp_head=True),
+    },
     turns=8,
     longest_chat=2048,
     small_card_bytes=12288 * MIB,
@@ -58,6 +64,20 @@ REHEARSAL = Scale(
     name="a rehearsal, whose speeds mean nothing",
     dense=TINY,
     mixture=TINY_MIXTURE,
+    with_heads={
+        "assistant": replace(
+            SHAPES["gemma4-e4b"],
+            layers=12,
+            shared_layers=6,
+            width=320,
+            feed_forward=64,
+            heads=2,
+            kv_heads=1,
+            vocab=512,
+            layer_embedding=32,
+        ),
+        "mtp": replace(TINY, architecture="qwen35", layers=4, states=2, has_mtp_head=True),
+    },
     turns=3,
     longest_chat=512,
     small_card_bytes=48 * MIB,

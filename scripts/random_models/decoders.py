@@ -12,6 +12,7 @@ STATE_SIZE = 128
 MOST_KEY_HEADS = 16
 NORMS = {
     "gemma3": ["ffn_norm", "post_attention_norm", "post_ffw_norm"],
+    "gemma4": ["ffn_norm", "post_attention_norm", "post_ffw_norm", "post_norm"],
     "qwen35": ["post_attention_norm"],
 }
 
@@ -42,6 +43,12 @@ def settings(shape: Shape) -> dict[str, Value]:
     }
     if shape.window:
         own["attention.sliding_window"] = shape.window
+    if shape.architecture == "gemma4":
+        own |= gemma4_attention(shape, [not is_wide(shape, at) for at in range(shape.layers)])
+        own["attention.shared_kv_layers"] = shape.shared_layers
+        own["embedding_length_per_layer_input"] = shape.layer_embedding
+        # The cap takes its time as the real one does, but is too high to bend the logits.
+        own["final_logit_softcapping"] = 1000.0
     if shape.experts:
         own |= {
             "expert_count": shape.experts,
@@ -61,6 +68,20 @@ def settings(shape: Shape) -> dict[str, Value]:
     if shape.has_mtp_head:
         own["nextn_predict_layers"] = 1
     return own
+
+
+def is_wide(shape: Shape, layer: int) -> bool:
+    """Every sixth layer of Gemma 4 has no window, and heads that are twice as wide."""
+    return shape.architecture == "gemma4" and layer % 6 == 5
+
+
+def gemma4_attention(shape: Shape, has_window: list[bool]) -> dict[str, Value]:
+    keys = ["attention.key_length", "attention.value_length", "rope.dimension_count"]
+    return {
+        **dict.fromkeys(keys, 2 * shape.head),
+        **{f"{key}_swa": shape.head for key in keys},
+        "attention.sliding_window_pattern": has_window,
+    }
 
 
 def usual_type(shape: Shape) -> Type:
@@ -85,12 +106,21 @@ def tensors(shape: Shape) -> list[Tensor]:
         matrix("token_embd", input_type, shape.width, shape.vocab, gain=shape.gains.embedding),
         norm("output_norm", shape.width, shape.gains.logits),
     ]
+    if shape.architecture == "gemma4":
+        all_layers = shape.layers * shape.layer_embedding
+        parts += [
+            matrix("per_layer_token_embd", input_type, all_layers, shape.vocab),
+            matrix("per_layer_model_proj", Type.F16, shape.width, all_layers),
+            norm("per_layer_proj_norm", shape.layer_embedding),
+            norm("rope_freqs", shape.head),
+        ]
     for at in range(shape.layers + shape.has_mtp_head):
         parts += prefixed(f"blk.{at}", block(shape, at))
     if not shape.is_tied:
         output = matrix("output", output_type, shape.width, shape.vocab)
         # llama-server fails a reply that is not UTF-8, so stray bytes are made unlikely.
-        parts.append(replace(output, zero_rows=OTHER_BYTES) if shape.gains == LIFELIKE else output)
+        unlikely = OTHER_BYTES if shape.gains == LIFELIKE else range(0)
+        parts.append(replace(output, constant_rows=dict.fromkeys(unlikely, 0)))
     return parts
 
 
@@ -103,13 +133,15 @@ def block(shape: Shape, layer: int) -> list[Tensor]:
         *(attention(shape, layer) if attends else recurrence(shape)),
         *(norm(name, shape.width) for name in NORMS.get(shape.architecture, ["ffn_norm"])),
         *feed_forward(shape, layer),
+        *(layer_embedding(shape) if shape.layer_embedding else []),
         *(mtp_head(shape) if is_head else []),
     ]
 
 
 def attention(shape: Shape, layer: int) -> list[Tensor]:
     usual, width = usual_type(shape), shape.width
-    queries, keys = shape.heads * shape.head, shape.kv_heads * shape.head
+    head = 2 * shape.head if is_wide(shape, layer) else shape.head
+    queries, keys = shape.heads * head, shape.kv_heads * head
     gates = queries if shape.architecture == "qwen35" else 0
     matrices = [
         matrix("attn_q", usual, width, queries + gates, gain=shape.gains.query),
@@ -117,7 +149,7 @@ def attention(shape: Shape, layer: int) -> list[Tensor]:
         matrix("attn_v", sensitive_type(shape, layer), width, keys),
         matrix("attn_output", usual, queries, width, gain=shape.gains.residual),
     ]
-    norms = [norm("attn_q_norm", shape.head, shape.gains.query), norm("attn_k_norm", shape.head)]
+    norms = [norm("attn_q_norm", head, shape.gains.query), norm("attn_k_norm", head)]
     return matrices if shape.architecture == "llama" else matrices + norms
 
 
@@ -147,6 +179,13 @@ def feed_forward(shape: Shape, layer: int) -> list[Tensor]:
         matrix(f"ffn_gate{suffix}", usual, width, wide, *experts),
         matrix(f"ffn_up{suffix}", usual, width, wide, *experts),
         matrix(f"ffn_down{suffix}", down, wide, width, *experts, gain=shape.gains.residual),
+    ]
+
+
+def layer_embedding(shape: Shape) -> list[Tensor]:
+    return [
+        matrix("inp_gate", usual_type(shape), shape.width, shape.layer_embedding),
+        matrix("proj", usual_type(shape), shape.layer_embedding, shape.width),
     ]
 
 

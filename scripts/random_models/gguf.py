@@ -9,7 +9,7 @@ from .tensors import Tensor
 
 ALIGNMENT = 32
 
-Value = bool | int | float | str | list[int] | list[float] | list[str]
+Value = bool | int | float | str | list[bool] | list[int] | list[float] | list[str]
 
 
 @dataclass
@@ -65,5 +65,5 @@ def encode(value: Value) -> tuple[int, bytes]:
     if isinstance(value, int):
         return 4, struct.pack("<I", value)
     # llama.cpp wants a list's integers signed.
-    kind = 5 if isinstance(value[0], int) else encode(value[0])[0]
+    kind = 5 if type(value[0]) is int else encode(value[0])[0]
     return 9, struct.pack("<IQ", kind, len(value)) + b"".join(encode(item)[1] for item in value)

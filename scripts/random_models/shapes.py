@@ -45,6 +45,9 @@ class Shape:
     experts_used: int = 0
     # A hybrid's recurrent layers have so many states each.
     states: int = 0
+    # Gemma 4's last layers read the KV of earlier ones, and each layer has an embedding of its own.
+    shared_layers: int = 0
+    layer_embedding: int = 0
     has_mtp_head: bool = False
     has_template: bool = False
     # llama-quantize keeps the output in Q6_K.
@@ -59,6 +62,23 @@ LIFELIKE = Gains(embedding=64, residual=0.2, logits=4)
 
 LIGHT = Shape(
     layers=48, width=128, feed_forward=128, heads=4, kv_heads=4, vocab=512, context=131072
+)
+
+QWEN35_9B = Shape(
+    layers=32,
+    width=4096,
+    feed_forward=12288,
+    heads=16,
+    kv_heads=4,
+    vocab=248320,
+    context=262144,
+    head=256,
+    architecture="qwen35",
+    quant=Quant.Q4_K_M,
+    gains=LIFELIKE,
+    states=32,
+    has_template=True,
+    has_fine_output=True,
 )
 
 SHAPES = {
@@ -86,37 +106,9 @@ SHAPES = {
         context=16384,
         head=64,
     ),
-    "qwen3.5-9b": Shape(
-        layers=32,
-        width=4096,
-        feed_forward=12288,
-        heads=16,
-        kv_heads=4,
-        vocab=248320,
-        context=262144,
-        head=256,
-        architecture="qwen35",
-        quant=Quant.Q4_K_M,
-        gains=LIFELIKE,
-        states=32,
-        has_template=True,
-        has_fine_output=True,
-    ),
-    "qwen3.8-27b": Shape(
-        layers=64,
-        width=5120,
-        feed_forward=17408,
-        heads=24,
-        kv_heads=4,
-        vocab=248320,
-        context=262144,
-        head=256,
-        architecture="qwen35",
-        quant=Quant.Q4_K_M,
-        gains=LIFELIKE,
-        states=48,
-        has_template=True,
-        has_fine_output=True,
+    "qwen3.5-9b": QWEN35_9B,
+    "qwen3.8-27b": replace(
+        QWEN35_9B, layers=64, width=5120, feed_forward=17408, heads=24, states=48
     ),
     "qwen3-coder-30b": Shape(
         layers=48,
@@ -150,6 +142,24 @@ SHAPES = {
         window=1024,
         has_template=True,
         has_fine_output=True,
+        is_tied=True,
+    ),
+    "gemma4-e4b": Shape(
+        layers=42,
+        width=2560,
+        feed_forward=10240,
+        heads=8,
+        kv_heads=2,
+        vocab=262144,
+        context=131072,
+        head=256,
+        architecture="gemma4",
+        # Its attention is scaled by the queries' norm alone.
+        gains=Gains(embedding=0.25, query=1 / 16, logits=16),
+        window=512,
+        shared_layers=18,
+        layer_embedding=256,
+        has_template=True,
         is_tied=True,
     ),
     "llama2-7b": Shape(

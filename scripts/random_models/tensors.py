@@ -6,7 +6,7 @@ import random
 import statistics
 import struct
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from enum import Enum
 from typing import BinaryIO
 
@@ -48,7 +48,8 @@ class Tensor:
     constant: float | None = None
     # At 1, a matrix keeps its input's size.
     gain: float = 1
-    zero_rows: range = range(0)
+    # For some rows, the one value that fills each.
+    constant_rows: dict[int, float] = field(default_factory=dict)
 
     def blocks(self) -> int:
         return math.prod(self.sizes) // self.type.block_weights
@@ -59,15 +60,16 @@ class Tensor:
     def write(self, out: BinaryIO, source: random.Random) -> None:
         start = out.tell()
         out.writelines(self.chunks(source))
-        row_bytes = self.sizes[0] // self.type.block_weights * self.type.block_bytes
-        out.seek(start + self.zero_rows.start * row_bytes)
-        out.write(bytes(len(self.zero_rows) * row_bytes))
+        row_blocks = self.sizes[0] // self.type.block_weights
+        for row, value in self.constant_rows.items():
+            out.seek(start + row * row_blocks * self.type.block_bytes)
+            out.write(constant_block(self.type, value) * row_blocks)
         out.seek(start + self.byte_count())
 
     def chunks(self, source: random.Random) -> Iterator[bytes | bytearray | memoryview]:
         deviation = self.gain * self.sizes[0] ** -0.5
         if self.constant is not None:
-            yield struct.pack("<f", self.constant) * self.blocks()
+            yield constant_block(self.type, self.constant) * self.blocks()
         elif self.type in (Type.Q4_K, Type.Q6_K):
             # Models in these types are so large that drawing every block would take minutes.
             blocks, left = pool(self.type, deviation), self.byte_count()
@@ -90,6 +92,19 @@ def norm(name: str, size: int, value: float = 1) -> Tensor:
 
 def prefixed(prefix: str, tensors: list[Tensor]) -> list[Tensor]:
     return [replace(tensor, name=f"{prefix}.{tensor.name}") for tensor in tensors]
+
+
+def constant_block(type: Type, value: float) -> bytes:
+    """In a quantised block every number stands for 1, and the scale is the value."""
+    if type is Type.F32:
+        return struct.pack("<f", value)
+    scale = struct.pack("<e", value)
+    return {
+        Type.F16: scale,
+        Type.Q4_0: scale + b"\x99" * 16,
+        Type.Q4_K: scale + bytes(2) + PLAIN_EIGHTHS + b"\x11" * 128,
+        Type.Q6_K: b"\x11" * 128 + b"\xaa" * 64 + b"\x01" * 16 + scale,
+    }[type]
 
 
 @functools.cache
