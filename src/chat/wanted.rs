@@ -43,7 +43,7 @@ impl Conversations {
             thinking_budget: budget,
             // In a frame, it could be stopped only in the middle of a header.
             thought_opening: tags
-                .filter(|_| !probe.format.is_framed)
+                .filter(|(opening, _)| !opening.is_empty() && !probe.format.is_framed)
                 .map(|(opening, _)| opening.into()),
             start,
             callable,

@@ -165,7 +165,7 @@ impl Context {
     /// Waits for the batch that was launched.
     pub fn finish(&mut self) {
         self.handle.wait();
-        self.uploading = None;
+        self.finish_upload();
         if let (Some(batch), Some(head)) = (self.launched.take(), &mut self.head)
             && batch.rows.is_empty()
         {

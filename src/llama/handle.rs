@@ -10,14 +10,17 @@ use super::backend::explained;
 use super::{Model, Reading, shim, threads};
 use crate::protocol::{Candidate, Logits, Token};
 
-/// Has `write` fill in a shortlist, and returns that with its result.
-pub(super) fn shortlist_from<T>(
-    write: impl FnOnce(*mut shim::lw_candidate) -> T,
-) -> (T, Vec<Candidate>) {
-    let mut picked =
-        [shim::lw_candidate { token: 0, logit: 0.0 }; shim::LW_SHORTLIST_LENGTH as usize];
-    let result = write(picked.as_mut_ptr());
-    (result, picked.map(|shim::lw_candidate { token, logit }| Candidate { token, logit }).into())
+const _: () = assert!(shim::LW_SHORTLIST_LENGTH as usize == Logits::SHORTLIST);
+
+/// What `write` fills in. It is empty if that returns false.
+pub(super) fn shortlist_from(
+    write: impl FnOnce(*mut shim::lw_candidate) -> bool,
+) -> Vec<Candidate> {
+    let mut picked = [shim::lw_candidate { token: 0, logit: 0.0 }; Logits::SHORTLIST];
+    if !write(picked.as_mut_ptr()) {
+        return Vec::new();
+    }
+    picked.map(|shim::lw_candidate { token, logit }| Candidate { token, logit }).into()
 }
 
 /// Owns a `llama_context`.
@@ -116,10 +119,9 @@ impl Handle {
             unsafe { std::slice::from_raw_parts(row, self.vocab_size) }
         };
         // SAFETY: the handle is alive, and there is room for a whole shortlist.
-        match shortlist_from(|into| unsafe { shim::lw_shortlist(handle, index as i32, into) }) {
-            (true, shortlist) => Logits::new(shortlist, fetch),
-            (false, _) => fetch().into(),
-        }
+        let shortlist =
+            shortlist_from(|into| unsafe { shim::lw_shortlist(handle, index as i32, into) });
+        if shortlist.is_empty() { fetch().into() } else { Logits::new(shortlist, fetch) }
     }
 
     pub fn as_ptr(&self) -> *mut sys::llama_context {
@@ -153,6 +155,11 @@ pub struct Batch {
 }
 
 impl Batch {
+    /// Every token of a reply needs its logits.
+    pub(super) fn has_prompt(&self) -> bool {
+        self.wants_logits.contains(&0)
+    }
+
     /// Adds tokens that continue `sequence` at position `start`, asking for the logits after the
     /// last `outputs` of them. Returns the indexes of those logits.
     pub fn add(

@@ -8,7 +8,7 @@ use llama_cpp_sys_2 as sys;
 use super::backend::explained;
 use super::handle::{Handle, shortlist_from};
 use super::{Batch, Model, shim};
-use crate::protocol::{Logits, Token};
+use crate::protocol::{Candidate, Token};
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum HeadKind {
@@ -23,9 +23,11 @@ pub struct Head {
     pub kind: HeadKind,
     driver: NonNull<shim::lw_head>,
     pub(super) context: Handle,
+    pub(super) rows: shim::lw_head_rows,
     /// For each sequence, the length up to which the head has seen the target compute it.
     followed: Vec<usize>,
     /// Following costs a layer's work at every step, so a head that is of no use is put to sleep.
+    /// It still follows prompts, whose hidden states would not come again.
     pub is_awake: bool,
 }
 
@@ -52,7 +54,9 @@ impl Head {
             )
         };
         let driver = explained(|| NonNull::new(start())).context("cannot draft with this head")?;
-        Ok(Self { kind, driver, context, followed: vec![0; max_sequences], is_awake: true })
+        // SAFETY: the driver was just made.
+        let rows = unsafe { shim::lw_head_own_rows(driver.as_ptr()) };
+        Ok(Self { kind, driver, context, rows, followed: vec![0; max_sequences], is_awake: true })
     }
 
     /// For once its context has shortlists.
@@ -70,6 +74,16 @@ impl Head {
         // SAFETY: the driver is alive.
         unsafe { shim::lw_head_refit(self.driver.as_ptr()) };
         Ok(())
+    }
+
+    /// For a head in a file of its own, so that it loads no rows that another head has saved.
+    pub fn set_identity(&mut self, identity: u64) {
+        self.rows.identity = identity;
+    }
+
+    /// What it adds to each of the target's saved rows.
+    pub fn row_bytes(&self) -> u64 {
+        self.rows.row_bytes as u64
     }
 
     pub fn has_followed(&self, sequence: usize, length: usize) -> bool {
@@ -96,14 +110,14 @@ impl Head {
     }
 
     /// `latest` holds one token for each sequence. Returns up to `length` more for each, which `pick`
-    /// takes from the logits, given the sequence's place in `latest` and the token's position. A
-    /// narrow draft's logits are a shortlist of the draft vocabulary's rows.
+    /// takes from the likeliest, given the sequence's place in `latest` and the token's position. A
+    /// narrow draft's candidates are rows of the draft vocabulary.
     pub fn draft(
         &mut self,
         latest: &Batch,
         length: usize,
         is_narrow: bool,
-        pick: impl Fn(usize, usize, Logits) -> Token,
+        pick: impl Fn(usize, usize, Vec<Candidate>) -> Token,
     ) -> Vec<Vec<Token>> {
         let Batch { tokens, positions, sequences, .. } = latest;
         assert!(sequences.iter().all(|&sequence| (sequence as usize) < self.followed.len()));
@@ -133,28 +147,30 @@ impl Head {
                 break;
             }
             for (at, draft) in drafts.iter_mut().enumerate() {
-                let logits = match is_narrow {
-                    true => self.narrow_logits(rows[at] as usize),
-                    false => self.context.logits(rows[at] as usize),
+                let candidates = match is_narrow {
+                    true => self.narrow_shortlist(rows[at] as usize),
+                    false => self.context.logits(rows[at] as usize).likeliest(),
                 };
-                tokens[at] = pick(at, positions[at] as usize + 1 + pass, logits);
+                tokens[at] = pick(at, positions[at] as usize + 1 + pass, candidates);
                 draft.push(tokens[at]);
             }
         }
         drafts
     }
 
-    fn narrow_logits(&self, row: usize) -> Logits<'_> {
+    fn narrow_shortlist(&self, row: usize) -> Vec<Candidate> {
         // SAFETY: the latest pass was narrow and had this row, and there is room for a shortlist.
-        let read = |into| unsafe { shim::lw_head_shortlist(self.driver.as_ptr(), row, into) };
-        Logits::only(shortlist_from(read).1)
+        shortlist_from(|into| unsafe {
+            shim::lw_head_shortlist(self.driver.as_ptr(), row, into);
+            true
+        })
     }
 
     /// For just after the target has computed `batch`.
     pub(super) fn follow(&mut self, batch: &Batch) {
         let Batch { tokens, positions, sequences, .. } = batch;
         // SAFETY: the three arrays are equally long, and the target has accepted their ids.
-        let has_followed = self.is_awake
+        let has_followed = (self.is_awake || batch.has_prompt())
             && unsafe {
                 shim::lw_head_follow(
                     self.driver.as_ptr(),
@@ -174,14 +190,33 @@ impl Head {
         if self.followed[sequence] > length {
             self.followed[sequence] = length;
             // SAFETY: the driver is alive, and indexing has checked the sequence.
-            unsafe { shim::lw_head_keep(self.driver.as_ptr(), sequence as i32, kept as i32) }
+            unsafe {
+                shim::lw_head_keep(
+                    self.driver.as_ptr(),
+                    sequence as i32,
+                    length as i32,
+                    kept as i32,
+                )
+            }
         }
     }
 
-    pub(super) fn clear(&mut self, sequence: usize) {
-        self.followed[sequence] = 0;
-        // SAFETY: the driver is alive, and indexing has checked the sequence.
-        unsafe { shim::lw_head_clear(self.driver.as_ptr(), sequence as i32) }
+    /// Drops what it has of the sequence's tokens from `length` on.
+    pub(super) fn truncate(&mut self, sequence: usize, length: usize) {
+        if length == 0 || self.followed[sequence] != length {
+            self.followed[sequence] = 0;
+            // SAFETY: the driver is alive, and indexing has checked the sequence.
+            unsafe { shim::lw_head_truncate(self.driver.as_ptr(), sequence as i32, length as i32) }
+        }
+    }
+
+    /// The target has checked both sequences.
+    pub(super) fn share_rows(&mut self, from: usize, to: usize, count: usize) {
+        let end = count as i32 - self.rows.lag;
+        if !self.rows.context.is_null() && end > 0 {
+            // SAFETY: the context is our own, and has rows.
+            unsafe { shim::lw_rows_share(self.rows.context, from as i32, to as i32, end) }
+        }
     }
 }
 

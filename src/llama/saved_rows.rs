@@ -1,9 +1,11 @@
 //! Edits saved rows without their model. shim/state.cpp gives the format.
 
+use super::shim::LW_HEAD_ROWS_MAGIC;
+
 /// A row's position is followed by a count of owners, perhaps an extension, and an owner.
 const ROW_HEADS: [usize; 3] = [12, 20, 24];
 
-/// The same rows without the last `dropped`. `None` if they are in another format.
+/// The same rows without the last `dropped`, and without a head's. `None` if they are in another format.
 pub fn without_last_rows(saved: &[u8], dropped: usize) -> Option<Vec<u8>> {
     // A model that has no rows saves nothing for them.
     if saved.is_empty() {
@@ -36,7 +38,7 @@ impl<'a> Cutter<'a> {
         let layers = self.number()?;
         let _rotations = [self.number()?, self.number()?];
         let mut planes = 0;
-        while !self.rest.is_empty() {
+        while !self.rest.is_empty() && !self.rest.starts_with(&LW_HEAD_ROWS_MAGIC.to_le_bytes()) {
             let _kind = self.number()?;
             // Rows have one size of 64 bits, whose upper half is zero.
             let [cell_bytes, upper] = [self.number()?, self.number()?];

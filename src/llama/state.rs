@@ -2,7 +2,7 @@
 //! `kv::KvContext` explains its two parts, rows and checkpoints.
 
 use std::ops::Range;
-use std::ptr::NonNull;
+use std::ptr::{NonNull, null_mut};
 
 use anyhow::{Result, ensure};
 use llama_cpp_sys_2 as sys;
@@ -39,11 +39,13 @@ impl Context {
         if let Some(handle) = self.having(LW_ROWS) {
             // SAFETY: `having` checked the layout, and `id` the sequences.
             unsafe { shim::lw_rows_share(handle, self.id(from), self.id(to), count as i32) }
+            self.head.iter_mut().for_each(|head| head.share_rows(from, to, count));
         }
     }
 
     pub fn truncate_rows(&mut self, sequence: usize, count: usize) {
         self.keep(LW_ROWS, sequence, 0..count);
+        self.head.iter_mut().for_each(|head| head.truncate(sequence, count));
     }
 
     pub fn cut_window(&mut self, sequence: usize, range: Range<usize>) {
@@ -106,9 +108,7 @@ impl Context {
     pub fn clear(&mut self, sequence: usize) {
         self.finish_upload();
         let id = self.id(sequence);
-        if let Some(head) = &mut self.head {
-            head.clear(sequence);
-        }
+        self.head.iter_mut().for_each(|head| head.truncate(sequence, 0));
         // SAFETY: the handle is alive; removing a whole sequence cannot fail.
         unsafe { shim::lw_truncate(self.handle.as_ptr(), id, 0) };
     }
@@ -153,13 +153,22 @@ impl Context {
         };
         // A download has a stream of its own, which would not wait for it.
         self.finish_upload();
+        let span = self.span(sequence, &range);
         // SAFETY: `having` checked the layout, and `span` the sequence.
-        payload(unsafe { shim::lw_rows_save(handle, cache, self.span(sequence, &range)) })
+        payload(unsafe { shim::lw_rows_save(handle, cache, span, self.head_rows(cache)) })
     }
 
-    fn finish_upload(&mut self) {
+    fn head_rows(&self, cache: lw_cache) -> shim::lw_head_rows {
+        match &self.head {
+            Some(head) if cache == LW_ROWS => head.rows,
+            _ => shim::lw_head_rows { context: null_mut(), lag: 0, row_bytes: 0, identity: 0 },
+        }
+    }
+
+    pub(super) fn finish_upload(&mut self) {
         if self.uploading.is_some() {
             self.handle.wait();
+            self.head.iter_mut().for_each(|head| head.context.wait());
             self.uploading = None;
         }
     }
@@ -176,8 +185,10 @@ impl Context {
     ) -> Result<()> {
         let Some(handle) = self.having(cache).filter(|_| !range.is_empty()) else { return Ok(()) };
         let span = self.span(sequence, &range);
+        let head = self.head_rows(cache);
         // SAFETY: the shim reads no more than the given size.
-        let loaded = unsafe { shim::lw_rows_load(handle, cache, span, rows.as_ptr(), rows.len()) };
+        let loaded =
+            unsafe { shim::lw_rows_load(handle, cache, span, head, rows.as_ptr(), rows.len()) };
         ensure!(loaded, "the rows of tokens {range:?} do not fit this context");
         Ok(())
     }

@@ -17,14 +17,11 @@ pub struct Logits<'a> {
 }
 
 impl<'a> Logits<'a> {
+    pub const SHORTLIST: usize = 64;
+
     /// `shortlist` has the highest logits of what `fetch` gives, in any order.
     pub fn new(shortlist: Vec<Candidate>, fetch: impl Fn() -> &'a [f32] + 'a) -> Self {
         Self { shortlist, fetch: Box::new(fetch) }
-    }
-
-    /// For a row of which nothing else is known.
-    pub fn only(shortlist: Vec<Candidate>) -> Self {
-        Self::new(shortlist, || &[])
     }
 
     /// The likeliest tokens, if the device has picked them, in any order. Others may tie with the
@@ -38,10 +35,13 @@ impl<'a> Logits<'a> {
         (self.fetch)()
     }
 
-    /// Without the tokens from `count` on.
-    pub fn of_first(mut self, count: usize) -> Self {
-        self.shortlist.retain(|candidate| (candidate.token as usize) < count);
-        Self::new(self.shortlist, move || &(self.fetch)()[..count])
+    /// The shortlist, or else as many from the whole row, in any order.
+    pub fn likeliest(self) -> Vec<Candidate> {
+        if self.shortlist.is_empty() {
+            Candidate::top(self.all(), Self::SHORTLIST)
+        } else {
+            self.shortlist
+        }
     }
 
     /// A NaN anywhere in the model spreads to the whole row, so a sample of it will do.
@@ -60,6 +60,30 @@ impl<'a> From<&'a [f32]> for Logits<'a> {
 }
 
 impl Candidate {
+    /// The `count` largest logits, largest first, and the lower token first among equals.
+    pub fn top(logits: &[f32], count: usize) -> Vec<Self> {
+        // Wide enough for the compiler to compare logits in vector registers.
+        const LANES: usize = 16;
+        let mut kept = Vec::with_capacity(2 * count + LANES);
+        let mut floor = f32::NEG_INFINITY;
+        for (chunk, values) in logits.chunks(LANES).enumerate() {
+            if !values.iter().fold(false, |any, &logit| any | (logit > floor)) {
+                continue;
+            }
+            let candidates =
+                ((chunk * LANES) as Token..).zip(values).filter(|&(_, &logit)| logit > floor);
+            kept.extend(candidates.map(|(token, &logit)| Self { token, logit }));
+            if kept.len() >= 2 * count {
+                Self::sort(&mut kept);
+                kept.truncate(count);
+                floor = kept.last().map_or(f32::INFINITY, |last| last.logit);
+            }
+        }
+        Self::sort(&mut kept);
+        kept.truncate(count);
+        kept
+    }
+
     /// The likeliest first, and the lower token first among equals.
     pub fn order(&self, other: &Self) -> Ordering {
         other.logit.total_cmp(&self.logit).then(self.token.cmp(&other.token))

@@ -1,8 +1,8 @@
 //! The model's own logprobs, before any sampler.
 
-use super::{log_sum_exp, top};
+use super::log_sum_exp;
 use crate::llama::Vocab;
-use crate::protocol::{Logprob, Token, TokenLogprobs};
+use crate::protocol::{Candidate, Logprob, Token, TokenLogprobs};
 
 /// OpenAI's stand-in for minus infinity, which JSON lacks.
 const IMPOSSIBLE: f32 = -9999.0;
@@ -14,7 +14,8 @@ pub fn of(logits: &[f32], chosen: Token, alternatives: usize, vocab: &Vocab) -> 
         bytes: vocab.spelling(token),
         logprob: (logits[token as usize] - total).max(IMPOSSIBLE),
     };
-    let top = top(logits, alternatives).into_iter().map(|candidate| describe(candidate.token));
+    let top =
+        Candidate::top(logits, alternatives).into_iter().map(|candidate| describe(candidate.token));
     let rank = 1 + logits.iter().filter(|&&logit| logit > logits[chosen as usize]).count();
     TokenLogprobs { chosen: describe(chosen), rank, top: top.collect() }
 }

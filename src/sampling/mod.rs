@@ -1,11 +1,12 @@
 //! Picks the next token from a row of logits.
 //!
 //! The stages run in llama.cpp's order: bias and penalties, DRY, top-k, top-p, min-p, XTC,
-//! temperature. Each cut is first turned into a threshold on the logits, so the vocabulary is
-//! scanned but not sorted. Where a card's shortlist is sure to give the same token, it is not even
+//! temperature. Where a card's shortlist is sure to give the same token, the whole row is not
 //! fetched.
 
+mod cuts;
 mod dry;
+mod guesser;
 pub mod logprobs;
 mod noise;
 mod penalties;
@@ -16,6 +17,8 @@ use std::collections::HashSet;
 use std::f32::consts::{LN_2, LOG2_E};
 use std::sync::Arc;
 
+use self::cuts::Cuts;
+pub use self::guesser::Guesser;
 use self::noise::Noise;
 use self::penalties::Penalties;
 use crate::protocol::{Candidate, Logits, Sampling, Token};
@@ -25,9 +28,7 @@ const LANES: usize = 16;
 
 pub struct Sampler {
     temperature: f32,
-    top_k: usize,
-    top_p: f32,
-    min_p: f32,
+    cuts: Cuts,
     xtc_probability: f32,
     xtc_threshold: f32,
     penalties: Penalties,
@@ -35,37 +36,16 @@ pub struct Sampler {
     adjusted: Vec<f32>,
 }
 
-/// Picks from a drafter's logits as a reply's sampler will from the model's, with the same noise. So
-/// the more alike the two rows are, the more often it picks the same. The default one is greedy.
-#[derive(Clone, Copy, Default)]
-pub struct Guesser(Option<(Sampling, u64)>);
-
-impl Guesser {
-    /// For the token that has `position` others before it.
-    pub fn pick(self, logits: &Logits, position: usize) -> Token {
-        /// Any others are too unlikely to be worth fetching from a card.
-        const CANDIDATES: usize = 64;
-        let mut kept = match logits.shortlist() {
-            [] => top(logits.all(), CANDIDATES),
-            shortlist => shortlist.to_vec(),
-        };
-        Candidate::sort(&mut kept);
-        let Some(&best) = kept.first() else { return 0 };
-        let Some((sampling, seed)) = self.0 else { return best.token };
-        let sampler = Sampler::new(sampling, Vec::new(), seed);
-        kept.truncate(if sampler.top_k > 0 { sampler.top_k } else { CANDIDATES });
-        Noise::at(seed, position).draw(&sampler.cut_top_k(kept), sampler.temperature)
-    }
-}
-
 impl Sampler {
     pub fn new(sampling: Sampling, bias: Vec<(Token, f32)>, seed: u64) -> Self {
         let sampling = sampling.or(Sampling::USUAL);
         Self {
             temperature: sampling.temperature.unwrap_or_default(),
-            top_k: sampling.top_k.unwrap_or_default(),
-            top_p: sampling.top_p.unwrap_or_default(),
-            min_p: sampling.min_p.unwrap_or_default(),
+            cuts: Cuts {
+                top_k: sampling.top_k.unwrap_or_default(),
+                top_p: sampling.top_p.unwrap_or_default(),
+                min_p: sampling.min_p.unwrap_or_default(),
+            },
             xtc_probability: sampling.xtc_probability.unwrap_or_default(),
             xtc_threshold: sampling.xtc_threshold.unwrap_or_default(),
             penalties: Penalties::new(&sampling, bias),
@@ -81,7 +61,7 @@ impl Sampler {
 
     /// Whether a shortlist is of no use to it, whatever is on that.
     pub fn needs_all_logits(&self) -> bool {
-        let weighs_all = self.temperature != 0.0 && self.top_k == 0 && self.top_p < 1.0;
+        let weighs_all = self.temperature != 0.0 && self.cuts.weigh_all();
         weighs_all || !self.penalties.only_lower()
     }
 
@@ -100,7 +80,7 @@ impl Sampler {
             self.survivors_of_shortlist(logits.shortlist(), is_greedy).unwrap_or_else(|| {
                 let is_adjusted = self.penalties.adjust_all(logits.all(), &mut self.adjusted);
                 let all = if is_adjusted { &self.adjusted } else { logits.all() };
-                if is_greedy { top(all, 1) } else { self.survivors(all) }
+                if is_greedy { Candidate::top(all, 1) } else { self.cuts.survivors(all) }
             });
         if excludes_top {
             self.exclude_top_choices(&mut kept);
@@ -116,14 +96,7 @@ impl Sampler {
 
     /// Without its penalties, which a drafter would have to take back.
     pub fn guesser(&self) -> Guesser {
-        let sampling = Sampling {
-            temperature: Some(self.temperature),
-            top_k: Some(self.top_k),
-            top_p: Some(self.top_p),
-            min_p: Some(self.min_p),
-            ..Sampling::default()
-        };
-        Guesser(Some((sampling, self.seed)).filter(|_| self.temperature > 0.0))
+        Guesser { temperature: self.temperature, cuts: self.cuts, seed: self.seed }
     }
 
     /// XTC: of the tokens whose probability reaches the threshold, only the least likely stays.
@@ -135,7 +108,7 @@ impl Sampler {
         kept.drain(..likely.saturating_sub(1));
     }
 
-    /// What `survivors` would give, unless a token that is not on the shortlist may be among them.
+    /// What the cuts leave of the whole row, unless a token that is not on the shortlist may be among that.
     fn survivors_of_shortlist(
         &self,
         shortlist: &[Candidate],
@@ -146,89 +119,14 @@ impl Sampler {
             return None;
         }
         let adjusted = shortlist.iter().map(|&candidate| self.penalties.adjust(candidate));
-        let mut sure: Vec<_> = adjusted.filter(|candidate| candidate.logit > floor).collect();
+        let sure: Vec<_> = adjusted.filter(|candidate| candidate.logit > floor).collect();
         let best = sure.iter().copied().min_by(Candidate::order)?;
-        if is_greedy {
-            return Some(vec![best]);
-        }
-        Candidate::sort(&mut sure);
-        if (1..=sure.len()).contains(&self.top_k) {
-            sure.truncate(self.top_k);
-            return Some(self.cut_top_k(sure));
-        }
-        let min_p_floor = best.logit + self.min_p.ln();
-        if self.top_k > 0 || self.top_p < 1.0 || min_p_floor <= floor {
-            return None;
-        }
-        sure.retain(|candidate| candidate.logit >= min_p_floor || *candidate == best);
-        sure[1..].sort_by_key(|candidate| candidate.token);
-        Some(sure)
+        if is_greedy { Some(vec![best]) } else { self.cuts.survivors_above(floor, sure) }
     }
-
-    /// The tokens that survive the cuts, with the likeliest first.
-    fn survivors(&self, logits: &[f32]) -> Vec<Candidate> {
-        let mut kept = top(logits, self.top_k.clamp(1, logits.len()));
-        let Some(&best) = kept.first() else { return kept };
-        let min_p_floor = best.logit + self.min_p.ln();
-        if self.top_k > 0 {
-            return self.cut_top_k(kept);
-        }
-        if self.top_p >= 1.0 {
-            kept.extend(at_least(logits, min_p_floor).filter(|other| other.token != best.token));
-            return kept;
-        }
-        let total = (log_sum_exp(logits) - best.logit).exp();
-        // Tokens below this cannot reach the nucleus even if the whole vocabulary is there.
-        let floor = best.logit + ((1.0 - self.top_p) * total / logits.len() as f32).ln().min(0.0);
-        kept = at_least(logits, floor.max(min_p_floor).min(best.logit)).collect();
-        Candidate::sort(&mut kept);
-        self.cut(kept, total)
-    }
-
-    fn cut_top_k(&self, kept: Vec<Candidate>) -> Vec<Candidate> {
-        let total = kept.iter().map(|candidate| (candidate.logit - kept[0].logit).exp()).sum();
-        self.cut(kept, total)
-    }
-
-    /// Top-p and min-p, on candidates in order. `total` is the weight of all, if the first has one.
-    fn cut(&self, mut kept: Vec<Candidate>, total: f32) -> Vec<Candidate> {
-        let best = kept[0];
-        let min_p_floor = best.logit + self.min_p.ln();
-        let mut mass = 0.0;
-        let survives = |candidate: &&Candidate| {
-            let in_nucleus = self.top_p >= 1.0 || mass < self.top_p * total;
-            mass += (candidate.logit - best.logit).exp();
-            in_nucleus && candidate.logit >= min_p_floor
-        };
-        kept.truncate(kept.iter().take_while(survives).count().max(1));
-        kept
-    }
-}
-
-/// The `count` largest logits, largest first, and the lower token first among equals.
-pub fn top(logits: &[f32], count: usize) -> Vec<Candidate> {
-    let mut kept = Vec::with_capacity(2 * count + LANES);
-    let mut floor = f32::NEG_INFINITY;
-    for (chunk, values) in logits.chunks(LANES).enumerate() {
-        if !values.iter().fold(false, |any, &logit| any | (logit > floor)) {
-            continue;
-        }
-        let candidates =
-            ((chunk * LANES) as Token..).zip(values).filter(|&(_, &logit)| logit > floor);
-        kept.extend(candidates.map(|(token, &logit)| Candidate { token, logit }));
-        if kept.len() >= 2 * count {
-            Candidate::sort(&mut kept);
-            kept.truncate(count);
-            floor = kept.last().map_or(f32::INFINITY, |last| last.logit);
-        }
-    }
-    Candidate::sort(&mut kept);
-    kept.truncate(count);
-    kept
 }
 
 pub fn likeliest(logits: &[f32]) -> Token {
-    top(logits, 1).first().map_or(0, |best| best.token)
+    Candidate::top(logits, 1).first().map_or(0, |best| best.token)
 }
 
 /// Subtracting this from a logit gives its logprob.
@@ -264,9 +162,4 @@ fn exp_of_negative(x: f32) -> f32 {
     let rest = x - (rounded - ROUNDER) * LN_2;
     let power_of_two = f32::from_bits(rounded.to_bits().wrapping_add(127) << 23);
     power_of_two * TAYLOR[1..].iter().fold(TAYLOR[0], |sum, term| sum * rest + term)
-}
-
-fn at_least(logits: &[f32], floor: f32) -> impl Iterator<Item = Candidate> {
-    let all = (0..).zip(logits).map(|(token, &logit)| Candidate { token, logit });
-    all.filter(move |candidate| candidate.logit >= floor)
 }

@@ -2,6 +2,7 @@
 
 use proptest::prelude::*;
 
+use super::cuts::at_least;
 use super::*;
 
 fn uncut() -> Sampling {
@@ -34,7 +35,7 @@ proptest! {
         min_p in prop::sample::select(vec![0.0, 0.05, 1.0]),
     ) {
         let sampling = Sampling { top_k: Some(top_k), top_p: Some(top_p), min_p: Some(min_p), ..uncut() };
-        let kept = Sampler::new(sampling, vec![], 0).survivors(&logits);
+        let kept = Sampler::new(sampling, vec![], 0).cuts.survivors(&logits);
         let mut kept: Vec<_> = kept.iter().map(|candidate| candidate.token).collect();
         let mut expected = naive_survivors(&logits, top_k, top_p, min_p);
         kept.sort_unstable();
@@ -92,7 +93,7 @@ proptest! {
 #[test]
 fn the_usual_settings_need_only_the_shortlist() {
     let logits: Vec<_> = (0..1000).map(|token| token as f32 / 100.0).collect();
-    let row = Logits::new(top(&logits, 64), || panic!("the whole row was fetched"));
+    let row = Logits::new(Candidate::top(&logits, 64), || panic!("the whole row was fetched"));
     let qwens = Sampling { top_k: Some(20), presence_penalty: Some(1.5), ..Sampling::USUAL };
     for sampling in [Sampling::USUAL, qwens, Sampling { temperature: Some(0.0), ..uncut() }] {
         let mut sampler = Sampler::new(sampling, vec![(999, f32::NEG_INFINITY)], 0);
@@ -160,7 +161,7 @@ fn a_guess_from_like_logits_agrees_with_the_draw_far_more_often_than_a_greedy_on
     let mut agreements = |guesser: Guesser, logits: &[f32]| {
         let agrees = |&position: &usize| {
             sampler.sample_at(&own[..].into(), position)
-                == Some(guesser.pick(&logits.into(), position))
+                == Some(guesser.pick(Logits::from(logits).likeliest(), position))
         };
         (0..1000).filter(agrees).count()
     };

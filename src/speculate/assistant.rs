@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use anyhow::Result;
 
-use super::controller::{Choice, Odds, Offer, choose};
+use super::controller::{Choice, MIN_GAIN, Odds, Offer, choose};
 use super::costs::Curve;
 use super::drafter::{DraftRequest, Drafter, Policy, Reply, Round};
 use crate::llama::Head;
@@ -12,7 +12,7 @@ use crate::protocol::{DeviceUsage, Partition, PerPartition, Token, millis};
 
 /// The share of the time that may go to finding out whether an idle drafter has become useful.
 const PROBING_SHARE: f64 = 0.005;
-/// A predictor that has not drafted for this many steps stops following the target.
+/// A predictor that has not been worth its time for this many steps stops following the target.
 const STEPS_BEFORE_SLEEP: usize = 8;
 /// A reply is assumed to go on for at most this many tokens, when a start-up is weighed.
 const HORIZON: usize = 256;
@@ -62,8 +62,6 @@ pub struct Assistant<C> {
     /// Time that probes have earned and not yet spent.
     credit_ms: f64,
     idle_steps: usize,
-    /// Its latest bid was for a probe.
-    is_probing: bool,
     probes: Vec<Probe>,
 }
 
@@ -84,7 +82,6 @@ impl<C> Assistant<C> {
             reading_ms,
             credit_ms: 0.0,
             idle_steps: 0,
-            is_probing: false,
             probes: Vec::new(),
         })
     }
@@ -142,7 +139,8 @@ impl<C> Assistant<C> {
         let step_ms = curve.millis(requests.len());
         let steps =
             requests.iter().map(|request| request.remaining).max().unwrap_or(0).min(HORIZON);
-        let saving_ms = steps as f64 * step_ms * (1.0 - potential(false).recip());
+        let expected = potential(false);
+        let saving_ms = steps as f64 * step_ms * (1.0 - expected.recip());
         let backlog: usize =
             requests.iter().map(|request| self.predictor.backlog(request, target)).sum();
         let backlog_ms = backlog as f64 * self.reading_ms;
@@ -155,14 +153,17 @@ impl<C> Assistant<C> {
         if pays || probes {
             self.prepare(requests, target)?;
         }
+        // Lookup outbids it only while a quotation lasts, and it should know that text afterwards.
+        if expected * gain_to_beat > MIN_GAIN {
+            self.idle_steps = 0;
+        }
 
         let offer = self.offer(requests, Some(target), false);
         let choice = choose(&offer, curve, bounds).filter(|choice| choice.gain > gain_to_beat);
         let probe = offer.take(1);
         if choice.is_none() && probes && probe.lengths.iter().any(|&length| length > 0) {
             self.credit_ms = 0.0;
-            self.is_probing = true;
-            return Ok(Some(probe));
+            return Ok(Some(Choice { is_probe: true, ..probe }));
         }
         Ok(choice)
     }
@@ -170,7 +171,6 @@ impl<C> Assistant<C> {
 
 impl<C> Drafter<C> for Assistant<C> {
     fn bid(&mut self, round: &Round, target: &C) -> Result<Option<Choice>> {
-        self.is_probing = false;
         for Probe { slot, position, token } in std::mem::take(&mut self.probes) {
             if let Some(request) = round.requests.iter().find(|request| request.slot == slot) {
                 let is_right = request.tokens.get(position) == Some(&token);
@@ -191,9 +191,10 @@ impl<C> Drafter<C> for Assistant<C> {
     fn draft(
         &mut self,
         requests: &[DraftRequest],
-        lengths: &[usize],
+        choice: &Choice,
         target: &mut C,
     ) -> Result<Vec<Vec<Token>>> {
+        let lengths = &choice.lengths;
         let Some(&length) = lengths.iter().max().filter(|&&length| length > 0) else {
             return Ok(Vec::new());
         };
@@ -211,7 +212,7 @@ impl<C> Drafter<C> for Assistant<C> {
         };
         self.idle_steps = 0;
 
-        if self.is_probing {
+        if choice.is_probe {
             let probe = |(request, draft): (&DraftRequest, Vec<Token>)| {
                 let position = request.tokens.len();
                 Some(Probe { slot: request.slot, position, token: *draft.first()? })

@@ -5,7 +5,7 @@ use super::costs::Curve;
 use super::drafter::Bounds;
 
 /// A gain smaller than this is within the error of the measurements.
-const MIN_GAIN: f64 = 1.04;
+pub const MIN_GAIN: f64 = 1.04;
 /// A drafter that always has a draft has so many steps to repay a change of width.
 const STEADY_STEPS: f64 = 16.0;
 
@@ -33,6 +33,8 @@ pub struct Choice {
     pub lengths: Vec<usize>,
     /// The expected rate, against that of a plain step.
     pub gain: f64,
+    /// Its guesses only test the drafter, and join no step.
+    pub is_probe: bool,
 }
 
 impl Offer {
@@ -44,7 +46,7 @@ impl Offer {
     /// Up to `length` tokens for each sequence, with no claim that it pays.
     pub fn take(&self, length: usize) -> Choice {
         let lengths = self.chances.iter().map(|chances| chances.len().min(length)).collect();
-        Choice { lengths, gain: 1.0 }
+        Choice { lengths, gain: 1.0, is_probe: false }
     }
 }
 
@@ -93,7 +95,7 @@ pub fn choose(offer: &Offer, curve: &Curve, bounds: Bounds) -> Option<Choice> {
         let millis = step_ms + offer.pass_ms * passes as f64;
         let gain = tokens / millis / plain_rate;
         if gain > best.as_ref().map_or(MIN_GAIN, |best| best.gain) {
-            best = Some(Choice { lengths: lengths.clone(), gain });
+            best = Some(Choice { lengths: lengths.clone(), gain, is_probe: false });
         }
     }
     best

@@ -111,14 +111,9 @@ impl<C> Drafter<C> for Copier {
         })
     }
 
-    fn draft(
-        &mut self,
-        _: &[DraftRequest],
-        lengths: &[usize],
-        _: &mut C,
-    ) -> Result<Vec<Vec<Token>>> {
+    fn draft(&mut self, _: &[DraftRequest], choice: &Choice, _: &mut C) -> Result<Vec<Vec<Token>>> {
         let start = |(foreseen, &length): (&Foreseen, _)| foreseen.tokens[..length].to_vec();
-        Ok(self.foreseen.iter().zip(lengths).map(start).collect())
+        Ok(self.foreseen.iter().zip(&choice.lengths).map(start).collect())
     }
 
     fn foreseen(&self) -> &[Foreseen] {

@@ -10,7 +10,7 @@ use anyhow::Result;
 use super::assistant::Predictor;
 use super::drafter::DraftRequest;
 use crate::llama::{Batch, Context};
-use crate::protocol::{DeviceUsage, Logits, Token, common_prefix, millis};
+use crate::protocol::{Candidate, DeviceUsage, Token, common_prefix, millis};
 
 /// Attention leans on the first tokens, whatever they say.
 const OPENING: usize = 4;
@@ -72,8 +72,8 @@ impl DraftModel {
         has_room
     }
 
-    /// Returns the logits after each part.
-    fn feed(&mut self, parts: &[(usize, &[Token])]) -> Result<Vec<Logits<'_>>> {
+    /// Returns the likeliest tokens after each part.
+    fn feed(&mut self, parts: &[(usize, &[Token])]) -> Result<Vec<Vec<Candidate>>> {
         let (mut batch, mut rows) = (Batch::default(), Vec::new());
         let known = self.context.vocab_size().min(self.target_vocabulary);
         for &(slot, tokens) in parts {
@@ -85,7 +85,12 @@ impl DraftModel {
         }
         batch.shortlists = true;
         self.context.decode(batch)?;
-        Ok(rows.into_iter().map(|row| self.context.logits(row).of_first(known)).collect())
+        let likeliest = |row| {
+            let mut candidates = self.context.logits(row).likeliest();
+            candidates.retain(|candidate| (candidate.token as usize) < known);
+            candidates
+        };
+        Ok(rows.into_iter().map(likeliest).collect())
     }
 }
 
@@ -166,8 +171,8 @@ impl Predictor<Context> for DraftModel {
                 .zip(&inputs)
                 .map(|(request, input)| (request.slot, &input[..]))
                 .collect();
-            let pick = |(logits, request): (Logits, &&DraftRequest)| {
-                vec![request.guesser.pick(&logits, request.tokens.len() + pass)]
+            let pick = |(likeliest, request): (_, &&DraftRequest)| {
+                vec![request.guesser.pick(likeliest, request.tokens.len() + pass)]
             };
             inputs = self.feed(&parts)?.into_iter().zip(requests).map(pick).collect();
             drafts.iter_mut().zip(&inputs).for_each(|(draft, next)| draft.extend(next));

@@ -4,7 +4,7 @@ use anyhow::Result;
 
 use super::assistant::Predictor;
 use super::drafter::DraftRequest;
-use crate::protocol::{DeviceUsage, Token};
+use crate::protocol::{DeviceUsage, Logits, Token};
 use crate::seq2seq::{Network, Part};
 
 pub struct DraftNetwork(pub Network);
@@ -48,7 +48,8 @@ impl Predictor<Network> for DraftNetwork {
             self.0.decode(&parts)?;
             for ((at, _), logits) in replies.iter().zip(self.0.logits()) {
                 let request = requests[*at];
-                drafts[*at].push(request.guesser.pick(&logits.into(), request.tokens.len() + pass));
+                let likeliest = Logits::from(logits).likeliest();
+                drafts[*at].push(request.guesser.pick(likeliest, request.tokens.len() + pass));
             }
         }
         Ok(drafts)

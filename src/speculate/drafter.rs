@@ -84,7 +84,7 @@ pub trait Drafter<C> {
     fn draft(
         &mut self,
         requests: &[DraftRequest],
-        lengths: &[usize],
+        choice: &Choice,
         target: &mut C,
     ) -> Result<Vec<Vec<Token>>>;
     /// The slot's sequence has left.

@@ -6,16 +6,19 @@ use super::assistant::Predictor;
 use super::drafter::DraftRequest;
 use super::vocabulary::Vocabulary;
 use crate::llama::{Batch, Context, Head, HeadKind};
-use crate::protocol::{Logits, Token};
+use crate::protocol::Token;
 
 pub struct DraftHead {
-    kind: HeadKind,
+    drafts_in_one_pass: bool,
     vocabulary: Option<Vocabulary>,
 }
 
 impl DraftHead {
     pub fn new(head: &Head) -> Self {
-        Self { kind: head.kind, vocabulary: head.vocabulary_rows().map(Vocabulary::new) }
+        Self {
+            drafts_in_one_pass: head.kind == HeadKind::DFlash,
+            vocabulary: head.vocabulary_rows().map(Vocabulary::new),
+        }
     }
 
     /// Brings the draft vocabulary up to date, and returns it if it will do for all these sequences.
@@ -52,18 +55,18 @@ impl Predictor<Context> for DraftHead {
             latest.add(*slot, tokens.len() - 1, &tokens[tokens.len() - 1..], 0);
         }
         let vocabulary = self.vocabulary_for(requests, head);
-        let pick = |at: usize, position, mut logits: Logits| {
+        let pick = |at: usize, position, mut likeliest: Vec<_>| {
             let DraftRequest { slot, guesser, .. } = requests[at];
             if let Some(vocabulary) = vocabulary {
-                logits = Logits::only(vocabulary.tokens_of(*slot, logits.shortlist()));
+                likeliest = vocabulary.tokens_of(*slot, &likeliest);
             }
-            guesser.pick(&logits, position)
+            guesser.pick(likeliest, position)
         };
         Ok(head.draft(&latest, length, vocabulary.is_some(), pick))
     }
 
     fn drafts_in_one_pass(&self) -> bool {
-        self.kind == HeadKind::DFlash
+        self.drafts_in_one_pass
     }
 
     fn set_awake(&mut self, is_awake: bool, target: &mut Context) {

@@ -55,6 +55,11 @@ impl<C> Speculator<C> {
         Self { drafters, winner: None, winners_length: 0, costs: Costs::default(), fixed_length }
     }
 
+    /// For a model in which each further token of a step may need further experts.
+    pub fn for_a_mixture(self) -> Self {
+        Self { costs: Costs::of_a_mixture(), ..self }
+    }
+
     pub fn is_off(&self) -> bool {
         self.drafters.is_empty()
     }
@@ -127,7 +132,7 @@ impl<C> Speculator<C> {
         mut round: Round,
         target: &mut C,
     ) -> Result<Vec<Vec<Token>>, (usize, anyhow::Error)> {
-        let mut lengths = Vec::new();
+        let mut best = None;
         for (at, drafter) in self.drafters.iter_mut().enumerate() {
             let Some(choice) = drafter.bid(&round, target).map_err(|error| (at, error))? else {
                 continue;
@@ -135,10 +140,11 @@ impl<C> Speculator<C> {
             if let Policy::Weighed { gain_to_beat, .. } = &mut round.policy {
                 *gain_to_beat = choice.gain;
             }
-            (self.winner, lengths) = (Some(at), choice.lengths);
+            best = Some((at, choice));
         }
-        let Some(at) = self.winner else { return Ok(Vec::new()) };
-        let drafts = self.drafters[at].draft(round.requests, &lengths, target);
+        let Some((at, choice)) = best else { return Ok(Vec::new()) };
+        self.winner = Some(at);
+        let drafts = self.drafters[at].draft(round.requests, &choice, target);
         let mut drafts = drafts.map_err(|error| (at, error))?;
         self.winners_length = drafts.iter().map(Vec::len).max().unwrap_or(0);
         if at > 0 {

@@ -137,3 +137,12 @@ fn lookup_goes_on_when_the_other_drafter_fails_or_is_wrong() {
         assert!(accepted > 70, "{accepted}");
     }
 }
+
+#[test]
+fn lookup_continues_only_a_draft_that_it_agrees_with() {
+    let foreseen = [(); 3].map(|()| Foreseen { tokens: (1..=9).collect(), chances: vec![0.9; 9] });
+    let bounds = Bounds { room: 64, depth: 0, even_up_to: None };
+    let mut drafts = [vec![1, 2], vec![1, 7], vec![]];
+    go_on(&mut drafts, &foreseen, &Round { requests: &[], bounds, policy: Policy::Fixed(6) });
+    assert_eq!(drafts, [vec![1, 2, 3, 4, 5, 6], vec![1, 7], vec![]]);
+}

@@ -12,11 +12,11 @@ use super::encoder::Encoder;
 use super::generator::SpecialTokens;
 use super::intake::Intake;
 use super::machine::Machine;
-use crate::cache::{self, KvFormat, Memory, PromptCache, StoreWriter};
+use crate::cache::{self, Key, KvFormat, Memory, PromptCache, Store, StoreWriter, content_hash};
 use crate::chat::Tokenizer;
 use crate::engine::{Engine, Limits};
 use crate::kv::{Disk, KvManager, Patience, Rates, first_shape};
-use crate::llama::{self, Context, Model, Pinned, Reading, Shape};
+use crate::llama::{self, Context, Head, Model, Pinned, Reading, Shape};
 use crate::plan::{Assistant, Budget, Fit, Models, Plan};
 use crate::protocol::{
     Compute, DeviceUsage, HOST, Ledger, ModelInfo, Sampling, Settings, Speculate,
@@ -195,10 +195,20 @@ fn start_engine(
     context.warm_up(is_on_gpu).context("the model cannot compute a first step")?;
     context.check_round_trip().context("this build cannot save and restore the model's KV")?;
 
-    let speculator = Speculator::new(
+    if let (Some(Assistant::SideHead(file)), Some(head), Some(cache)) =
+        (&decisions.assistant, context.head_mut(), &settings.cache)
+    {
+        let Key(hash) = content_hash(&Store::new(&cache.folder, cache.bytes), file)?;
+        head.set_identity(u128::from_le_bytes(hash) as u64);
+    }
+
+    let mut speculator = Speculator::new(
         drafters(settings, decisions, models, &mut context)?,
         settings.speculation.length,
     );
+    if models.target.has_experts() {
+        speculator = speculator.for_a_mixture();
+    }
     let limits = Limits {
         parallel: max_shape.sequences,
         prefill_beside_decode: if is_on_gpu {
@@ -208,12 +218,13 @@ fn start_engine(
         },
         spare_logit_rows: Context::SPARE_LOGIT_ROWS,
     };
-    let rates = Rates::of(&context.usage(), min_shape);
+    let row_bytes = Rates::of(&context.usage(), min_shape).per_token
+        + context.head().map_or(0, Head::row_bytes);
     let gpu = decisions.placement.gpus.last().cloned();
     let pin = move |size| Some(Box::new(Pinned::new(gpu.as_ref()?, size)?) as Box<dyn Memory>);
     let disk = cache.map(|cache| Disk {
         cache,
-        fetcher: cache::on_threads(thread::current(), rates.per_token, Arc::new(pin)),
+        fetcher: cache::on_threads(thread::current(), row_bytes, Arc::new(pin)),
     });
     let ledgers = machine.ledgers.clone();
     let publish = move |ledger| ledgers.publish(Ledger { kv_budget_bytes, ..ledger });

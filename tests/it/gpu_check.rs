@@ -74,6 +74,7 @@ fn a_rehearsal_of_the_full_run_passes() {
         "experts are in RAM",
         "without the cache",
         "hits",
+        "right 70%",
         "outside_us",
         "times as fast",
     ] {

@@ -12,6 +12,7 @@ on_each_machine!(
     recurrent_state_takes_back_any_part_of_a_long_draft,
     eight_clients_get_the_plain_replies_for_their_seeds,
     a_head_that_is_right_by_construction_is_believed,
+    a_heads_rows_are_shared_stored_and_restored_with_the_prompt,
 );
 
 fn drafts(reply: &Value) -> [u64; 2] {
@@ -359,5 +360,50 @@ fn a_draft_model_keeps_within_a_small_batch(machine: Machine) {
             content(&server.post(CHAT, &chat(&["", &letters(length as u64, length)], 3))).len(),
             3
         );
+    }
+}
+
+/// This DFlash counts on from the furthest piece that it has seen, so one in the prompt misleads it.
+fn a_heads_rows_are_shared_stored_and_restored_with_the_prompt(machine: Machine) {
+    let model = Tiny::reciting(&letters(0, 120)).in_family(Family::Plain);
+    let home = machine.with(&model);
+    write_heads(&home, &model);
+    let mut other = std::fs::read(home.path("dflash.gguf")).unwrap();
+    other.extend([0; 32]);
+    home.write("other.gguf", other);
+    let serve = |head| home.serve(&format!("--draft {head} --speculate mtp --draft-length 1"));
+    let misleading = vocab::script_tokens(&model.script, None)[30];
+    let is_misled = |server: &Server, last: u8| {
+        let filler = [vocab::token(b'.'); 300];
+        let prompt = [&filler[..], &[misleading], &filler, &[vocab::token(last); 400]].concat();
+        let request = json!({"prompt": prompt, "temperature": 0, "max_tokens": 50});
+        let reply = server.post(COMPLETIONS, &request);
+        let [drafted, accepted] = drafts(&reply);
+        assert!(drafted > 20, "{drafted}");
+        (accepted < drafted / 2, cached(&reply))
+    };
+    let server = serve("dflash.gguf");
+    assert_eq!([b'0', b'1'].map(|last| is_misled(&server, last)), [(true, 0), (true, 601)]);
+    server.stop();
+    assert_eq!(is_misled(&serve("dflash.gguf"), b'2'), (true, 601));
+    assert_eq!(is_misled(&serve("other.gguf"), b'3'), (false, 601));
+    // That has stored the end of its prompt with rows of its own, which leave the first head a gap.
+    assert_eq!(is_misled(&serve("dflash.gguf"), b'3'), (true, 1000));
+}
+
+#[test]
+fn after_a_restart_a_head_attends_over_as_much_as_before() {
+    for (family, drafter) in [(Family::Delta, ""), (Family::Plain, "--draft eagle.gguf")] {
+        let home = home(Machine::OneCard, family);
+        let attended = |expected_cached| {
+            let server = home.serve(&format!("{drafter} --speculate mtp --draft-length 4"));
+            let request = |tokens| three_letters(chat(&["", &letters(0, 2100)], tokens));
+            assert_eq!(cached(&server.post(CHAT, &request(1))) > 2000, expected_cached);
+            let count = [card::Panel::AttendedCells];
+            let [cells] = home.card(0).count(count, || drop(server.post(CHAT, &request(60))));
+            server.stop();
+            cells
+        };
+        assert_within(0.02, attended(false), attended(true));
     }
 }

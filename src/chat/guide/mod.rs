@@ -237,11 +237,8 @@ impl Guide {
 
     fn completes_forbidden(&self, token: Token, vocab: &Vocab) -> bool {
         let has_thought_enough = self.thinking_tokens > 0 && self.has_spent_its_budget();
-        let opening = self
-            .guidance
-            .thought_opening
-            .iter()
-            .filter(|opening| has_thought_enough && !opening.is_empty());
+        let opening =
+            if has_thought_enough { self.guidance.thought_opening.as_ref() } else { None };
         let mut markers = self.guidance.forbidden.iter().chain(opening);
         self.fork.is_none()
             && markers.any(|marker| completes(&self.tail, &vocab.spelling(token), marker))

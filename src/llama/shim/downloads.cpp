@@ -58,15 +58,18 @@ void Download::write_tensor(ggml_tensor *tensor, size_t offset, size_t count) {
 }
 
 void Download::write_rows(const Plane &plane) {
-    planes.emplace_back(size, plane);
-    size += places.size() * plane.row_bytes();
+    selections.back().planes.emplace_back(size, plane);
+    size += selections.back().places.size() * plane.row_bytes();
 }
 
 bool Download::is_on_copying_cards() const {
     const auto has_card = [](const Stretch &stretch) { return copying_card(stretch.tensor); };
     const auto plane_has_card = [](const auto &plane) { return copying_card(plane.second.tensor); };
+    const auto planes_have_cards = [&](const Selection &selection) {
+        return std::all_of(selection.planes.begin(), selection.planes.end(), plane_has_card);
+    };
     return std::all_of(stretches.begin(), stretches.end(), has_card) &&
-           std::all_of(planes.begin(), planes.end(), plane_has_card);
+           std::all_of(selections.begin(), selections.end(), planes_have_cards);
 }
 
 std::vector<Stretch> Download::all_stretches() const {
@@ -74,10 +77,12 @@ std::vector<Stretch> Download::all_stretches() const {
     for (const Stretch &stretch : stretches) {
         split(stretch, all);
     }
-    for (const auto &[offset, plane] : planes) {
-        for (Stretch &stretch : stretches_of(plane, places, places.size())) {
-            stretch.host_offset += offset;
-            split(std::move(stretch), all);
+    for (const auto &[places, planes] : selections) {
+        for (const auto &[offset, plane] : planes) {
+            for (Stretch &stretch : stretches_of(plane, places, places.size())) {
+                stretch.host_offset += offset;
+                split(std::move(stretch), all);
+            }
         }
     }
     return all;

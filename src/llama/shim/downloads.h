@@ -21,12 +21,10 @@ class Download : public llama_io_write_i {
 public:
     void write(const void *bytes, size_t count) override;
     void write_tensor(ggml_tensor *tensor, size_t offset, size_t count) override;
-    // Those of `places`.
+    // The rows that are written from now on, by rising cell.
+    void select(std::vector<Place> places) { selections.push_back({std::move(places), {}}); }
     void write_rows(const Plane &plane);
     size_t n_bytes() override { return size; }
-
-    // By rising cell.
-    std::vector<Place> places;
 
     // On the calling thread, by copies that it waits for.
     void copy_at_once();
@@ -39,6 +37,12 @@ public:
 private:
     friend class Downloader;
 
+    struct Selection {
+        std::vector<Place> places;
+        // By their offsets.
+        std::vector<std::pair<size_t, Plane>> planes;
+    };
+
     // Writes all but the tensors' bytes.
     void place_in(std::shared_ptr<uint8_t[]> memory);
     bool is_on_copying_cards() const;
@@ -47,7 +51,7 @@ private:
     size_t size = 0;
     // By their offsets.
     std::vector<std::pair<size_t, std::string>> framing;
-    std::vector<std::pair<size_t, Plane>> planes;
+    std::vector<Selection> selections;
     std::vector<Stretch> stretches;
     std::shared_ptr<uint8_t[]> host;
     std::promise<void> reading;

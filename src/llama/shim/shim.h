@@ -77,6 +77,16 @@ void lw_weights_read(const struct llama_model *model, lw_usage_report report,
 
 // state.cpp. A function for rows needs a layout that has them, or that has that window.
 enum lw_cache { LW_ROWS, LW_WINDOW };
+// The KV of a head, which goes wherever its target's rows go. Without a context there is none.
+struct lw_head_rows {
+    struct llama_context *context;
+    // Its row for a token is so many positions before that.
+    int32_t lag;
+    size_t row_bytes;
+    // Saved rows of a head with other weights are passed over.
+    uint64_t identity;
+};
+#define LW_HEAD_ROWS_MAGIC 0x44414548
 struct lw_span {
     int32_t sequence;
     int32_t start;
@@ -89,9 +99,9 @@ void lw_rows_keep(struct llama_context *context, enum lw_cache which,
                   struct lw_span span) LW_NOEXCEPT;
 bool lw_truncate(struct llama_context *context, int32_t sequence, int32_t length) LW_NOEXCEPT;
 struct lw_saved *lw_rows_save(struct llama_context *context, enum lw_cache which,
-                              struct lw_span span) LW_NOEXCEPT;
+                              struct lw_span span, struct lw_head_rows head) LW_NOEXCEPT;
 bool lw_rows_load(struct llama_context *context, enum lw_cache which, struct lw_span span,
-                  const uint8_t *data, size_t size) LW_NOEXCEPT;
+                  struct lw_head_rows head, const uint8_t *data, size_t size) LW_NOEXCEPT;
 struct lw_saved *lw_checkpoint_save(struct llama_context *context, int32_t sequence) LW_NOEXCEPT;
 bool lw_checkpoint_load(struct llama_context *context, int32_t sequence, const uint8_t *data,
                         size_t size) LW_NOEXCEPT;
@@ -163,7 +173,7 @@ bool lw_overlaps_passes(const struct llama_context *context) LW_NOEXCEPT;
 void lw_overlap_passes(struct llama_context *context, bool overlaps) LW_NOEXCEPT;
 void lw_forget_graphs(struct llama_context *context) LW_NOEXCEPT;
 
-// head.cpp and head_kinds.cpp
+// head.cpp and head_drivers.cpp
 bool lw_head_reads_layers_of(const struct llama_model *head,
                              const struct llama_model *target) LW_NOEXCEPT;
 bool lw_is_plain_dflash(const struct llama_model *head) LW_NOEXCEPT;
@@ -173,8 +183,9 @@ struct lw_head *lw_head_new(struct llama_context *target, struct llama_context *
                             int32_t sequences, int32_t longest) LW_NOEXCEPT;
 void lw_head_free(struct lw_head *head) LW_NOEXCEPT;
 void lw_head_refit(struct lw_head *head) LW_NOEXCEPT;
-void lw_head_clear(struct lw_head *head, int32_t sequence) LW_NOEXCEPT;
-void lw_head_keep(struct lw_head *head, int32_t sequence, int32_t kept) LW_NOEXCEPT;
+struct lw_head_rows lw_head_own_rows(const struct lw_head *head) LW_NOEXCEPT;
+void lw_head_truncate(struct lw_head *head, int32_t sequence, int32_t length) LW_NOEXCEPT;
+void lw_head_keep(struct lw_head *head, int32_t sequence, int32_t length, int32_t kept) LW_NOEXCEPT;
 bool lw_head_follow(struct lw_head *head, const int32_t *tokens, const int32_t *positions,
                     const int32_t *sequences, size_t count) LW_NOEXCEPT;
 bool lw_head_pass(struct lw_head *head, const int32_t *tokens, const int32_t *positions,

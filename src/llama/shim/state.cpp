@@ -6,6 +6,8 @@
 //   whether the values are transposed, the count of layers, and the two sizes of rotation;
 //   for each plane its type, the size of a cell, and its bytes.
 // llama.cpp's own code for it takes only whole sequences, and scans every cell several times.
+//
+// A head's rows may follow those of its target: a magic number, its identity, and the same format.
 
 #include "cells.h"
 #include "companion.h"
@@ -102,6 +104,27 @@ std::vector<Place> places_of(llama_kv_cache &cache, lw_span span) {
     return places;
 }
 
+void save(llama_kv_cache &cache, lw_span span, Download &download) {
+    std::vector<Place> places = places_of(cache, span);
+    const uint32_t count = places.size();
+    Writer writer{download};
+    writer.fixed(uint32_t{1});
+    writer.fixed(count);
+    for (const Place &place : places) {
+        writer.fixed(cells_of(cache).pos_get(place.cell));
+        writer.fixed(uint32_t{1});
+        if (cache.has_cell_ext()) {
+            writer.fixed(cells_of(cache).ext_get(place.cell));
+        }
+        writer.fixed(llama_seq_id{0});
+    }
+    std::sort(places.begin(), places.end(), [](Place a, Place b) { return a.cell < b.cell; });
+    download.select(std::move(places));
+    pass_planes(writer, cache, count);
+}
+
+enum class Gaps { REFUSED, ALLOWED };
+
 struct Row {
     llama_pos position;
     llama_kv_cell_ext extension;
@@ -109,7 +132,8 @@ struct Row {
 };
 
 // Those of `count` saved rows that lie in the span, and that the sequence lacks.
-std::vector<Row> read_missing(Reader &reader, llama_kv_cache &cache, lw_span span, uint32_t count) {
+std::vector<Row> read_missing(Reader &reader, llama_kv_cache &cache, lw_span span, uint32_t count,
+                              Gaps gaps) {
     const auto &held = cells_of(cache).seq_pos_get(span.sequence);
     std::vector<Row> missing;
     llama_pos in_span = 0;
@@ -128,14 +152,14 @@ std::vector<Row> read_missing(Reader &reader, llama_kv_cache &cache, lw_span spa
             }
         }
     }
-    Reader::require(in_span >= span.end - span.start);
+    Reader::require(gaps == Gaps::ALLOWED || in_span >= span.end - span.start);
     return missing;
 }
 
-void load(llama_context *context, llama_kv_cache &cache, lw_span span, Reader reader) {
+void load(llama_context *context, llama_kv_cache &cache, lw_span span, Reader &reader, Gaps gaps) {
     reader.fixed(uint32_t{1});
     const uint32_t count = reader.read<uint32_t>();
-    const std::vector<Row> missing = read_missing(reader, cache, span, count);
+    const std::vector<Row> missing = read_missing(reader, cache, span, count, gaps);
     pass_planes(reader, cache, count);
 
     drop_rows_behind_windows(cache);
@@ -162,6 +186,21 @@ void load(llama_context *context, llama_kv_cache &cache, lw_span span, Reader re
 llama_kv_cache &cache_of(const llama_context *context, lw_cache which) {
     const Parts parts(context);
     return which == LW_WINDOW ? *parts.window : *parts.rows;
+}
+
+lw_span lagging(lw_span span, lw_head_rows head) {
+    return {span.sequence, span.start - head.lag, span.end - head.lag};
+}
+
+// A head can do without any of its rows, so nothing here is a failure.
+void load_head(lw_head_rows head, lw_span span, Reader reader) {
+    try {
+        reader.fixed(uint32_t{LW_HEAD_ROWS_MAGIC});
+        reader.fixed(head.identity);
+        load(head.context, cache_of(head.context, LW_ROWS), lagging(span, head), reader,
+             Gaps::ALLOWED);
+    } catch (const std::exception &) {
+    }
 }
 
 // All that is not rows.
@@ -210,32 +249,31 @@ bool lw_truncate(llama_context *context, llama_seq_id sequence, llama_pos length
 }
 
 // A step may be under way, unless it computes any of these rows or they are of a window.
-lw_saved *lw_rows_save(llama_context *context, lw_cache which, lw_span span) noexcept {
-    llama_kv_cache &cache = cache_of(context, which);
+lw_saved *lw_rows_save(llama_context *context, lw_cache which, lw_span span,
+                       lw_head_rows head) noexcept {
     const auto download = std::make_shared<Download>();
-    std::vector<Place> &places = download->places = places_of(cache, span);
-    Writer writer{*download};
-    writer.fixed(uint32_t{1});
-    writer.fixed(static_cast<uint32_t>(places.size()));
-    for (const Place &place : places) {
-        writer.fixed(cells_of(cache).pos_get(place.cell));
-        writer.fixed(uint32_t{1});
-        if (cache.has_cell_ext()) {
-            writer.fixed(cells_of(cache).ext_get(place.cell));
-        }
-        writer.fixed(llama_seq_id{0});
+    save(cache_of(context, which), span, *download);
+    if (head.context) {
+        // A download has a stream of its own, and the head may still be following the last step.
+        head.context->synchronize();
+        Writer writer{*download};
+        writer.fixed(uint32_t{LW_HEAD_ROWS_MAGIC});
+        writer.fixed(head.identity);
+        save(cache_of(head.context, LW_ROWS), lagging(span, head), *download);
     }
-    std::sort(places.begin(), places.end(), [](Place a, Place b) { return a.cell < b.cell; });
-    pass_planes(writer, cache, places.size());
     return start(context, download);
 }
 
 // Gives the sequence all the rows of the span, or changes nothing. The data must stay until the
-// context has been synchronised.
-bool lw_rows_load(llama_context *context, lw_cache which, lw_span span, const uint8_t *data,
-                  size_t size) noexcept {
+// context and the head's have been synchronised.
+bool lw_rows_load(llama_context *context, lw_cache which, lw_span span, lw_head_rows head,
+                  const uint8_t *data, size_t size) noexcept {
     try {
-        load(context, cache_of(context, which), span, {data, size});
+        Reader reader{data, size};
+        load(context, cache_of(context, which), span, reader, Gaps::REFUSED);
+        if (head.context) {
+            load_head(head, span, reader);
+        }
         return true;
     } catch (const std::exception &) {
         return false;

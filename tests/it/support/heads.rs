@@ -1,10 +1,10 @@
-//! EAGLE-3 and DFlash files for a tiny model. They are random, unless that recites a script.
+//! Heads in files of their own, for a tiny model. They are random, unless that recites a script.
 
 use std::path::Path;
 
 use super::gguf::{self, Tensor, Value};
-use super::models::random_row;
-use super::{Tiny, vocab};
+use super::models::{HEAD, random_row};
+use super::{Family, Tiny, vocab};
 
 /// A matrix's name, its rows and its columns, and its value at each of them if there is a script.
 type Matrix<'a> = (&'static str, usize, usize, &'a dyn Fn(usize, usize) -> f32);
@@ -13,6 +13,14 @@ const ZERO: &dyn Fn(usize, usize) -> f32 = &|_, _| 0.0;
 const SAME: &dyn Fn(usize, usize) -> f32 = &|row, column| 8.0 * f32::from(row == column);
 /// A hidden state is how many pieces have been said, and this adds one.
 const NEXT: &dyn Fn(usize, usize) -> f32 = &|row, column| 8.0 * f32::from(row == column + 1);
+
+impl Tiny {
+    /// The head for this model of the family `Gemma4`.
+    pub fn assistant(&self) -> Self {
+        let script = self.script.clone();
+        Self { layers: 3, width: self.width + HEAD, script, ..Self::of(Family::Assistant) }
+    }
+}
 
 /// It is always right about a script, by counting on from the target's hidden state.
 pub fn write_eagle(target: &Tiny, path: &Path) {

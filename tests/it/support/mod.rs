@@ -13,6 +13,7 @@ mod machine;
 pub mod mixtures;
 mod models;
 mod replies;
+mod scripts;
 mod server;
 pub mod sound;
 pub mod speaker;

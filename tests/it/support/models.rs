@@ -1,4 +1,4 @@
-//! Tiny models of each memory family, with seeded random weights or with a script to recite.
+//! Tiny models of each memory family, as GGUF files.
 //!
 //! The stored cache in tests/data belongs to these exact files, so existing ones must not change.
 
@@ -6,10 +6,11 @@ use std::path::Path;
 
 use super::companions;
 use super::gguf::{self, Tensor, Value};
+use super::scripts::scripted_row;
 use super::templates::ChatFamily;
 use super::vocab;
 
-const HEAD: usize = 32;
+pub const HEAD: usize = 32;
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Family {
@@ -132,49 +133,6 @@ impl Tiny {
             extra: vec![("tokenizer.ggml.token_type_count", 2)],
             ..Self::of(Family::Encoder)
         }
-    }
-
-    pub fn reciting(text: &str) -> Self {
-        Self::reciting_with(text, &[])
-    }
-
-    /// Each token leads to the next, so the text is cut into the shortest pieces that all differ.
-    /// Markup that it holds once is one token; any other is spelled.
-    pub fn reciting_with(text: &str, markup: &[&str]) -> Self {
-        let once = markup.iter().filter(|token| text.matches(*token).count() == 1);
-        let apart =
-            once.fold(text.to_owned(), |text, token| text.replace(token, &format!("\0{token}\0")));
-        let mut script = Vec::<Vec<u8>>::new();
-        for run in apart.split('\0') {
-            let (mut piece, begun) = (Vec::new(), script.len());
-            for byte in run.bytes() {
-                piece.push(byte);
-                if piece.len() > 1 && !script.contains(&piece) && !markup.contains(&run) {
-                    script.push(std::mem::take(&mut piece));
-                }
-            }
-            match script[begun..].last_mut() {
-                Some(last) => last.extend(piece),
-                None => script.extend((!piece.is_empty()).then_some(piece)),
-            }
-        }
-        Self::with_pieces(script)
-    }
-
-    /// Each is a token, which leads to the next.
-    pub fn with_pieces(script: Vec<Vec<u8>>) -> Self {
-        Self { width: (script.len() + 1).next_multiple_of(HEAD), script, ..Self::thin() }
-    }
-
-    /// The same script in another family, whose head is then always right.
-    pub fn in_family(self, family: Family) -> Self {
-        Self { width: self.width, script: self.script, ..Self::of(family) }
-    }
-
-    /// The head for this model of the family `Gemma4`.
-    pub fn assistant(&self) -> Self {
-        let script = self.script.clone();
-        Self { layers: 3, width: self.width + HEAD, script, ..Self::of(Family::Assistant) }
     }
 
     pub fn write(&self, path: &Path) {
@@ -518,22 +476,6 @@ pub fn random_row(seed: u64, name: &str, row: usize, width: usize) -> Vec<f32> {
         .fill(&mut bytes);
     let scale = (3.0 / width as f32).sqrt() / 127.5;
     bytes.into_iter().map(|byte| (f32::from(byte) - 127.5) * scale).collect()
-}
-
-/// A token's embedding is how many pieces have been said, and the layers add nothing. A head adds
-/// one to the hidden state that it is given, which is the second half of its input.
-fn scripted_row(script: &[usize], name: &str, row: usize, width: usize) -> Vec<f32> {
-    let place = script.iter().position(|&piece| piece == row);
-    let said = match name {
-        "token_embd.weight" => {
-            Some(place.filter(|&place| place + 1 < script.len()).map_or(0, |place| place + 1))
-        }
-        "output.weight" => place,
-        "nextn.post_projection.weight" => Some(row),
-        _ if name.contains("nextn.") => row.checked_sub(1).map(|before| width / 2 + before),
-        _ => None,
-    };
-    (0..width).map(|column| if Some(column) == said { 8.0 } else { 0.0 }).collect()
 }
 
 fn matrix(name: &str, shape: &[usize]) -> Part {

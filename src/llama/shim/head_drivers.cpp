@@ -1,7 +1,7 @@
-// Only this source file declares the drivers' classes.
+// Only this source file declares these classes.
 #include "speculative.cpp"
 
-#include "head_kinds.h"
+#include "head_drivers.h"
 #include "parts.h"
 #include "shim.h"
 
@@ -9,27 +9,19 @@
 
 namespace {
 
-template <typename Driver> class Driven : public HeadKind {
+template <typename Impl> class Driven : public HeadDriver {
 public:
     Driven(const common_params_speculative &params, uint32_t sequences)
-        : driver(params, sequences), context(params.draft.ctx_dft) {}
+        : impl(params, sequences), context(params.draft.ctx_dft) {}
 
-    void refit() override { driver.batch = common_batch(context); }
-    bool follow(const common_batch &batch) override { return driver.process(batch); }
+    void refit() override { impl.batch = common_batch(context); }
+    bool follow(const common_batch &batch) override { return impl.process(batch); }
     void keep(llama_seq_id sequence, int32_t kept) override {
-        driver.accept(sequence, kept - 1, false);
+        impl.accept(sequence, kept - 1, false);
     }
-    int32_t longest(size_t) const override { return driver.n_max; }
+    int32_t longest(size_t) const override { return impl.n_max; }
 
 protected:
-    // Its KV may have no gap, so with too few rows it starts afresh.
-    void keep_rows(llama_seq_id sequence, llama_pos count) {
-        lw_truncate(context, sequence, count);
-        if (llama_memory_seq_pos_max(llama_get_memory(context), sequence) != count - 1) {
-            lw_truncate(context, sequence, 0);
-        }
-    }
-
     // The head's own hidden state from the pass before, or in the first pass the target's.
     std::vector<float> hidden_for(const Part &part, int32_t pass, const std::vector<float> &first) {
         const float *hidden =
@@ -37,7 +29,7 @@ protected:
         return {hidden, hidden + first.size()};
     }
 
-    Driver driver;
+    Impl impl;
     llama_context *const context;
 };
 
@@ -48,19 +40,23 @@ public:
 
     // One that shares the target's KV has none of its own to keep in step.
     void continue_at(llama_seq_id sequence, llama_pos position) override {
-        if (!driver.is_mem_shared) {
-            keep_rows(sequence, position);
+        if (!impl.is_mem_shared) {
+            lw_truncate(context, sequence, position);
         }
+    }
+
+    void forget_hidden_state(llama_seq_id sequence) override {
+        impl.pending_h[sequence].assign(impl.n_embd, 0.0f);
     }
 
     common_batch *batch_for(std::vector<Part> &parts, int32_t pass, int32_t) override {
         drafts.resize(parts.size());
-        driver.batch.clear();
+        impl.batch.clear();
         for (size_t at = 0; at < parts.size(); at++) {
             Part &part = parts[at];
             std::vector<Input> &draft = drafts[at];
             draft.resize(pass);
-            draft.push_back({part.token, hidden_for(part, pass, driver.pending_h[part.sequence])});
+            draft.push_back({part.token, hidden_for(part, pass, impl.pending_h[part.sequence])});
             // Each head of a chain has KV of its own, and so reads the whole draft.
             const int32_t first = is_chain() ? 0 : pass;
             if (first == 0) {
@@ -69,15 +65,15 @@ public:
             for (int32_t place = first; place <= pass; place++) {
                 const auto &[token, hidden] = draft[place];
                 // One that shares the target's KV drafts every place from the same position.
-                const llama_pos position = part.position + (driver.is_mem_shared ? 0 : place);
-                part.row = driver.batch.add(token, position, part.sequence, place == pass);
-                driver.batch.set_embd(part.row, {hidden.data(), 1, hidden.size()});
+                const llama_pos position = part.position + (impl.is_mem_shared ? 0 : place);
+                part.row = impl.batch.add(token, position, part.sequence, place == pass);
+                impl.batch.set_embd(part.row, {hidden.data(), 1, hidden.size()});
             }
         }
-        return &driver.batch;
+        return &impl.batch;
     }
 
-    bool is_chain() const override { return driver.chain_heads; }
+    bool is_chain() const override { return impl.chain_heads; }
 
 private:
     struct Input {
@@ -96,35 +92,41 @@ public:
 
     void refit() override {
         Driven::refit();
-        driver.batch_enc = common_batch(context);
+        impl.batch_enc = common_batch(context);
     }
 
     void continue_at(llama_seq_id sequence, llama_pos position) override {
-        keep_rows(sequence, std::max(position - 1, 0));
+        lw_truncate(context, sequence, std::max(position - 1, 0));
         // It has not seen the token before, and a blank row spares it a gap.
-        if (std::exchange(driver.pending_pos_last[sequence], position - 1) != position - 1) {
-            driver.pending_g_last[sequence].assign(driver.n_embd_dec, 0.0f);
+        if (std::exchange(impl.pending_pos_last[sequence], position - 1) != position - 1) {
+            forget_hidden_state(sequence);
         }
     }
 
+    void forget_hidden_state(llama_seq_id sequence) override {
+        impl.pending_g_last[sequence].assign(impl.n_embd_dec, 0.0f);
+    }
+
+    llama_pos lag() const override { return 1; }
+
     // Its graph makes logits for every token, so they cannot be spread over several graphs.
     int32_t longest(size_t sequences) const override {
-        return sequences <= context->cparams.n_ubatch ? driver.n_max : 0;
+        return sequences <= context->cparams.n_ubatch ? impl.n_max : 0;
     }
 
     common_batch *batch_for(std::vector<Part> &parts, int32_t pass, int32_t) override {
         inputs.resize(parts.size());
-        driver.batch.clear();
+        impl.batch.clear();
         for (size_t at = 0; at < parts.size(); at++) {
             Part &part = parts[at];
             if (pass == 0) {
                 continue_at(part.sequence, part.position);
             }
-            inputs[at] = hidden_for(part, pass, driver.pending_g_last[part.sequence]);
-            part.row = driver.batch.add(part.token, part.position - 1 + pass, part.sequence, true);
-            driver.batch.set_embd(part.row, {inputs[at].data(), 1, inputs[at].size()});
+            inputs[at] = hidden_for(part, pass, impl.pending_g_last[part.sequence]);
+            part.row = impl.batch.add(part.token, part.position - 1 + pass, part.sequence, true);
+            impl.batch.set_embd(part.row, {inputs[at].data(), 1, inputs[at].size()});
         }
-        return &driver.batch;
+        return &impl.batch;
     }
 
 private:
@@ -138,39 +140,38 @@ public:
 
     void refit() override {
         Driven::refit();
-        driver.batch_inject = common_batch(context);
+        impl.batch_inject = common_batch(context);
     }
 
     void continue_at(llama_seq_id sequence, llama_pos position) override {
-        keep_rows(sequence, position);
+        lw_truncate(context, sequence, position);
     }
 
     // The places of a block see each other, so all blocks must be in one graph.
     int32_t longest(size_t sequences) const override {
-        return std::min<int32_t>(driver.n_max, context->cparams.n_ubatch / sequences - 1);
+        return std::min<int32_t>(impl.n_max, context->cparams.n_ubatch / sequences - 1);
     }
 
     common_batch *batch_for(std::vector<Part> &parts, int32_t pass, int32_t length) override {
-        driver.batch.clear();
+        impl.batch.clear();
         for (Part &part : parts) {
             if (pass == 0) {
                 continue_at(part.sequence, part.position);
-                part.row = driver.batch.add(part.token, part.position, part.sequence, true);
+                part.row = impl.batch.add(part.token, part.position, part.sequence, true);
                 for (int32_t place = 1; place <= length; place++) {
-                    driver.batch.add(driver.mask_token_id, part.position + place, part.sequence,
-                                     true);
+                    impl.batch.add(impl.mask_token_id, part.position + place, part.sequence, true);
                 }
             }
             part.row++;
         }
-        return pass == 0 ? &driver.batch : nullptr;
+        return pass == 0 ? &impl.batch : nullptr;
     }
 };
 
 } // namespace
 
-std::unique_ptr<HeadKind> HeadKind::of(llama_context *target, llama_context *head,
-                                       uint32_t sequences, int32_t longest) {
+std::unique_ptr<HeadDriver> HeadDriver::of(llama_context *target, llama_context *head,
+                                           uint32_t sequences, int32_t longest) {
     for (const int32_t layer : head->model.target_layer_ids) {
         const bool is_shown = static_cast<uint32_t>(layer) == target->model.hparams.n_layer()
                                   ? target->gf_res_reserve->get_h_nextn()

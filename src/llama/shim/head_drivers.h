@@ -8,7 +8,7 @@
 
 #include <memory>
 
-class HeadKind {
+class HeadDriver {
 public:
     // One sequence's part in a pass of a draft.
     struct Part {
@@ -22,14 +22,18 @@ public:
     };
 
     // Throws if the head does not fit the target.
-    static std::unique_ptr<HeadKind> of(llama_context *target, llama_context *head,
-                                        uint32_t sequences, int32_t longest);
-    virtual ~HeadKind() = default;
+    static std::unique_ptr<HeadDriver> of(llama_context *target, llama_context *head,
+                                          uint32_t sequences, int32_t longest);
+    virtual ~HeadDriver() = default;
 
     // After a resize: batches have the limits that the context had when they were made.
     virtual void refit() = 0;
     // Drops what it has of the sequence from the target's token at this position on.
     virtual void continue_at(llama_seq_id sequence, llama_pos position) = 0;
+    // The target's token before the next one is not the last that it has followed.
+    virtual void forget_hidden_state(llama_seq_id) {}
+    // By so many positions its rows are behind the tokens that they depend on.
+    virtual llama_pos lag() const { return 0; }
     // The batch is the one that the target has just computed.
     virtual bool follow(const common_batch &batch) = 0;
     // Of the sequence's tokens in that batch, only `kept` stay.
