@@ -44,7 +44,7 @@ fn declare_shim() {
     bindgen::builder()
         .header(format!("{SHIM}/shim.h"))
         .allowlist_item(
-            "lw_.*|LW_SHORTLIST_LENGTH|LW_HEAD_ROWS_MAGIC|ggml_backend_rpc_.*|ggml_barrier|ggml_threadpool_chunk_.*",
+            "lw_.*|LW_SHORTLIST_LENGTH|LW_HEAD_ROWS_MAGIC|ggml_backend_rpc_.*|ggml_barrier",
         )
         .blocklist_type("llama_.*|ggml_.*")
         .rustified_enum("lw_.*")

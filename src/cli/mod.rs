@@ -115,6 +115,7 @@ fn run(command: Command, notes: &[String]) -> Result<()> {
     log::start()?;
     notes.iter().for_each(|note| info!("{note}"));
     device::check_instructions()?;
+    llama::check_cpu_kernels()?;
     if !matches!(command, Command::Worker) {
         llama::on_abort(|reason| {
             eprintln!("error: {reason}");

@@ -55,7 +55,7 @@ pub use host_memory::Pinned;
 pub use layout::Layout;
 pub use model::{Model, Placement, Reading};
 pub use modules::{load_module, modules};
-pub use operations::cpu_kernels;
+pub use operations::{check_cpu_kernels, cpu_kernels};
 pub use projector::Projector;
 pub use quantize::quantize;
 pub use resize::{Allocation, device_copies};

@@ -1,20 +1,29 @@
 //! Puts our kernels in the place of ggml's on the CPU, for the shapes that they take.
 
+use std::cell::Cell;
+use std::collections::BTreeMap;
 use std::ffi::c_void;
-use std::sync::{LazyLock, Once};
+use std::sync::atomic::AtomicUsize;
+use std::sync::{LazyLock, Mutex, Once};
 
+use anyhow::{Result, bail};
 use llama_cpp_sys_2::{self as sys, ggml_tensor, ggml_threadpool};
 use tracing::warn;
 
 use super::cpu::attention::{self, Attention, Encoding, Rows};
-use super::cpu::matmul::{self, Matmul};
-use super::cpu::{LINE, Team};
+use super::cpu::matmul::{self, Inputs, Matmul, Quant, Routing};
+use super::cpu::{Instructions, LINE, Team};
 use super::shim;
 
-static ATTENTION: LazyLock<Option<attention::Kernels>> =
-    LazyLock::new(|| attention::Kernels::available().pop());
-static MATMUL: LazyLock<Option<matmul::Kernels>> =
-    LazyLock::new(|| matmul::Kernels::available().pop());
+/// Names the widest instructions that our kernels may use, so that one machine can measure several.
+const WIDEST: &str = "LONGWICK_CPU_KERNELS";
+
+static ATTENTION: LazyLock<Option<attention::Kernels>> = LazyLock::new(|| {
+    attention::Kernels::available().into_iter().rfind(|kernels| is_allowed(kernels.instructions))
+});
+static MATMUL: LazyLock<Option<matmul::Kernels>> = LazyLock::new(|| {
+    matmul::Kernels::available().into_iter().rfind(|kernels| is_allowed(kernels.instructions))
+});
 
 enum Operation {
     Attention(Attention, &'static attention::Kernels),
@@ -23,21 +32,40 @@ enum Operation {
 
 /// Which are in use, for people to read.
 pub fn cpu_kernels() -> String {
-    let names = [
-        ATTENTION.as_ref().map(|kernels| kernels.name),
-        MATMUL.as_ref().map(|kernels| kernels.name),
+    let used = [
+        ATTENTION.as_ref().map(|kernels| kernels.instructions),
+        MATMUL.as_ref().map(|kernels| kernels.instructions),
     ];
-    let [attention, matmul] = names.map(|name| name.unwrap_or("ggml's"));
-    format!("{attention} for attention, {matmul} for Q8_0 weights")
+    let [attention, matmul] = used.map(|used| used.map_or("ggml's", Instructions::name));
+    format!("{attention} for attention, {matmul} for quantised weights")
+}
+
+pub fn check_cpu_kernels() -> Result<()> {
+    widest().map(drop)
+}
+
+/// `None` leaves everything to ggml.
+fn widest() -> Result<Option<Instructions>> {
+    let name = std::env::var(WIDEST).unwrap_or_default();
+    Ok(match &name.to_lowercase()[..] {
+        "" | "avx-512" => Some(Instructions::Avx512),
+        "avx-vnni" => Some(Instructions::AvxVnni),
+        "avx2" => Some(Instructions::Avx2),
+        "ggml" => None,
+        _ => bail!("{WIDEST} is `{name}`, which is none of avx-512, avx-vnni, avx2 and ggml"),
+    })
+}
+
+fn is_allowed(instructions: Instructions) -> bool {
+    widest().is_ok_and(|widest| Some(instructions) <= widest)
 }
 
 /// # Safety
 /// No other thread uses ggml yet.
 pub(super) unsafe fn install() {
+    let hooks = shim::lw_operations { plan: Some(plan), compute: Some(compute) };
     // SAFETY: the hooks have the signatures that the shim declares.
-    unsafe {
-        shim::lw_claim_operations(shim::lw_operations { plan: Some(plan), compute: Some(compute) })
-    }
+    unsafe { shim::lw_claim_operations(hooks, MATMUL.is_some()) }
 }
 
 unsafe extern "C" fn plan(operation: *const ggml_tensor, shared_bytes: *mut usize) -> bool {
@@ -61,17 +89,13 @@ unsafe extern "C" fn compute(
 ) -> bool {
     // SAFETY: ggml passes a node of a graph.
     let Some(operation) = (unsafe { read(&*operation) }) else { return false };
-    let team = Pool { pool, rank: rank as usize, size: size as usize };
+    let team =
+        Pool { pool, rank: rank as usize, size: size as usize, finished_tasks: counter_of(pool) };
     // SAFETY: all the pool's threads do this, with the tensors' own shapes and the bytes of `plan`.
-    // None claims a task until all have met, which a product has them do by itself.
     unsafe {
-        if rank == 0 {
-            shim::ggml_threadpool_chunk_set(pool, 0);
-        }
         match operation {
             Operation::Attention(attention, kernels) => {
-                team.wait();
-                attention.compute(kernels, &team, shared.cast());
+                attention.compute(kernels, &team, shared.cast())
             }
             Operation::Matmul(matmul, kernels) => matmul.compute(kernels, &team, shared.cast()),
         }
@@ -85,8 +109,8 @@ unsafe fn read(operation: &ggml_tensor) -> Option<Operation> {
     static WARNED: Once = Once::new();
     // SAFETY: each source is a tensor of the same graph, or null.
     let sources = operation.src.map(|source| unsafe { source.as_ref() });
-    if operation.op == sys::GGML_OP_MUL_MAT {
-        return as_matmul(operation, sources[0]?, sources[1]?);
+    if operation.op != sys::GGML_OP_FLASH_ATTN_EXT {
+        return as_matmul(operation, &sources);
     }
     let warn = |reason: &&str| {
         WARNED.call_once(|| {
@@ -96,27 +120,59 @@ unsafe fn read(operation: &ggml_tensor) -> Option<Operation> {
     as_attention(operation, &sources).inspect_err(warn).ok()
 }
 
-fn as_matmul(
-    operation: &ggml_tensor,
-    weights: &ggml_tensor,
-    activations: &ggml_tensor,
-) -> Option<Operation> {
-    let (rows, blocks) = (weights.ne[1] as usize, weights.ne[0] as usize / matmul::BLOCK);
-    let is_usual = weights.type_ == sys::GGML_TYPE_Q8_0
-        && weights.nb[1] == blocks * weights.nb[0]
-        && rows.is_multiple_of(LINE)
-        && activations.type_ == sys::GGML_TYPE_F32
-        && activations.nb[0] == size_of::<f32>()
-        && activations.ne[2..] == [1, 1];
+fn as_matmul(operation: &ggml_tensor, sources: &[Option<&ggml_tensor>]) -> Option<Operation> {
+    let [Some(weights), Some(inputs), chosen, None, ..] = *sources else { return None };
+    let kernels = MATMUL.as_ref()?;
+    let quant = quant(weights)?;
+    let [width, rows, experts, _] = weights.ne.map(|size| size as usize);
+    let row_bytes = quant.row_bytes(width);
+    // The others only allow less precision than we have, or more than ggml's CPU has either.
+    let has_hint = operation.op_params[1] != 0;
+    let is_usual = rows >= matmul::FEWEST_ROWS
+        && weights.nb[1] == row_bytes
+        && (experts == 1 || chosen.is_some() && weights.nb[2] == rows * row_bytes)
+        && inputs.type_ == sys::GGML_TYPE_F32
+        && inputs.nb[0] == size_of::<f32>()
+        && [weights.ne[3], inputs.ne[3]] == [1, 1]
+        && chosen.is_none_or(|chosen| chosen.nb[0] == size_of::<i32>());
+    if has_hint || !is_usual {
+        return None;
+    }
     let matmul = Matmul {
+        quant,
         rows,
-        blocks,
-        tokens: activations.ne[1] as usize,
+        width,
         weights: weights.data.cast_const().cast(),
-        activations: (activations.data.cast_const().cast(), activations.nb[1] / size_of::<f32>()),
+        inputs: Inputs {
+            data: inputs.data.cast_const().cast(),
+            per_line: inputs.ne[1] as usize,
+            lines: inputs.ne[2] as usize,
+            strides: [1, 2].map(|at| inputs.nb[at] / size_of::<f32>()),
+        },
+        routing: chosen.map(|chosen| Routing {
+            chosen: chosen.data.cast_const().cast(),
+            per_token: chosen.ne[0] as usize,
+            stride: chosen.nb[1] / size_of::<i32>(),
+            experts,
+        }),
         output: operation.data.cast(),
     };
-    Some(Operation::Matmul(matmul, MATMUL.as_ref().filter(|_| is_usual)?))
+    Some(Operation::Matmul(matmul, kernels))
+}
+
+fn quant(weights: &ggml_tensor) -> Option<Quant> {
+    Some(match weights.type_ {
+        sys::GGML_TYPE_Q4_0 => Quant::Q4_0,
+        sys::GGML_TYPE_Q5_0 => Quant::Q5_0,
+        sys::GGML_TYPE_Q8_0 => Quant::Q8_0,
+        sys::GGML_TYPE_Q4_K => Quant::Q4K,
+        sys::GGML_TYPE_Q5_K => Quant::Q5K,
+        sys::GGML_TYPE_Q6_K => Quant::Q6K,
+        sys::GGML_TYPE_IQ4_NL => Quant::Iq4Nl,
+        sys::GGML_TYPE_IQ4_XS => Quant::Iq4Xs,
+        sys::GGML_TYPE_MXFP4 => Quant::Mxfp4,
+        _ => return None,
+    })
 }
 
 /// The error is why it is not for us.
@@ -129,7 +185,9 @@ fn as_attention(
     };
     let [scale, max_bias, soft_cap] =
         [0, 1, 2].map(|at| f32::from_bits(operation.op_params[at] as u32));
-    let kernels = ATTENTION.as_ref().ok_or("this CPU has neither AVX2 nor NEON")?;
+    let kernels = ATTENTION
+        .as_ref()
+        .ok_or("this CPU has neither AVX2 nor NEON, or LONGWICK_CPU_KERNELS says so")?;
     let (key_encoding, value_encoding) = (encoding(keys)?, encoding(values)?);
     let is_usual = queries.type_ == sys::GGML_TYPE_F32
         && queries.ne[3] == 1
@@ -182,6 +240,26 @@ struct Pool {
     pool: *mut ggml_threadpool,
     rank: usize,
     size: usize,
+    finished_tasks: &'static AtomicUsize,
+}
+
+/// ggml's own counter is left as its operations please, and setting that would take a meeting.
+fn counter_of(pool: *mut ggml_threadpool) -> &'static AtomicUsize {
+    #[derive(Default)]
+    #[repr(align(128))]
+    struct Counter(AtomicUsize);
+
+    static BY_POOL: Mutex<BTreeMap<usize, &Counter>> = Mutex::new(BTreeMap::new());
+    thread_local!(static LATEST: Cell<Option<(usize, &'static Counter)>> = const { Cell::new(None) });
+    if let Some((latest, counter)) = LATEST.get()
+        && latest == pool.addr()
+    {
+        return &counter.0;
+    }
+    let mut by_pool = BY_POOL.lock().expect("nothing panics while holding it");
+    let counter = *by_pool.entry(pool.addr()).or_insert_with(|| Box::leak(Box::default()));
+    LATEST.set(Some((pool.addr(), counter)));
+    &counter.0
 }
 
 impl Team for Pool {
@@ -193,13 +271,12 @@ impl Team for Pool {
         self.rank
     }
 
-    fn claim(&self) -> usize {
-        // SAFETY: the pool outlives the operation.
-        unsafe { shim::ggml_threadpool_chunk_add(self.pool, 1) as usize }
+    fn finished_tasks(&self) -> &AtomicUsize {
+        self.finished_tasks
     }
 
     fn wait(&self) {
-        // SAFETY: as above.
+        // SAFETY: the pool outlives the operation.
         unsafe { shim::ggml_barrier(self.pool) }
     }
 }

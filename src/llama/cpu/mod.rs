@@ -15,22 +15,57 @@ pub mod matmul;
 mod testing;
 mod vector;
 
+use std::sync::atomic::{AtomicUsize, Ordering};
+
 /// The floats in a cache line, and in the widest vector.
 pub const LINE: usize = 16;
+
+/// What a set of kernels is written in, with the wider after the narrower.
+#[derive(Debug, Clone, Copy, PartialEq, PartialOrd)]
+#[allow(dead_code, reason = "each CPU has only its own")]
+pub enum Instructions {
+    Neon,
+    Avx2,
+    AvxVnni,
+    Avx512,
+}
+
+impl Instructions {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Neon => "NEON",
+            Self::Avx2 => "AVX2",
+            Self::AvxVnni => "AVX-VNNI",
+            Self::Avx512 => "AVX-512",
+        }
+    }
+}
 
 /// The threads that compute an operation together, as one of them sees it.
 pub trait Team {
     fn size(&self) -> usize;
     /// This thread's place in it.
     fn rank(&self) -> usize;
-    /// The number of a task that no thread has had, counting from zero.
-    fn claim(&self) -> usize;
+    /// It is zero between operations.
+    fn finished_tasks(&self) -> &AtomicUsize;
     /// Returns when all have called it.
     fn wait(&self);
 
-    /// Those of `count` tasks that fall to this thread.
+    /// Those of `count` tasks that fall to this thread, which must take them all. Its first is that
+    /// of its rank, and whoever finishes the last sets the count back, so no thread waits to begin.
     fn tasks(&self, count: usize) -> impl Iterator<Item = usize> {
-        std::iter::repeat_with(|| self.claim()).take_while(move |&task| task < count)
+        let mut is_first = true;
+        let next = move || {
+            if std::mem::take(&mut is_first) {
+                return self.rank();
+            }
+            let earlier = self.finished_tasks().fetch_add(1, Ordering::Relaxed);
+            if earlier + 1 == count {
+                self.finished_tasks().store(0, Ordering::Relaxed);
+            }
+            self.size() + earlier
+        };
+        std::iter::repeat_with(next).take_while(move |&task| task < count).fuse()
     }
 }
 

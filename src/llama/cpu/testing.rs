@@ -59,6 +59,7 @@ pub fn on_threads(
             scope.spawn(move || compute(&team, addresses.0 as _, addresses.1 as _));
         }
     });
+    assert_eq!(tasks.load(Ordering::Relaxed), 0);
     output
 }
 
@@ -78,8 +79,8 @@ impl Team for Threads<'_> {
         self.rank
     }
 
-    fn claim(&self) -> usize {
-        self.tasks.fetch_add(1, Ordering::Relaxed)
+    fn finished_tasks(&self) -> &AtomicUsize {
+        self.tasks
     }
 
     fn wait(&self) {

@@ -16,7 +16,8 @@ struct Claim : ggml::cpu::extra_buffer_type, ggml::cpu::tensor_traits {
     bool supports_op(ggml_backend_dev_t, const ggml_tensor *) override { return false; }
 
     tensor_traits *get_tensor_traits(const ggml_tensor *op) override {
-        return op->op == GGML_OP_FLASH_ATTN_EXT || op->op == GGML_OP_MUL_MAT ? this : nullptr;
+        const bool is_product = op->op == GGML_OP_MUL_MAT || op->op == GGML_OP_MUL_MAT_ID;
+        return is_product || op->op == GGML_OP_FLASH_ATTN_EXT ? this : nullptr;
     }
 
     bool work_size(int, const ggml_tensor *op, size_t &size) override {
@@ -31,7 +32,11 @@ struct Claim : ggml::cpu::extra_buffer_type, ggml::cpu::tensor_traits {
 } // namespace
 
 // Call it once, before anything is computed.
-extern "C" void lw_claim_operations(lw_operations hooks) noexcept {
+extern "C" void lw_claim_operations(lw_operations hooks, bool has_products) noexcept {
+    // ggml would copy quantised weights into layouts of its own, and multiply those itself.
+    if (has_products) {
+        ggml_backend_cpu_get_extra_buffer_types().clear();
+    }
     // The list in which llama.cpp looks for homes for weights is copied at its first use: now.
     ggml_backend_reg_t cpu = ggml_backend_cpu_reg();
     reinterpret_cast<ggml_backend_dev_get_extra_bufts_t>(ggml_backend_reg_get_proc_address(

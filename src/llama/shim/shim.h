@@ -227,7 +227,7 @@ struct lw_operations {
     bool (*compute)(const struct ggml_tensor *operation, struct ggml_threadpool *pool, int32_t rank,
                     int32_t size, void *shared);
 };
-void lw_claim_operations(struct lw_operations hooks) LW_NOEXCEPT;
+void lw_claim_operations(struct lw_operations hooks, bool has_products) LW_NOEXCEPT;
 
 // threads.cpp
 struct lw_threads {
@@ -276,8 +276,6 @@ void lw_imagine_gpu(const char *name, size_t bytes) LW_NOEXCEPT;
 // ggml's own, which the sys crate leaves out. threads.cpp and operations.cpp hold them to its
 // headers.
 void ggml_barrier(struct ggml_threadpool *pool);
-void ggml_threadpool_chunk_set(struct ggml_threadpool *pool, int value);
-int ggml_threadpool_chunk_add(struct ggml_threadpool *pool, int value);
 struct ggml_backend_reg *ggml_backend_rpc_add_server(const char *endpoint);
 void ggml_backend_rpc_start_server(const char *endpoint, const char *cache_dir, size_t threads,
                                    size_t device_count, struct ggml_backend_device **devices);

@@ -1,5 +1,6 @@
 //! The inner loops, compiled once for each instruction set.
 
+use super::super::Instructions;
 use super::product::{self, Product};
 use super::rows::{self, Tile};
 use super::softmax::{self, Scores};
@@ -7,7 +8,7 @@ use super::{TILE, compiled, vector};
 
 /// There are only those that this CPU can run, so only a `Tile`'s pointers are left to be unsafe.
 pub struct Kernels {
-    pub name: &'static str,
+    pub instructions: Instructions,
     pub(super) widen: unsafe fn(Tile, &mut [f32]),
     pub(super) widen_transposed: unsafe fn(Tile, &mut [f32]),
     pub(super) widen_mask: unsafe fn(&[u16; TILE], &mut [f32; TILE]),
@@ -19,9 +20,9 @@ pub struct Kernels {
 }
 
 macro_rules! kernels {
-    ($name:literal, $features:literal, $vector:ty) => {
+    ($instructions:ident, $features:literal, $vector:ty) => {
         Kernels {
-            name: $name,
+            instructions: Instructions::$instructions,
             widen: compiled!($features, rows::widen::<$vector>, tile: Tile, to: &mut [f32]),
             widen_transposed: compiled!($features, rows::widen_transposed::<$vector>, tile: Tile, to: &mut [f32]),
             widen_mask: compiled!($features, rows::widen_mask::<$vector>, mask: &[u16; TILE], to: &mut [f32; TILE]),
@@ -40,14 +41,14 @@ impl Kernels {
         let mut available = Vec::new();
         #[cfg(target_arch = "x86_64")]
         if vector::avx2::is_present() {
-            available.push(kernels!("AVX2", "avx2,fma,f16c", vector::avx2::Avx2));
+            available.push(kernels!(Avx2, "avx2,fma,f16c", vector::avx2::Avx2));
             if is_x86_feature_detected!("avx512f") {
-                available.push(kernels!("AVX-512", "avx512f", vector::avx512::Avx512));
+                available.push(kernels!(Avx512, "avx512f", vector::avx512::Avx512));
             }
         }
         #[cfg(target_arch = "aarch64")]
         if std::arch::is_aarch64_feature_detected!("neon") {
-            available.push(kernels!("NEON", "neon", vector::neon::Neon));
+            available.push(kernels!(Neon, "neon", vector::neon::Neon));
         }
         available
     }

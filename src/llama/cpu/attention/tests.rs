@@ -234,7 +234,11 @@ fn every_kernel_is_within_a_ten_thousandth_of_the_definition() {
             let computed = case.computed(&kernels, 1 + random.below(4));
             for (&computed, defined) in computed.iter().zip(&defined) {
                 let error = (f64::from(computed) - defined).abs();
-                assert!(error < 1e-4, "{}, seed {seed}: {computed}, not {defined}", kernels.name);
+                assert!(
+                    error < 1e-4,
+                    "{}, seed {seed}: {computed}, not {defined}",
+                    kernels.instructions.name()
+                );
                 worst = worst.max(error);
             }
         }
@@ -250,7 +254,7 @@ fn a_token_gets_the_same_bits_in_any_batch_and_cells_and_on_any_threads() {
         let resumed = cold.resumed(1 + random.below(cold.tokens), random);
         for kernels in Kernels::available() {
             let (cold, resumed) = (cold.computed(&kernels, 1), resumed.computed(&kernels, 3));
-            assert!(cold.ends_with(&resumed), "{}, seed {seed}", kernels.name);
+            assert!(cold.ends_with(&resumed), "{}, seed {seed}", kernels.instructions.name());
         }
     }
 }
@@ -262,7 +266,11 @@ fn a_key_that_is_not_a_number_shows_in_the_output() {
         let mut case = Case::new(&mut Random(seed));
         case.keys.stored[0] = F16_NAN;
         for kernels in Kernels::available() {
-            assert!(case.computed(&kernels, 2)[0].is_nan(), "{}, seed {seed}", kernels.name);
+            assert!(
+                case.computed(&kernels, 2)[0].is_nan(),
+                "{}, seed {seed}",
+                kernels.instructions.name()
+            );
         }
     }
 }

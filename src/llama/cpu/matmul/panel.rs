@@ -1,166 +1,309 @@
-//! The inner loops: `LINE` rows of weights, for some tokens.
-#![allow(clippy::needless_range_loop, reason = "these loops unroll into registers")]
+//! The inner loops: some rows, for some inputs.
 
+use std::marker::PhantomData;
 use std::mem::MaybeUninit;
 
-use super::super::LINE;
-use super::super::vector::Vector;
-use super::{BLOCK, BLOCK_BYTES};
+use super::formats::{Blocks, Factors, Format, Sink};
+use super::integers::Integers;
+use super::sums::{Rounded, Sums, UNIT, as_factor, as_scale};
 
-/// The tokens whose activations lie together.
-pub const TILE: usize = 8;
-/// A lane takes four bytes at a time.
-pub const QUADS: usize = BLOCK / 4;
-/// So many turned blocks fill a part of the first-level cache.
-const TURNED_AT_ONCE: usize = 24;
+/// With fewer registers of rows, loading the inputs would take longer than multiplying them.
+pub const DEPTH: usize = 2;
+/// Of one panel.
+pub const MOST_USES: usize = 256;
+/// So many weights of each row are turned at once with eight lanes, which fills half of the
+/// first-level cache.
+const WIDEST_RUN: usize = 1024;
+const CACHE_LINE: usize = 64;
 
-/// A register that multiplies bytes, and holds their sums as `i32`.
-///
-/// # Safety
-/// As for `Vector`.
-pub trait Bytes: Vector {
-    /// Each quad of `LANES` rows of one block, in the form that `dot` takes.
-    unsafe fn turn(items: *const u8, stride: usize) -> [Self; QUADS];
-    /// The sum to start a block with.
-    unsafe fn start(activations: &Rounded) -> Self;
-    unsafe fn dot(self, weights: Self, activations: i32) -> Self;
-    unsafe fn to_floats(self) -> Self;
+/// One input's product with one matrix.
+#[derive(Clone, Copy)]
+pub struct Use {
+    pub expert: usize,
+    pub input: usize,
+    pub output: usize,
 }
 
-/// A block of one token's activations.
-#[repr(C)]
-pub struct Rounded {
-    quads: [i32; QUADS],
-    scale: f32,
-    /// Makes up for weights that were made unsigned by adding 128.
-    pub offset: i32,
-}
-
-pub struct Panel {
+pub struct Panel<'a> {
     pub weights: *const u8,
     /// Those of the panel that follows, to prefetch.
     pub next_weights: *const u8,
-    pub blocks: usize,
-    pub activations: *const Rounded,
-    pub tokens: usize,
-    /// With the floats from one token to the next.
-    pub output: (*mut f32, usize),
+    /// A multiple of `DEPTH` registers.
+    pub rows: usize,
+    pub width: usize,
+    /// Of all inputs.
+    pub rounded: *const Rounded,
+    pub uses: &'a [Use],
+    /// The first output's place for the panel's first row.
+    pub output: *mut f32,
+    pub output_stride: usize,
 }
 
-#[repr(C)]
+/// Takes `TOKENS` inputs at a time, which is as many as the registers hold.
+///
+/// # Safety
+/// The CPU has `V`, and VNNI if that is asked for. The panel's pointers are good for its shape.
+#[inline(always)]
+pub unsafe fn multiply<V: Integers, F: Format, const VNNI: bool, const TOKENS: usize>(
+    panel: &Panel,
+) {
+    if let [only] = panel.uses {
+        return multiply_one::<V, F, VNNI>(panel, only);
+    }
+    let mut prefetcher = Prefetcher::new::<V, F>(panel);
+    for row in (0..panel.rows).step_by(DEPTH * V::LANES) {
+        multiply_many::<V, F, VNNI, TOKENS>(panel, row, &mut prefetcher);
+    }
+}
+
+/// A single input uses each weight once, so the weights never leave the registers.
+#[inline(always)]
+unsafe fn multiply_one<V: Integers, F: Format, const VNNI: bool>(panel: &Panel, only: &Use) {
+    let mut prefetcher = Prefetcher::new::<V, F>(panel);
+    for row in (0..panel.rows).step_by(V::LANES) {
+        let mut result = [[V::splat(0.0)]];
+        for block in 0..panel.width / F::WEIGHTS {
+            let sums = Sums::new([panel.input::<F>(only, block)]);
+            let mut sink =
+                Multiplier::<V, F, VNNI> { sums, prefetcher: &mut prefetcher, format: PhantomData };
+            let factors = F::unpack(panel.blocks::<F>(row, block), &mut sink);
+            sink.sums.finish::<F>(&[factors], &mut result);
+        }
+        result[0][0].store(panel.output(only).add(row));
+    }
+}
+
+#[inline(always)]
+unsafe fn multiply_many<V: Integers, F: Format, const VNNI: bool, const TOKENS: usize>(
+    panel: &Panel,
+    row: usize,
+    prefetcher: &mut Prefetcher,
+) {
+    let mut turned = MaybeUninit::<Turned<V>>::uninit();
+    // The outputs lie a power of two apart, so the caches could not hold them.
+    let mut results = [const { MaybeUninit::<[V; DEPTH]>::uninit() }; MOST_USES];
+    let results = &mut results[..panel.uses.len()];
+    results.fill(MaybeUninit::new([V::splat(0.0); DEPTH]));
+    let results = results.as_mut_ptr().cast::<[V; DEPTH]>();
+
+    let all_blocks = panel.width / F::WEIGHTS;
+    let run_blocks = WIDEST_RUN * 8 / V::LANES / F::WEIGHTS;
+    for first in (0..all_blocks).step_by(run_blocks) {
+        let run = Run {
+            panel,
+            turned: turned.as_mut_ptr(),
+            row,
+            first,
+            blocks: run_blocks.min(all_blocks - first),
+        };
+        run.turn::<F, VNNI>(prefetcher);
+        let mut done = 0;
+        while done < panel.uses.len() {
+            done += match panel.uses.len() - done {
+                left if left >= TOKENS => run.patch::<F, VNNI, TOKENS>(done, results),
+                2.. => run.patch::<F, VNNI, 2>(done, results),
+                _ => run.patch::<F, VNNI, 1>(done, results),
+            };
+        }
+    }
+    for (at, one) in panel.uses.iter().enumerate() {
+        for depth in 0..DEPTH {
+            (*results.add(at))[depth].store(panel.output(one).add(row + depth * V::LANES));
+        }
+    }
+}
+
+/// Fetches the next panel at the pace at which this one is read. It does so from several places at
+/// once, which memory serves faster than one.
+struct Prefetcher {
+    next: *const u8,
+    apart: usize,
+}
+
+impl Prefetcher {
+    #[inline(always)]
+    fn new<V: Integers, F: Format>(panel: &Panel) -> Self {
+        let groups = panel.rows / V::LANES * panel.width / 4 / F::GROUP;
+        Self { next: panel.next_weights, apart: groups * Self::pace::<V, F>().1 }
+    }
+
+    /// For each group. A whole block's lines at once would be more than the CPU can have on the way.
+    #[inline(always)]
+    unsafe fn advance<V: Integers, F: Format>(&mut self) {
+        let (places, bytes) = Self::pace::<V, F>();
+        for place in 0..places {
+            V::prefetch(self.next.wrapping_add(place * self.apart));
+        }
+        self.next = self.next.wrapping_add(bytes);
+    }
+
+    /// How many places a group has, and how far it takes each.
+    #[inline(always)]
+    const fn pace<V: Integers, F: Format>() -> (usize, usize) {
+        let bytes = V::LANES * F::BYTES * 4 * F::GROUP / F::WEIGHTS;
+        let places = bytes.div_ceil(CACHE_LINE);
+        (places, bytes.div_ceil(places))
+    }
+}
+
+/// # Safety
+/// The CPU has `V`.
+#[inline(always)]
+pub unsafe fn prefetch_bytes<V: Integers>(start: *const u8, bytes: usize) {
+    for line in 0..bytes.div_ceil(CACHE_LINE) {
+        V::prefetch(start.wrapping_add(line * CACHE_LINE));
+    }
+}
+
+impl Panel<'_> {
+    #[inline(always)]
+    unsafe fn blocks<F: Format>(&self, row: usize, block: usize) -> Blocks {
+        let row_bytes = self.width / F::WEIGHTS * F::BYTES;
+        Blocks { first: self.weights.add(row * row_bytes + block * F::BYTES), row_bytes }
+    }
+
+    #[inline(always)]
+    unsafe fn input<F: Format>(&self, one: &Use, block: usize) -> *const Rounded {
+        self.rounded.add(one.input * (self.width / UNIT) + block * (F::WEIGHTS / UNIT))
+    }
+
+    #[inline(always)]
+    unsafe fn output(&self, one: &Use) -> *mut f32 {
+        self.output.add(one.output * self.output_stride)
+    }
+}
+
+/// Multiplies one block's groups as they come.
+struct Multiplier<'a, V, F, const VNNI: bool> {
+    sums: Sums<V, 1, 1>,
+    prefetcher: &'a mut Prefetcher,
+    format: PhantomData<F>,
+}
+
+impl<V: Integers, F: Format, const VNNI: bool> Sink<V> for Multiplier<'_, V, F, VNNI> {
+    #[inline(always)]
+    unsafe fn take<const QUADS: usize>(
+        &mut self,
+        group: usize,
+        mut quads: [V; QUADS],
+        scales: V,
+        place: usize,
+    ) {
+        for at in 0..QUADS {
+            quads[at] = as_factor::<V, F, VNNI>(quads[at]);
+        }
+        let scale = [as_scale::<V, F, VNNI>(scales, place)];
+        self.prefetcher.advance::<V, F>();
+        self.sums.add_group::<F, VNNI>(group, quads.as_ptr().cast(), &scale);
+    }
+}
+
+/// A run of blocks, with a row in each lane.
 struct Turned<V> {
-    quads: [V; QUADS],
-    scales: [u16; LINE],
+    quads: [[V; DEPTH]; WIDEST_RUN / 4],
+    /// By group.
+    scales: [[V; DEPTH]; WIDEST_RUN / 16],
+    /// By block.
+    factors: [[Factors<V>; DEPTH]; WIDEST_RUN / UNIT],
 }
 
-/// # Safety
-/// `to` has room for a block at every `TILE` places.
-#[inline(always)]
-pub unsafe fn round(activations: &[f32], to: *mut Rounded) {
-    // Adding this leaves the nearest whole number in a float's lowest bits.
-    const ROUNDER: f32 = 12_582_912.0;
-    for (at, block) in activations.as_chunks::<BLOCK>().0.iter().enumerate() {
-        // By their bits, so that a NaN is the largest, and spoils the scale.
-        let largest = block.iter().fold(0, |largest, item| item.abs().to_bits().max(largest));
-        let scale = f32::from_bits(largest) / 127.0;
-        let factor = if scale.is_normal() { scale.recip() } else { 0.0 };
-        let (mut bytes, mut sum) = ([0; BLOCK], 0);
-        for (byte, item) in bytes.iter_mut().zip(block) {
-            *byte = item.mul_add(factor, ROUNDER).to_bits() as i8;
-            sum += i32::from(*byte);
+/// Keeps one block's groups, for one of the registers of rows.
+struct Keeper<'a, V, F, const VNNI: bool> {
+    quads: *mut [V; DEPTH],
+    scales: *mut [V; DEPTH],
+    depth: usize,
+    prefetcher: &'a mut Prefetcher,
+    format: PhantomData<F>,
+}
+
+impl<V: Integers, F: Format, const VNNI: bool> Sink<V> for Keeper<'_, V, F, VNNI> {
+    #[inline(always)]
+    unsafe fn take<const QUADS: usize>(
+        &mut self,
+        group: usize,
+        quads: [V; QUADS],
+        scales: V,
+        place: usize,
+    ) {
+        for at in 0..QUADS {
+            let to = self.quads.add(group * QUADS + at).cast::<V>().add(self.depth);
+            to.write(as_factor::<V, F, VNNI>(quads[at]));
         }
-        let quads = std::mem::transmute::<[i8; BLOCK], [i32; QUADS]>(bytes);
-        to.add(at * TILE).write(Rounded { quads, scale, offset: -128 * sum });
-    }
-}
-
-/// # Safety
-/// The CPU has `V`, and the panel's pointers are good for its shape.
-#[inline(always)]
-pub unsafe fn multiply<V: Bytes>(panel: &Panel) {
-    let (stride, mut prefetched) = (panel.blocks * BLOCK_BYTES, 0);
-    let mut turned = [const { MaybeUninit::<Turned<V>>::uninit() }; TURNED_AT_ONCE];
-    for row in (0..LINE).step_by(V::LANES) {
-        for first in (0..panel.blocks).step_by(TURNED_AT_ONCE) {
-            let count = TURNED_AT_ONCE.min(panel.blocks - first);
-            for at in 0..count {
-                // From eight places at once, which memory serves faster than one.
-                if prefetched < 2 * stride {
-                    for place in 0..8 {
-                        V::prefetch(
-                            panel.next_weights.wrapping_add(place * 2 * stride + prefetched),
-                        );
-                    }
-                    prefetched += 4 * LINE;
-                }
-                let block = panel.weights.add(row * stride + (first + at) * BLOCK_BYTES);
-                let to = turned[at].as_mut_ptr();
-                (&raw mut (*to).quads).write(V::turn(block.add(2), stride));
-                for lane in 0..V::LANES {
-                    let scale = block.add(lane * stride).cast::<u16>().read_unaligned();
-                    (&raw mut (*to).scales[lane]).write_volatile(scale);
-                }
-            }
-            let run = Run { panel, turned: turned.as_ptr().cast::<Turned<V>>(), count, row, first };
-            let mut token = 0;
-            while token < panel.tokens {
-                token += match panel.tokens - token {
-                    8.. if V::REGISTERS > 16 => run.patch::<8>(token),
-                    4.. => run.patch::<4>(token),
-                    2.. => run.patch::<2>(token),
-                    _ => run.patch::<1>(token),
-                };
-            }
+        self.prefetcher.advance::<V, F>();
+        if F::HAS_SCALES {
+            let to = self.scales.add(group).cast::<V>().add(self.depth);
+            to.write(as_scale::<V, F, VNNI>(scales, place));
         }
     }
 }
 
-/// `count` turned blocks from `first` on, of `V::LANES` rows from `row` on.
+/// So many of a panel's blocks from the `first` on, for `DEPTH` registers of rows from `row` on.
 struct Run<'a, V> {
-    panel: &'a Panel,
-    turned: *const Turned<V>,
-    count: usize,
+    panel: &'a Panel<'a>,
+    turned: *mut Turned<V>,
     row: usize,
     first: usize,
+    blocks: usize,
 }
 
-impl<V: Bytes> Run<'_, V> {
-    /// Adds to the output of `TOKENS` tokens, which lie in one tile, and returns their number.
+impl<V: Integers> Run<'_, V> {
     #[inline(always)]
-    unsafe fn patch<const TOKENS: usize>(&self, first_token: usize) -> usize {
-        let Panel { blocks, activations, output: (output, stride), .. } = *self.panel;
-        let tile = (first_token / TILE * blocks + self.first) * TILE;
-        let activations = activations.add(tile + first_token % TILE);
-        let output = output.add(first_token * stride + self.row);
-
-        let mut totals = [V::splat(0.0); TOKENS];
-        if self.first > 0 {
-            for token in 0..TOKENS {
-                totals[token] = V::load(output.add(token * stride));
-            }
-        }
-        for block in 0..self.count {
-            let weights = self.turned.add(block);
-            let rounded = &*activations.add(block * TILE).cast::<[Rounded; TOKENS]>();
-            let mut sums = totals;
-            for token in 0..TOKENS {
-                sums[token] = V::start(&rounded[token]);
-            }
-            for quad in 0..QUADS {
-                for token in 0..TOKENS {
-                    sums[token] =
-                        sums[token].dot((*weights).quads[quad], rounded[token].quads[quad]);
+    unsafe fn turn<F: Format, const VNNI: bool>(&self, prefetcher: &mut Prefetcher) {
+        for depth in 0..DEPTH {
+            for block in 0..self.blocks {
+                let (quads, scales, to) = self.parts::<F>(block);
+                let mut keeper =
+                    Keeper::<V, F, VNNI> { quads, scales, depth, prefetcher, format: PhantomData };
+                let blocks =
+                    self.panel.blocks::<F>(self.row + depth * V::LANES, self.first + block);
+                let factors = F::unpack(blocks, &mut keeper);
+                let to = to.cast::<Factors<V>>().add(depth);
+                if F::HAS_MINS {
+                    to.write(factors);
+                } else {
+                    (&raw mut (*to).scale).write(factors.scale);
                 }
             }
-            let scales = V::load_f16((&raw const (*weights).scales).cast());
+        }
+    }
+
+    /// Adds to the results of `TOKENS` uses from `first_use` on, and returns their number.
+    #[inline(always)]
+    unsafe fn patch<F: Format, const VNNI: bool, const TOKENS: usize>(
+        &self,
+        first_use: usize,
+        results: *mut [V; DEPTH],
+    ) -> usize {
+        let results = &mut *results.add(first_use).cast::<[[V; DEPTH]; TOKENS]>();
+        let mut inputs = [std::ptr::null(); TOKENS];
+        for token in 0..TOKENS {
+            inputs[token] = self.panel.input::<F>(&self.panel.uses[first_use + token], self.first);
+        }
+        for block in 0..self.blocks {
+            let (quads, scales, factors) = self.parts::<F>(block);
+            let mut sums = Sums::new(inputs);
+            for group in 0..F::WEIGHTS / 4 / F::GROUP {
+                sums.add_group::<F, VNNI>(group, quads.add(group * F::GROUP), scales.add(group));
+            }
+            sums.finish::<F>(factors, results);
             for token in 0..TOKENS {
-                let scale = scales.mul(V::splat(rounded[token].scale));
-                totals[token] = sums[token].to_floats().mul_add(scale, totals[token]);
+                inputs[token] = inputs[token].add(F::WEIGHTS / UNIT);
             }
         }
-        for token in 0..TOKENS {
-            totals[token].store(output.add(token * stride));
-        }
         TOKENS
+    }
+
+    /// Where a block's quads, scales and factors are kept.
+    #[inline(always)]
+    unsafe fn parts<F: Format>(
+        &self,
+        block: usize,
+    ) -> (*mut [V; DEPTH], *mut [V; DEPTH], *mut [Factors<V>; DEPTH]) {
+        let quads = block * F::WEIGHTS / 4;
+        (
+            (&raw mut (*self.turned).quads).cast::<[V; DEPTH]>().add(quads),
+            (&raw mut (*self.turned).scales).cast::<[V; DEPTH]>().add(quads / F::GROUP),
+            (&raw mut (*self.turned).factors).cast::<[Factors<V>; DEPTH]>().add(block),
+        )
     }
 }
