@@ -280,3 +280,90 @@ impl Team for Pool {
         unsafe { shim::ggml_barrier(self.pool) }
     }
 }
+
+#[cfg(all(test, target_arch = "x86_64"))]
+mod tests {
+    use std::slice::{from_raw_parts, from_raw_parts_mut};
+
+    use rand::rngs::StdRng;
+    use rand::{RngExt, SeedableRng};
+
+    use super::*;
+
+    const WIDTH: usize = 512;
+    const ROWS: usize = 40;
+    const EXPERTS: usize = 3;
+
+    /// The kernels' own tests read the formats as we understand them, and this as ggml does.
+    #[test]
+    fn products_in_a_graph_are_those_of_the_weights_as_ggml_reads_them() {
+        crate::llama::backend::backend();
+        let random = &mut StdRng::seed_from_u64(1);
+        let mut floats =
+            |count| (0..count).map(|_| random.random_range(-1.0..1.0)).collect::<Vec<f32>>();
+        let originals = floats(EXPERTS * ROWS * WIDTH);
+        let inputs = floats(4 * WIDTH);
+        let mut quants = 0;
+        for kind in 0..sys::GGML_TYPE_COUNT {
+            // SAFETY: the context has room for all its tensors, and each slice has its tensor's size.
+            unsafe {
+                if quant(&ggml_tensor { type_: kind, ..std::mem::zeroed() }).is_none() {
+                    continue;
+                }
+                quants += 1;
+                let params = sys::ggml_init_params {
+                    mem_size: 4 << 20,
+                    mem_buffer: std::ptr::null_mut(),
+                    no_alloc: false,
+                };
+                let context = sys::ggml_init(params);
+                let [width, rows, experts] = [WIDTH, ROWS, EXPERTS].map(|size| size as i64);
+                let weights = sys::ggml_new_tensor_3d(context, kind, width, rows, experts);
+                let data = (*weights).data;
+                sys::ggml_quantize_chunk(
+                    kind,
+                    originals.as_ptr(),
+                    data,
+                    0,
+                    experts * rows,
+                    width,
+                    std::ptr::null(),
+                );
+                let mut meant = originals.clone();
+                (*sys::ggml_get_type_traits(kind)).to_float.unwrap()(
+                    data,
+                    meant.as_mut_ptr(),
+                    meant.len() as i64,
+                );
+
+                let vectors = sys::ggml_new_tensor_3d(context, sys::GGML_TYPE_F32, width, 2, 2);
+                from_raw_parts_mut((*vectors).data.cast(), inputs.len()).copy_from_slice(&inputs);
+                let chosen = sys::ggml_new_tensor_2d(context, sys::GGML_TYPE_I32, 2, 2);
+                (*chosen).data.cast::<[i32; 4]>().write([2, 0, 1, 2]);
+                let first = sys::ggml_view_2d(context, weights, width, rows, (*weights).nb[1], 0);
+                for (product, used) in [
+                    (sys::ggml_mul_mat(context, first, vectors), [0; 4]),
+                    (sys::ggml_mul_mat_id(context, weights, vectors, chosen), [2, 0, 1, 2]),
+                ] {
+                    assert!(read(&*product).is_some());
+                    let graph = sys::ggml_new_graph(context);
+                    sys::ggml_build_forward_expand(graph, product);
+                    sys::ggml_graph_compute_with_ctx(context, graph, 2);
+                    let computed = from_raw_parts((*product).data.cast::<f32>(), 4 * ROWS);
+                    for (at, computed) in computed.iter().enumerate() {
+                        let row = &meant[(used[at / ROWS] * ROWS + at % ROWS) * WIDTH..][..WIDTH];
+                        let sum: f32 =
+                            row.iter().zip(&inputs[at / ROWS * WIDTH..]).map(|(a, b)| a * b).sum();
+                        // Rounding the inputs to eight bits moves a sum of about 7 by 0.03.
+                        assert!(
+                            (computed - sum).abs() < 0.15,
+                            "type {kind}: {computed}, not {sum}"
+                        );
+                    }
+                }
+                sys::ggml_free(context);
+            }
+        }
+        assert_eq!(quants, 9);
+    }
+}

@@ -1,4 +1,4 @@
-//! Our attention inside llama.cpp, and the threads that compute.
+//! Our kernels inside llama.cpp, and the threads that compute.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
@@ -23,6 +23,16 @@ fn attention_agrees_with_the_plain_products_of_ggml() {
         );
         assert!(!ours.stop().contains(FALLBACK));
     }
+}
+
+#[test]
+fn the_kernels_can_be_narrowed_by_name() {
+    let with_kernels = |name| Home::new().set("LONGWICK_CPU_KERNELS", name);
+    assert_has(&with_kernels("ggml").run("doctor"), "ggml's for attention, ggml's for quantised");
+    if cfg!(target_arch = "x86_64") {
+        assert_has(&with_kernels("AVX2").run("doctor"), "AVX2 for attention, AVX2 for quantised");
+    }
+    assert_has(&with_kernels("sse").fail("doctor"), "`sse`, which is none of avx-512");
 }
 
 #[test]

@@ -272,7 +272,7 @@ bool lw_rows_load(llama_context *context, lw_cache which, lw_span span, lw_head_
         Reader reader{data, size};
         load(context, cache_of(context, which), span, reader, Gaps::REFUSED);
         if (head.context) {
-            load_head(head, span, reader);
+            load_head(head, span, {reader.next, reader.left});
         }
         return true;
     } catch (const std::exception &) {

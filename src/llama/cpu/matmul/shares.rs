@@ -1,4 +1,4 @@
-//! Cuts work into tasks that halve from round to round. Few tasks mean few meetings over the next
+//! Cuts work into tasks that shrink to a quarter from round to round. Few tasks mean few meetings over the next
 //! one, and small last ones let the threads end together.
 
 use std::ops::Range;
@@ -12,7 +12,7 @@ pub struct Shares {
 
 impl Shares {
     pub fn of(items: usize, threads: usize) -> Self {
-        Self { items, threads, rounds: 1 + (items / threads).max(1).ilog2() as usize }
+        Self { items, threads, rounds: 1 + (items / threads).max(1).ilog2() as usize / 2 }
     }
 
     pub fn count(self) -> usize {
@@ -22,8 +22,8 @@ impl Shares {
     /// A task may have no items.
     pub fn at(self, task: usize) -> Range<usize> {
         let round = task / self.threads;
-        let left = self.items >> round;
-        let size = if round + 1 == self.rounds { left } else { left - left / 2 };
+        let left = self.items >> (2 * round);
+        let size = if round + 1 == self.rounds { left } else { left - left / 4 };
         let start_of = |place: usize| self.items - left + place * size / self.threads;
         start_of(task % self.threads)..start_of(task % self.threads + 1)
     }
