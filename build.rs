@@ -3,10 +3,13 @@
 use std::path::{Path, PathBuf};
 use std::{env, fs};
 
+use sha2::{Digest, Sha256};
+
 const SHIM: &str = "src/llama/shim";
 
 fn main() {
     let source = llama_source();
+    check_mirrored(&source);
     let mut build = cc::Build::new();
     build.cpp(true).std("c++17").define("NDEBUG", None);
     for folder in ["common", "include", "src", "ggml/include", "ggml/src", "vendor", "tools/mtmd"] {
@@ -36,6 +39,39 @@ fn main() {
         _ => "--export-dynamic-symbol=ggml_*",
     };
     println!("cargo:rustc-link-arg-bins=-Wl,{export}");
+}
+
+/// A new llama.cpp could compile, and the shim then overrun a vector that it does not know of.
+fn check_mirrored(source: &Path) {
+    let list =
+        fs::read_to_string(format!("{SHIM}/mirrored.txt")).expect("the list is in the source");
+    let mut changes = String::new();
+    for line in list.lines().filter(|line| !line.starts_with('#')) {
+        let [known, file, opening, ours] = line.split(" | ").collect::<Vec<_>>()[..] else {
+            panic!("this line of mirrored.txt does not have four parts: {line}");
+        };
+        let now = digest(&fs::read_to_string(source.join(file)).unwrap_or_default(), opening);
+        if now.as_deref() != Some(known) {
+            let now = now.map_or("is gone".into(), |digest| format!("is now {digest}"));
+            changes += &format!("\n  `{opening}` in {file} {now}: read {ours} again");
+        }
+    }
+    assert!(changes.is_empty(), "llama.cpp has changed what {SHIM}/mirrored.txt lists:{changes}");
+}
+
+/// Of every definition that has this opening, up to its closing brace, without comments and spaces.
+fn digest(source: &str, opening: &str) -> Option<String> {
+    let mut code = String::new();
+    let mut is_inside = false;
+    for line in source.lines() {
+        is_inside |= line.starts_with(opening) && !line.ends_with(';');
+        if is_inside {
+            code.extend(line.split("//").take(1).flat_map(str::split_whitespace));
+        }
+        is_inside &= !line.starts_with('}');
+    }
+    let hash = Sha256::digest(&code);
+    (!code.is_empty()).then(|| hash[..6].iter().map(|byte| format!("{byte:02x}")).collect())
 }
 
 /// Writes Rust's side of the shim's header. llama.cpp's types come from the sys crate.

@@ -74,3 +74,8 @@ pub fn map(path: &Path) -> io::Result<Mmap> {
     // who truncates a file while it is mapped ends the process, as with any mapped model.
     unsafe { Mmap::map(&File::open(path)?) }
 }
+
+/// On Linux this is still the running program after an upgrade has replaced its file.
+pub fn own_executable() -> std::io::Result<std::path::PathBuf> {
+    if cfg!(target_os = "linux") { Ok("/proc/self/exe".into()) } else { std::env::current_exe() }
+}

@@ -19,10 +19,11 @@ pub struct KvFormat<'a> {
     /// llama.cpp rotates KV before it quantises it, unless it is told not to.
     pub is_rotation_off: bool,
     pub epoch: u32,
+    pub state_form: Option<&'a str>,
 }
 
 pub fn fingerprint(store: &Store, weights: &[PathBuf], format: &KvFormat) -> Result<Key> {
-    let KvFormat { compute, has_long_rope, is_rotation_off, epoch } = *format;
+    let KvFormat { compute, has_long_rope, is_rotation_off, epoch, state_form } = *format;
     let mut hashes = Vec::new();
     for path in weights {
         let hash =
@@ -40,6 +41,7 @@ pub fn fingerprint(store: &Store, weights: &[PathBuf], format: &KvFormat) -> Res
         has_long_rope.then(|| "long-rope".to_owned()),
         (is_rotation_off && compute.kv_type != KvType::F16).then(|| "unrotated".to_owned()),
         (epoch > 0).then(|| format!("epoch-{epoch}")),
+        state_form.map(str::to_owned),
     ];
     let settings = settings.to_string() + &additions.into_iter().flatten().collect::<String>();
     Ok(Key::of(&[&hashes, settings.as_bytes()]))

@@ -11,6 +11,7 @@ use crate::chat::{Conversations, WAY_OUT};
 use crate::llama::{Model, Placement, Reading, WeightsFile};
 use crate::models::Fetching;
 use crate::paths::Paths;
+use crate::protocol::KvTier;
 use crate::{device, llama, report};
 
 #[derive(clap::Args)]
@@ -55,6 +56,15 @@ fn of_model(
     let own = own.map(|file| read_template(&library.catalogue.path(file))).transpose()?;
     let template = template.or(own.as_deref());
     let model = Model::open(&resolved.weights[0], &Placement::default(), Reading::DryRun, false)?;
+    let tier = match model.kv_tier(KvTier::Fast) {
+        _ if !model.generates() => "none, since it does not generate".into(),
+        KvTier::Fast => "fast".into(),
+        KvTier::Base => format!(
+            "base, since {} has not passed the oracle in the fast tier",
+            model.architecture()
+        ),
+    };
+    let lines = vec![("model", resolved.name), ("KV tier", tier)];
     let source = match template {
         Some(_) => "It is the one that --chat-template gives.",
         None => "It is the model's own.",
@@ -62,12 +72,11 @@ fn of_model(
     let conversations = match Conversations::new(Arc::new(model), template, false) {
         Err(error) if template.is_none() => {
             let refusal = format!("Chats are refused: {error:#}; {WAY_OUT}.");
-            return Ok(vec![("model", resolved.name), ("template", refusal)]);
+            return Ok([lines, vec![("template", refusal)]].concat());
         }
         made => made?,
     };
-    Ok([vec![("model", resolved.name), ("template", source.into())], conversations.report()?]
-        .concat())
+    Ok([lines, vec![("template", source.into())], conversations.report()?].concat())
 }
 
 fn of_machine(paths: &Paths) -> Vec<(&'static str, String)> {

@@ -12,6 +12,7 @@ mod local;
 mod manual;
 mod models;
 mod node;
+mod oracle;
 mod plan;
 mod roster;
 mod run;
@@ -79,6 +80,8 @@ enum Command {
     Tune(tune::Args),
     /// Report devices, drivers and this build's abilities, or try a model's template
     Doctor(doctor::Args),
+    /// Check that a model's KV comes through saving, growth, forks and rollbacks unchanged
+    Oracle(oracle::Args),
     /// Lend this machine's devices to a server elsewhere
     Node(node::Args),
     /// Print the completions for a shell
@@ -141,6 +144,7 @@ fn run(command: Command, notes: &[String]) -> Result<()> {
         Command::Completions { shell } => manual::completions(shell),
         Command::Manual { folder } => manual::write_pages(&folder),
         Command::Doctor(args) => doctor::run(&args, &paths),
+        Command::Oracle(args) => oracle::run(&args, &paths),
         Command::Node(args) => node::run(&args),
         Command::Worker => crate::worker::run(),
         Command::Sweep => crate::bench::sweep::ordered::run(),

@@ -4,6 +4,7 @@
 
 mod checkpoints;
 mod context;
+mod distance;
 mod downloads;
 #[cfg(test)]
 pub mod fake;
@@ -11,12 +12,14 @@ mod growth;
 mod ledger;
 mod llama;
 mod manager;
+pub mod oracle;
 mod patience;
 mod placing;
 mod resize;
 mod restore;
 mod saver;
 mod slots;
+mod validation;
 
 pub use context::{Devices, KvContext, SlotId, StepKind};
 pub use ledger::{Rates, kv_bytes};
@@ -27,3 +30,4 @@ pub use resize::{NoRoom, Wait};
 pub use restore::Reuse;
 pub use saver::{Disk, Mark};
 pub use slots::{Slots, Snapshot};
+pub use validation::validate_stored;

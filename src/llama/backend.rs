@@ -19,7 +19,6 @@ thread_local! {
     /// That was for a dry run, whose warnings may be about a placement that is not taken.
     pub(super) static IS_PLANNING: Cell<bool> = const { Cell::new(false) };
     static FIRST_ERROR: RefCell<Option<String>> = const { RefCell::new(None) };
-    static WAS_REFUSED_MEMORY: Cell<bool> = const { Cell::new(false) };
 }
 
 /// A device refused an allocation. The same call may work later, when another program gives way.
@@ -38,10 +37,22 @@ pub(super) fn backend() -> &'static LlamaBackend {
         unsafe { super::operations::install() };
         let backend = LlamaBackend::init().expect("llama.cpp is started only here");
         // SAFETY: no stream has been started yet.
-        unsafe { super::shim::lw_watch_streams() };
+        unsafe { watch_devices() };
         backend
     });
     &BACKEND
+}
+
+/// For the devices that are new.
+///
+/// # Safety
+/// None of them has a stream yet.
+pub(super) unsafe fn watch_devices() {
+    // SAFETY: as the caller has promised.
+    unsafe {
+        super::shim::lw_watch_streams();
+        super::shim::lw_watch_allocators();
+    }
 }
 
 /// Its warnings are advice on llama-server's flags.
@@ -65,9 +76,6 @@ unsafe extern "C" fn log(level: sys::ggml_log_level, text: *const c_char, _: *mu
             tracing::error!("{text}");
         }
         FIRST_ERROR.with_borrow_mut(|first| _ = first.get_or_insert_with(|| text.to_owned()));
-        if text.contains("failed to allocate") || text.contains("unable to allocate") {
-            WAS_REFUSED_MEMORY.set(true);
-        }
     }
     if level == sys::GGML_LOG_LEVEL_WARN && !IS_PLANNING.get() && is_news(text) {
         tracing::warn!("llama.cpp: {text}");
@@ -93,22 +101,25 @@ fn is_news(warning: &str) -> bool {
         && SEEN.lock().is_ok_and(|mut seen| seen.insert(kind.trim_end().to_owned()))
 }
 
-/// Runs a call that explains its failures only in the log; the first error there is the cause.
+/// Runs a call that explains its failures only in the log. The first error there words the message,
+/// but only an allocator's refusal makes it `OutOfMemory`.
 pub(super) fn explained<T>(call: impl FnOnce() -> Option<T>) -> anyhow::Result<T> {
     backend();
     FIRST_ERROR.set(None);
-    WAS_REFUSED_MEMORY.set(false);
+    // SAFETY: this only clears a flag.
+    unsafe { super::shim::lw_forget_refusals() };
     call().ok_or_else(|| {
         let line = FIRST_ERROR.take().unwrap_or_else(|| "llama.cpp gave no reason".into());
         let without_function = line.split_once(": ").filter(|(name, _)| !name.contains(' '));
         let reason = without_function.map_or(&*line, |(_, reason)| reason).to_owned();
-        if WAS_REFUSED_MEMORY.get() { OutOfMemory(reason).into() } else { anyhow::anyhow!(reason) }
+        if was_refused_memory() { OutOfMemory(reason).into() } else { anyhow::anyhow!(reason) }
     })
 }
 
 /// Since `explained` began. Some calls go on regardless.
 pub(super) fn was_refused_memory() -> bool {
-    WAS_REFUSED_MEMORY.get()
+    // SAFETY: this only reads a flag.
+    unsafe { super::shim::lw_was_refused() }
 }
 
 /// Has `report` called with the reason when llama.cpp is about to abort the process.

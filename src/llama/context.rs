@@ -31,6 +31,7 @@ pub struct Context {
     pub(super) compute: Compute,
     /// Sequences for which packing has found nothing to move, and for how many more tokens it is skipped.
     pub(super) hopeless: (Vec<i32>, usize),
+    pub(super) is_in_ram: bool,
     /// From `launch` until `finish`.
     pub(super) launched: Option<Batch>,
     /// Rows that a card may still be reading.
@@ -52,7 +53,7 @@ impl Context {
         max_sequences: usize,
     ) -> Result<Self> {
         let params = params(compute, shape);
-        let handle = Handle::new(model, params)?;
+        let handle = Handle::new(model, params, model.kv_tier(compute.kv_tier))?;
         // SAFETY: the handle was just made.
         let layout =
             Layout::from_shim(unsafe { shim::lw_memory_layout(handle.as_ptr()) }, model.window());
@@ -68,26 +69,36 @@ impl Context {
             layout,
             compute: compute.clone(),
             hopeless: Default::default(),
+            is_in_ram: false,
             launched: None,
             uploading: None,
         })
     }
 
     /// For one that an engine will drive. On a card it then picks shortlists, and holds a reserve.
-    pub fn for_serving(self) -> Self {
-        // SAFETY: the handle is alive.
-        unsafe { shim::lw_prepare_to_serve(self.handle.as_ptr()) };
-        self.with_shortlists()
+    pub fn for_serving(mut self) -> Self {
+        self.prepare_to_serve();
+        self
     }
 
     pub fn with_shortlists(mut self) -> Self {
+        self.add_shortlists();
+        self
+    }
+
+    pub(super) fn prepare_to_serve(&mut self) {
+        // SAFETY: the handle is alive.
+        unsafe { shim::lw_prepare_to_serve(self.handle.as_ptr()) };
+        self.add_shortlists();
+    }
+
+    fn add_shortlists(&mut self) {
         for handle in [&self.handle].into_iter().chain(self.head.as_ref().map(|head| &head.context))
         {
             // SAFETY: the handle is alive.
             unsafe { shim::lw_add_shortlist(handle.as_ptr()) };
         }
         self.head.iter_mut().for_each(Head::add_vocabulary);
-        self
     }
 
     /// The size of the model's heads, if a GPU's flash attention lacks it, and so leaves attention
@@ -104,6 +115,11 @@ impl Context {
 
     pub fn head_mut(&mut self) -> Option<&mut Head> {
         self.head.as_mut()
+    }
+
+    /// Whether its weights or its KV are.
+    pub fn is_quantised(&self) -> bool {
+        self.model.is_quantised() || self.compute.kv_type != KvType::F16
     }
 
     pub fn vocab_size(&self) -> usize {

@@ -110,6 +110,7 @@ pub fn add_node(address: &str) -> Result<()> {
         let node = shim::ggml_backend_rpc_add_server(endpoint.as_ptr());
         ensure!(!node.is_null(), "the node {address} offers no device");
         sys::ggml_backend_register(node);
+        super::backend::watch_devices();
     }
     Ok(())
 }

@@ -97,7 +97,7 @@ impl Embedder {
             ..params(&compute, Shape { cells: capacity, sequences })
         };
         Ok(Self {
-            handle: Handle::new(model, params)?,
+            handle: Handle::new(model, params, model.kv_tier(compute.kv_tier))?,
             model: Arc::clone(model),
             pooling,
             part,

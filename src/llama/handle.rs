@@ -1,6 +1,8 @@
 //! A `llama_context` as llama.cpp has it, and the batch that it computes.
 
 use std::ops::Range;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::process::abort;
 use std::ptr::{NonNull, null_mut};
 
 use anyhow::Result;
@@ -8,7 +10,7 @@ use llama_cpp_sys_2 as sys;
 
 use super::backend::explained;
 use super::{Model, Reading, shim, threads};
-use crate::protocol::{Candidate, Logits, Token};
+use crate::protocol::{Candidate, KvTier, Logits, Token};
 
 const _: () = assert!(shim::LW_SHORTLIST_LENGTH as usize == Logits::SHORTLIST);
 
@@ -33,7 +35,7 @@ pub(super) struct Handle {
 
 impl Handle {
     /// The result must be dropped before `model`.
-    pub fn new(model: &Model, params: sys::llama_context_params) -> Result<Self> {
+    pub fn new(model: &Model, params: sys::llama_context_params, tier: KvTier) -> Result<Self> {
         // SAFETY: the model is alive. Plans are made before any other thread uses ggml.
         let make = || unsafe {
             NonNull::new(match model.reading() {
@@ -44,12 +46,26 @@ impl Handle {
         let pointer = explained(make)?;
         // SAFETY: the handle is alive, and a `Handle` cannot leave the thread that it belongs to.
         unsafe {
-            shim::lw_adopt(pointer.as_ptr());
+            shim::lw_adopt(pointer.as_ptr(), tier == KvTier::Base);
             shim::lw_use_threads(pointer.as_ptr(), threads::up_to(params.n_threads));
         }
         // SAFETY: the handle is alive.
         let can_overlap_passes = unsafe { shim::lw_overlaps_passes(pointer.as_ptr()) };
         Ok(Self { pointer, vocab_size: model.vocab().size(), can_overlap_passes })
+    }
+
+    /// Frees it before `make` runs, since the devices may not have room for both. If that fails,
+    /// there is no context to go on with, and the process ends.
+    pub fn replace_with(&mut self, make: impl FnOnce() -> Result<Self>) {
+        // SAFETY: it is written again before anything else can see it, even after a panic.
+        unsafe { std::ptr::drop_in_place(self) };
+        let made = catch_unwind(AssertUnwindSafe(make)).unwrap_or_else(|_| abort());
+        let made = made.unwrap_or_else(|error| {
+            tracing::error!("cannot allocate the context again: {error:#}");
+            abort()
+        });
+        // SAFETY: what was there has been dropped.
+        unsafe { std::ptr::write(self, made) };
     }
 
     /// The most that its buffer for logits grows to.

@@ -8,7 +8,7 @@ use llama_cpp_sys_2 as sys;
 use super::backend::explained;
 use super::handle::{Handle, shortlist_from};
 use super::{Batch, Model, shim};
-use crate::protocol::{Candidate, Token};
+use crate::protocol::{Candidate, KvTier, Token};
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum HeadKind {
@@ -42,7 +42,7 @@ impl Head {
         max_sequences: usize,
     ) -> Result<Self> {
         let kind = weights.head_kind().unwrap_or(HeadKind::Mtp);
-        let context = Handle::new(weights, params(kind, target_params, target))
+        let context = Handle::new(weights, params(kind, target_params, target), KvTier::Fast)
             .context("cannot start the head")?;
         // SAFETY: both contexts outlive the driver.
         let start = || unsafe {

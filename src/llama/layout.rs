@@ -12,7 +12,7 @@ pub enum Layout {
     Split,
     /// A checkpoint of fixed size only.
     Recurrent,
-    /// Not understood, so the checkpoint is a snapshot of the whole sequence.
+    /// The base tier: the checkpoint is a snapshot of the whole sequence.
     Opaque,
 }
 

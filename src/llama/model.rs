@@ -226,6 +226,15 @@ impl Model {
         !self.architecture().starts_with("gemma4")
     }
 
+    /// With more than one slot, llama.cpp gives up MiniMax M3's sparse attention, which it was trained with.
+    pub fn bears_several_slots(&self) -> bool {
+        self.architecture() != "minimax-m3"
+    }
+
+    pub fn is_quantised(&self) -> bool {
+        self.weights.size() < self.parameters() * 3 / 2
+    }
+
     /// Whether each sequence costs memory even while it is empty.
     pub fn has_state_per_sequence(&self) -> bool {
         self.window() > 0 || self.has_recurrent_state()

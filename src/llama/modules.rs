@@ -45,7 +45,7 @@ pub fn load_module(named: &Path) -> Result<Module> {
         let first_of_name = unsafe { sys::ggml_backend_reg_by_name(name.as_ptr()) };
         ensure!(first_of_name == back_end.as_ptr(), "there is a {} back end already", module.name);
         // SAFETY: none of its devices has started a stream yet.
-        unsafe { super::shim::lw_watch_streams() };
+        unsafe { super::backend::watch_devices() };
         loaded.push(module.clone());
         Ok(module)
     };

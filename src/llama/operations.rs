@@ -126,8 +126,9 @@ fn as_matmul(operation: &ggml_tensor, sources: &[Option<&ggml_tensor>]) -> Optio
     let quant = quant(weights)?;
     let [width, rows, experts, _] = weights.ne.map(|size| size as usize);
     let row_bytes = quant.row_bytes(width);
-    // The others only allow less precision than we have, or more than ggml's CPU has either.
-    let has_hint = operation.op_params[1] != 0;
+    // The three other parameters that we know are about precision, and ggml's CPU ignores them too.
+    let has_hint =
+        operation.op_params[1] != 0 || operation.op_params[4..].iter().any(|&it| it != 0);
     let is_usual = rows >= matmul::FEWEST_ROWS
         && weights.nb[1] == row_bytes
         && (experts == 1 || chosen.is_some() && weights.nb[2] == rows * row_bytes)
@@ -183,6 +184,12 @@ fn as_attention(
     let [Some(queries), Some(keys), Some(values), mask, sinks, ..] = *sources else {
         return Err("it lacks an input");
     };
+    // The fourth parameter is a precision, and the fifth a bound that only lets a card skip cells.
+    if sources[5..].iter().any(Option::is_some)
+        || operation.op_params[5..].iter().any(|&it| it != 0)
+    {
+        return Err("this model's attention has an input or a parameter that ours does not know");
+    }
     let [scale, max_bias, soft_cap] =
         [0, 1, 2].map(|at| f32::from_bits(operation.op_params[at] as u32));
     let kernels = ATTENTION

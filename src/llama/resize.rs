@@ -44,6 +44,9 @@ impl Context {
 
     /// Returns whether it has got there. `kv::KvContext` has the rules.
     pub fn resize(&mut self, allocation: Allocation, max_bytes: u64) -> Result<bool> {
+        if self.layout == Layout::Opaque {
+            return self.remake(allocation).map(|()| true);
+        }
         let params = sys::llama_context_params {
             offload_kqv: !allocation.is_in_ram,
             ..params(&self.compute, allocation.shape)

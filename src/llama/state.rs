@@ -10,7 +10,7 @@ use llama_cpp_sys_2 as sys;
 use super::backend::explained;
 use super::host_memory::Saved;
 use super::shim::lw_cache::{self, LW_ROWS, LW_WINDOW};
-use super::{Batch, Context, Layout, shim};
+use super::{Context, Layout, shim};
 use crate::protocol::Payload;
 
 /// Raise this when a new pin of llama.cpp changes what saved state means, so that state from before
@@ -81,6 +81,9 @@ impl Context {
         if !range.is_empty() || !self.layout.needs_checkpoints() {
             return self.save(LW_WINDOW, sequence, range);
         }
+        if self.layout == Layout::Opaque {
+            return self.save_whole(sequence);
+        }
         // SAFETY: the handle is alive, and `id` has checked the sequence.
         payload(unsafe { shim::lw_checkpoint_save(self.handle.as_ptr(), self.id(sequence)) })
     }
@@ -122,21 +125,20 @@ impl Context {
     /// Saves and restores two tokens on the empty context, and leaves it empty. The shim reads
     /// llama.cpp's private structures, so this shows at once if the two no longer agree.
     pub fn check_round_trip(&mut self) -> Result<()> {
-        let (mut batch, all) = (Batch::default(), 0..2.min(self.pass_limit()));
-        batch.add(0, 0, &[0, 1][all.clone()], 0);
-        self.decode(batch)?;
-        let piece = 0..all.end.min(self.layout.window());
-        let save = |context: &mut Self| {
-            let rows = context.save_rows(0, all.clone()).to_vec();
-            (rows, context.save_checkpoint(0, piece.clone()).to_vec())
+        let length = 2.min(self.pass_limit());
+        self.read(0, 0, &[0, 1][..length])?;
+        let saved = self.save_sequence(0, length);
+        let expected = self.read(0, length, &[2])?;
+        self.clear(0);
+        self.load_sequence(0, &saved)?;
+        let rows = self.save_rows(0, 0..length).to_vec();
+        let logits = self.read(0, length, &[2])?;
+        self.clear(0);
+        let is_close = |(a, b): (&f32, &f32)| {
+            a.to_bits() == b.to_bits() || (a - b).abs() < 0.1 + 0.01 * a.abs()
         };
-        let (rows, checkpoint) = save(self);
-        self.clear(0);
-        self.load_rows(0, all.clone(), &Payload::new(rows.clone()))?;
-        self.load_checkpoint(0, piece.clone(), &checkpoint)?;
-        let again = save(self);
-        self.clear(0);
-        ensure!(again.0 == rows && again.1.len() == checkpoint.len(), "it came back changed");
+        ensure!(rows == *saved.rows, "its rows came back changed");
+        ensure!(logits.iter().zip(&expected).all(is_close), "it predicts another token afterwards");
         Ok(())
     }
 

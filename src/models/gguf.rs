@@ -14,6 +14,8 @@ pub enum Value {
     #[allow(dead_code, reason = "only the tests write split files")]
     U16(u16),
     U32(u32),
+    #[allow(dead_code, reason = "only the tests' models have any")]
+    U64(u64),
     I32(i32),
     F32(f32),
     Bool(bool),
@@ -150,6 +152,7 @@ impl Value {
             Self::Bool(_) => 7,
             Self::Text(_) => 8,
             Self::List(_) => 9,
+            Self::U64(_) => 10,
         }
     }
 
@@ -158,6 +161,7 @@ impl Value {
             Self::U8(value) => out.push(*value),
             Self::U16(value) => out.extend(value.to_le_bytes()),
             Self::U32(value) => out.extend(value.to_le_bytes()),
+            Self::U64(value) => out.extend(value.to_le_bytes()),
             Self::I32(value) => out.extend(value.to_le_bytes()),
             Self::F32(value) => out.extend(value.to_le_bytes()),
             Self::Bool(value) => out.push(u8::from(*value)),

@@ -36,6 +36,8 @@ pub struct Plan {
     /// What the devices could compute with, however much memory they had.
     max_cells: usize,
     unsupported_head: Option<usize>,
+    /// For the prompt cache's fingerprint.
+    pub state_form: Option<&'static str>,
     /// Why this cannot run, and what to change.
     problem: Option<String>,
 }
@@ -107,6 +109,7 @@ impl Plan {
             settings: Settings { compute: compute.clone(), ..settings.clone() },
             max_cells: 0,
             unsupported_head: None,
+            state_form: None,
             budget,
             assistant,
             context_tokens: 0,
@@ -118,6 +121,7 @@ impl Plan {
         let smallest = smallest.context("cannot make a context")?;
         plan.max_cells = smallest.max_cells();
         plan.unsupported_head = smallest.unsupported_head();
+        plan.state_form = smallest.state_form();
         drop(smallest);
 
         let wanted = settings.ctx_size.unwrap_or_else(|| plan.trained_context());
@@ -140,7 +144,9 @@ impl Plan {
             None => alone - alone / 16,
         };
         let affordable = |&sequences: &usize| {
-            sequences <= compute.batch_size && plan.fits(compute, enough, sequences)
+            plan.dry_run.models.target.bears_several_slots()
+                && sequences <= compute.batch_size
+                && plan.fits(compute, enough, sequences)
         };
         let parallel = settings
             .parallel

@@ -7,7 +7,7 @@ use anyhow::{Context as _, Result, ensure};
 use tracing::warn;
 
 use crate::llama::{Context, Model, OutOfMemory, Placement, Reading, Shape};
-use crate::protocol::{Compute, DeviceUsage, Settings, Speculate};
+use crate::protocol::{Compute, DeviceUsage, KvTier, Settings, Speculate};
 
 /// A draft model reads only the end of each sequence, so its context need not grow.
 const DRAFT_CELLS: usize = 4096;
@@ -35,6 +35,9 @@ impl Assistant {
             Model::open(path, &Placement::default(), Reading::DryRun, with_head).map(Arc::new)
         };
         let target = dry_run(&settings.weights[0], false)?;
+        if target.kv_tier(settings.compute.kv_tier) == KvTier::Base {
+            return Ok(None);
+        }
         if let Some(path) = &settings.speculation.draft {
             let draft = dry_run(path, false)?;
             let is_only_a_head = draft.head_kind().is_some();

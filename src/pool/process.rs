@@ -196,10 +196,7 @@ fn spawn() -> io::Result<(Child, UnixStream)> {
 }
 
 pub fn own_program(subcommand: &str) -> io::Result<Command> {
-    // On Linux this is still the running program after an upgrade has replaced its file.
-    let program =
-        if cfg!(target_os = "linux") { "/proc/self/exe".into() } else { std::env::current_exe()? };
-    let mut command = Command::new(program);
+    let mut command = Command::new(crate::files::own_executable()?);
     // Ctrl-C is for the server, which then stops the child in good order.
     command.arg0("longwick").arg(subcommand).process_group(0);
     Ok(command)

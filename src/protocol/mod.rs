@@ -38,8 +38,8 @@ pub use per_partition::PerPartition;
 pub use prompt::{Namespace, Prompt, common_prefix, medium_cells};
 pub use request::{Constraint, Infill, PromptInput, Request, Rules, Sampling};
 pub use settings::{
-    AdapterFile, CacheSettings, Claim, Compute, FlashAttention, GivenSizes, KvType, Loading,
-    ProjectorFile, RopeScaling, Settings, Speculate, Speculation,
+    AdapterFile, CacheSettings, Claim, Compute, FlashAttention, GivenSizes, KvTier, KvType,
+    Loading, ProjectorFile, RopeScaling, Settings, Speculate, Speculation,
 };
 pub use speech::{Segment, Transcribe, Transcribed};
 pub use units::{RequestId, Token, unix_time};

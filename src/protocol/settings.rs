@@ -155,8 +155,20 @@ pub struct Compute {
     pub kv_type: KvType,
     pub rope_scaling: Option<RopeScaling>,
     pub rope_scale: Option<f32>,
+    /// The model's architecture may allow only the base tier.
+    pub kv_tier: KvTier,
     /// Recurrent state then needs a tape.
     pub takes_drafts: bool,
+}
+
+/// How a context's KV is handled.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, ValueEnum)]
+#[serde(rename_all = "lowercase")]
+pub enum KvTier {
+    /// Row by row, in llama.cpp's own structures
+    Fast,
+    /// Only as whole sequences, through llama.cpp's public interface
+    Base,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, ValueEnum)]
@@ -207,4 +219,13 @@ pub enum RopeScaling {
     None,
     Linear,
     Yarn,
+}
+
+impl KvTier {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Fast => "fast",
+            Self::Base => "base",
+        }
+    }
 }

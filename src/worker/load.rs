@@ -15,7 +15,7 @@ use super::machine::Machine;
 use crate::cache::{self, Key, KvFormat, Memory, PromptCache, Store, StoreWriter, content_hash};
 use crate::chat::Tokenizer;
 use crate::engine::{Engine, Limits};
-use crate::kv::{Disk, KvManager, Patience, Rates, first_shape};
+use crate::kv::{Disk, KvManager, Patience, Rates, first_shape, validate_stored};
 use crate::llama::{self, Context, Head, Model, Pinned, Reading, Shape};
 use crate::plan::{Assistant, Budget, Fit, Models, Plan};
 use crate::protocol::{
@@ -49,6 +49,7 @@ struct Decisions {
     promised: Vec<DeviceUsage>,
     kv_budget_bytes: u64,
     long_rope_cells: Option<usize>,
+    state_form: Option<&'static str>,
 }
 
 /// On the thread that is to be the engine's. The model is warm when this returns.
@@ -105,6 +106,7 @@ fn decide(settings: &Settings) -> Result<Decisions> {
         },
         kv_budget_bytes: plan.kv_budget_bytes()?,
         long_rope_cells: plan.long_rope_cells(),
+        state_form: plan.state_form,
     })
 }
 
@@ -168,6 +170,7 @@ fn open(settings: &Settings, decisions: &Decisions) -> Result<(Models, Option<Ar
         has_long_rope: decisions.long_rope_cells.is_some(),
         is_rotation_off: llama::is_kv_rotation_off(),
         epoch: llama::KV_EPOCH,
+        state_form: decisions.state_form,
     };
     let open_cache = |cache| PromptCache::open(cache, &settings.weights, &format).map(Arc::new);
     thread::scope(|scope| {
@@ -194,12 +197,17 @@ fn start_engine(
     let is_on_gpu = decisions.placement.gpu_layers > 0;
     context.warm_up(is_on_gpu).context("the model cannot compute a first step")?;
     context.check_round_trip().context("this build cannot save and restore the model's KV")?;
+    info!("the KV is in the {} tier", context.kv_tier().name());
 
     if let (Some(Assistant::SideHead(file)), Some(head), Some(cache)) =
         (&decisions.assistant, context.head_mut(), &settings.cache)
     {
         let Key(hash) = content_hash(&Store::new(&cache.folder, cache.bytes), file)?;
         head.set_identity(u128::from_le_bytes(hash) as u64);
+    }
+    if let (Some(cache), Some(place)) = (&cache, &settings.cache) {
+        let store = Store::new(&place.folder, place.bytes);
+        validate_stored(&mut context, cache, &store, &models.target.adapter_namespaces())?;
     }
 
     let mut speculator = Speculator::new(
@@ -244,7 +252,10 @@ fn drafters(
         return Ok(Vec::new());
     }
     if !target.try_drafts()? {
-        info!("speculation is off: this model's state cannot be rolled back cheaply");
+        info!(
+            "speculation is off: this model's state cannot be rolled back cheaply in the {} tier",
+            target.kv_tier().name()
+        );
         return Ok(Vec::new());
     }
     decisions

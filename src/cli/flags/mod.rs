@@ -56,6 +56,9 @@ pub struct EngineFlags {
     /// RAM for all models together [default: nine tenths of what is free]
     #[arg(long, value_name = "SIZE", value_parser = memory)]
     ram_budget: Option<u64>,
+    /// How the KV is handled; an architecture that has not passed the oracle always has base
+    #[arg(long, value_enum, ignore_case = true, default_value = "fast")]
+    kv_tier: crate::protocol::KvTier,
     /// KV that is allocated at the start and never given back
     #[arg(long, value_name = "TOKENS", default_value_t = 512, value_parser = count(1, MAX_TOKENS))]
     kv_reserve: usize,

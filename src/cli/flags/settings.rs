@@ -296,6 +296,7 @@ impl EngineFlags {
             kv_type: self.kv_type[0],
             rope_scaling: self.rope_scaling,
             rope_scale: self.rope_scale,
+            kv_tier: self.kv_tier,
             takes_drafts: false,
         })
     }

@@ -139,10 +139,14 @@ void remove_rows(llama_kv_cache &cache, llama_seq_id sequence, llama_pos start, 
     llama_kv_cells &cells = cells_of(cache);
     CellIndex &index = CellIndex::of(cache);
     const auto &held = cells.seq_pos_get(sequence);
+    const size_t before = held.size();
     for (auto row = held.lower_bound({start, 0}); row != held.end() && row->first < end;) {
         const uint32_t cell = row++->second;
         cells.seq_rm(cell, sequence);
         index.touch(cell);
+    }
+    if (Indexer *indexer = Indexer::of(cache); indexer && held.size() < before) {
+        indexer->remove(sequence, start, end);
     }
 }
 
@@ -176,9 +180,15 @@ Focus::Focus(const llama_context *context, const llama_seq_id *of_tokens, size_t
                 narrowed.ends.emplace_back(sequence, cells.seq_pos_max(sequence));
             }
         }
-        const_cast<uint32_t &>(cache->n_pad) = padding_for(*cache, narrowed.ends.size(), count);
         const std::vector<uint32_t> first_free = index.free_cells(1);
         cache->v_heads[0] = first_free.empty() ? 0 : first_free[0];
+        // An indexer's cache must show as many cells as the rows do.
+        if (Indexer *indexer = Indexer::of(*cache)) {
+            indexer->catch_up();
+            caches.push_back(std::move(narrowed));
+            continue;
+        }
+        const_cast<uint32_t &>(cache->n_pad) = padding_for(*cache, narrowed.ends.size(), count);
         const uint32_t end = index.end_of(sequences);
         if (end + CellIndex::PAGE <= cells.used_max_p1()) {
             narrowed.shown = end;

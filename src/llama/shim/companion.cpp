@@ -1,6 +1,7 @@
 #include "companion.h"
 #include "cells.h"
 #include "llama-impl.h"
+#include "refusals.h"
 #include "scratch.h"
 #include "streams.h"
 
@@ -53,6 +54,10 @@ bool retry_from_reserves(llama_context *context) {
 
 Companion &Companion::of(const llama_context *context) { return companions.at(context); }
 
+bool is_in_base_tier(const llama_context *context) {
+    return Companion::of(context).is_in_base_tier;
+}
+
 void measure_largest_step(llama_context *context) {
     Companion &companion = Companion::of(context);
     llm_graph_result &largest = *context->gf_res_reserve;
@@ -71,8 +76,13 @@ void measure_largest_step(llama_context *context) {
 extern "C" {
 
 // For a context that has just been made.
-void lw_adopt(llama_context *context) noexcept {
+void lw_adopt(llama_context *context, bool is_in_base_tier) noexcept {
     Companion &companion = companions[context];
+    companion.is_in_base_tier = is_in_base_tier;
+    if (auto *indexed = exactly<llama_memory_hybrid_idx>(context->get_memory());
+        indexed && !is_in_base_tier) {
+        Indexer::add(*indexed);
+    }
     companion.downloader = std::make_unique<Downloader>(Parts(context), nullptr);
     measure_largest_step(context);
 }
@@ -117,6 +127,7 @@ void lw_free(llama_context *context) noexcept {
     }
     for (llama_kv_cache *cache : Parts(context).own_caches()) {
         CellIndex::forget(*cache);
+        Indexer::forget(*cache);
     }
     // The context's buffers point into the companion.
     const auto kept = companions.extract(context);
@@ -149,6 +160,7 @@ bool lw_reserve_compute(llama_context *context) noexcept {
         const size_t scratch = companion.scratch_bytes;
         if (companion.holds_reserves && has_scratch_pool(stream->device) &&
             !hold_reserve(stream->device, scratch - std::min(scratch, pooled_bytes(stream)))) {
+            note_refusal();
             LLAMA_LOG_ERROR("failed to allocate scratch memory on %s\n", ggml_backend_name(stream));
             return false;
         }

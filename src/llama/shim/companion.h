@@ -32,6 +32,7 @@ struct Companion {
     // The size of the heads that a card's flash attention does not take, or zero.
     int32_t unsupported_head = 0;
 
+    bool is_in_base_tier = false;
     bool holds_reserves = false;
     // The tape has been reserved since the compute buffers last were.
     bool has_tried_tape = false;

@@ -2,6 +2,7 @@
 #include "ggml-backend-impl.h"
 #include "llama-impl.h"
 #include "llama-model.h"
+#include "refusals.h"
 #include "streams.h"
 
 #include <algorithm>
@@ -131,6 +132,7 @@ bool lw_experts_take(llama_model *model, lw_expert_settings settings) noexcept {
     for (ExpertCache *cache : expert_caches_of(model)) {
         give_way_to_buffers_on(cache->card);
         if (!cache->start(settings, share)) {
+            note_refusal();
             LLAMA_LOG_ERROR("failed to allocate the buffers for experts on %s\n",
                             ggml_backend_dev_name(cache->card));
             return false;

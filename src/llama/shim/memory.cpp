@@ -110,6 +110,14 @@ lw_layout lw_memory_layout(const llama_context *context) noexcept {
     return LW_PLAIN;
 }
 
+// Whatever the context's tier.
+lw_memory_class lw_class_of_memory(const llama_context *context) noexcept {
+    if (exactly<llama_memory_hybrid_idx>(context->get_memory())) {
+        return LW_INDEXED_CLASS;
+    }
+    return Parts(context->get_memory()).is_opaque() ? LW_UNKNOWN_CLASS : LW_USUAL_CLASS;
+}
+
 // Vulkan cannot compute with a tensor that is larger than one of its buffers may be.
 size_t lw_max_cells(const llama_context *context) noexcept {
     size_t cells = SIZE_MAX;
@@ -143,6 +151,11 @@ uint32_t lw_short_rope_cells(const llama_model *model) noexcept {
 void lw_memory_usage(const llama_context *context, lw_usage_report report, void *target) noexcept {
     const llama_kv_cache *cache = Parts(context).rows;
     auto rows = cache ? cache->memory_breakdown() : std::map<ggml_backend_buffer_type_t, size_t>{};
+    if (const Indexer *indexer = cache ? Indexer::of(*cache) : nullptr) {
+        for (const auto &[type, bytes] : indexer->cache().memory_breakdown()) {
+            rows[type] += bytes;
+        }
+    }
     for (const auto &[type, bytes] : llama_get_memory_breakdown(context)) {
         report(target, device_name(type),
                {bytes.model, bytes.context, rows[type], bytes.compute, 0, 0, 0, 0});

@@ -96,6 +96,7 @@ void move_owners(llama_kv_cache &cache, uint32_t from, uint32_t to) {
     CellIndex &index = CellIndex::of(cache);
     index.touch(from);
     index.touch(to);
+    note_changed_cells(cache);
 }
 
 // Moves the rows in `from` to `to`, in order, as far as the shorter goes. Returns how many it
@@ -145,6 +146,10 @@ bool sort_out(const Finder &finder, uint32_t boundary, Allowance allowance) {
 // The place below which the running rows should lie, unless they lie well enough.
 std::optional<uint32_t> boundary_for(llama_kv_cache &cache, const Sequences &running,
                                      uint32_t incoming) {
+    // Attention then reads only the cells that the indexer picks.
+    if (Indexer::of(cache)) {
+        return std::nullopt;
+    }
     const llama_kv_cells &cells = cells_of(cache);
     CellIndex &index = CellIndex::of(cache);
     const auto is_tolerable = [&](uint32_t span, uint32_t own) {

@@ -3,6 +3,7 @@
 // A context's memory, taken apart. The shim is compiled without access control, since llama.h can
 // neither copy a range of positions, nor move a row, nor resize anything.
 
+#include "indexer.h"
 #include "llama-context.h"
 #include "llama-kv-cache-iswa.h"
 #include "llama-kv-cache.h"
@@ -19,19 +20,25 @@ template <typename Class, typename Base> Class *exactly(Base *object) {
     return object && typeid(*object) == typeid(Class) ? static_cast<Class *>(object) : nullptr;
 }
 
-// All three are null for a class of memory that is not listed here, which is then opaque.
+bool is_in_base_tier(const llama_context *context);
+
+// All three are null in the base tier, and for a class of memory that is not listed here. The
+// memory is then opaque, and left to llama.h.
 struct Parts {
     // The layers that attend to every token, and those that attend to a sliding window.
     llama_kv_cache *rows = nullptr;
     llama_kv_cache *window = nullptr;
     llama_memory_recurrent *recurrent = nullptr;
 
-    explicit Parts(const llama_context *context) {
-        llama_memory_i *memory = context->get_memory();
+    explicit Parts(const llama_context *context)
+        : Parts(is_in_base_tier(context) ? nullptr : context->get_memory()) {}
+
+    explicit Parts(llama_memory_i *memory) {
         auto *windowed = exactly<llama_kv_cache_iswa>(memory);
         rows = exactly<llama_kv_cache>(memory);
         recurrent = exactly<llama_memory_recurrent>(memory);
-        if (auto *hybrid = exactly<llama_memory_hybrid>(memory)) {
+        llama_memory_hybrid *hybrid = exactly<llama_memory_hybrid>(memory);
+        if (hybrid || (hybrid = exactly<llama_memory_hybrid_idx>(memory))) {
             rows = hybrid->get_mem_attn();
             recurrent = hybrid->get_mem_recr();
         }
@@ -87,12 +94,22 @@ struct Plane {
     size_t row_bytes() const { return cell_bytes * lanes; }
 };
 
-// The keys of every layer, and then the values.
-inline std::vector<Plane> planes_of(const llama_kv_cache &cache) {
+// The keys of every layer, with those of an indexer.
+inline std::vector<Plane> key_planes_of(const llama_kv_cache &cache) {
     std::vector<Plane> planes;
     for (const auto &layer : cache.layers) {
         planes.push_back({layer.k, layer.k->nb[1]});
     }
+    if (const Indexer *indexer = Indexer::of(cache)) {
+        const std::vector<Plane> more = key_planes_of(indexer->cache());
+        planes.insert(planes.end(), more.begin(), more.end());
+    }
+    return planes;
+}
+
+// The keys, and then the values.
+inline std::vector<Plane> planes_of(const llama_kv_cache &cache) {
+    std::vector<Plane> planes = key_planes_of(cache);
     for (const auto &layer : cache.layers) {
         if (layer.v && cache.v_trans) {
             planes.push_back({layer.v, layer.v->nb[0], cache.hparams.n_embd_v_gqa(layer.il), true});

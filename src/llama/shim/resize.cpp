@@ -63,9 +63,9 @@ uint32_t batch_of(const Params &params) { return std::min(params.n_ctx, params.n
 uint32_t ubatch_of(const Params &params) { return std::min(batch_of(params), params.n_ubatch); }
 
 // As llama.cpp sizes it in a new context, so that a plan holds.
-uint32_t cells_for(const llama_kv_cache &cache, const Params &params) {
+uint32_t cells_for(const Parts &parts, const llama_kv_cache &cache, const Params &params) {
     const uint32_t windows = cache.n_swa * params.n_seq_max + ubatch_of(params);
-    return cache.n_swa > 0 ? GGML_PAD(std::min(params.n_ctx, windows), 256) : params.n_ctx;
+    return &cache == parts.window ? GGML_PAD(std::min(params.n_ctx, windows), 256) : params.n_ctx;
 }
 
 std::vector<Move> moves_for(const llama_context *context, const Params &params) {
@@ -75,12 +75,21 @@ std::vector<Move> moves_for(const llama_context *context, const Params &params) 
     };
     const Parts parts(context);
     std::vector<Move> moves;
+    std::vector<std::pair<llama_kv_cache *, uint32_t>> caches;
     for (llama_kv_cache *cache : parts.own_caches()) {
+        const uint32_t used = cells_of(*cache).used_max_p1();
+        caches.emplace_back(cache, used);
+        if (const Indexer *indexer = Indexer::of(*cache)) {
+            caches.emplace_back(&indexer->cache(), used);
+        }
+    }
+    for (const auto &entry : caches) {
+        llama_kv_cache *const cache = entry.first;
+        const uint32_t used = entry.second;
         const auto add = [&](int layer, ggml_tensor *tensor, ggml_tensor *view, uint32_t live) {
             moves.push_back({tensor, view, &cache->ctxs_bufs, memory_of(layer),
-                             cells_for(*cache, params), live * tensor->nb[1]});
+                             cells_for(parts, *cache, params), live * tensor->nb[1]});
         };
-        const uint32_t used = cells_of(*cache).used_max_p1();
         for (const auto &layer : cache->layers) {
             add(layer.il, layer.k, layer.k_stream[0], used);
             if (layer.v) {
@@ -164,15 +173,14 @@ void set_rows(const Move &move) {
 }
 
 // Its tensors must have room, and get their new sizes afterwards.
-void resize_cache(llama_kv_cache &cache, const Params &params) {
+void resize_cache(llama_kv_cache &cache, uint32_t size, const Params &params) {
     const_cast<uint32_t &>(cache.n_seq_max) = params.n_seq_max;
     llama_kv_cells &cells = cells_of(cache);
-    const uint32_t size = cells_for(cache, params);
     if (size == cells.size()) {
         return;
     }
     drop_rows_behind_windows(cache);
-    // Only an MTP head can have too many, since it shares none. It does without.
+    // Only a head can have too many, with the rows of its drafts. It does without.
     if (cells.get_used() > size) {
         cache.clear(false);
         CellIndex::of(cache).touch_all();
@@ -253,37 +261,6 @@ void set_params(llama_context *context, const Params &params) {
     lw_release_compute(context);
 }
 
-// Memory whose parts are not known is made anew, with every sequence in RAM meanwhile.
-lw_resizing replace_memory(llama_context *context, const Params &params) {
-    SetAside aside(context);
-    for (uint32_t sequence = 0; sequence < context->n_seq_max(); sequence++) {
-        if (context->memory->seq_pos_max(sequence) >= 0) {
-            aside.add(sequence);
-        }
-    }
-    const auto create = [&] {
-        context->memory.reset();
-        context->memory.reset(context->model.create_memory(
-            {params.type_k, params.type_v, params.swa_full, context->cparams.ctx_type,
-             llama_get_memory(context->cparams.ctx_other)},
-            context->cparams));
-    };
-    const llama_cparams before = context->cparams;
-    lw_resizing outcome = LW_RESIZED;
-    set_params(context, params);
-    try {
-        create();
-    } catch (const std::exception &) {
-        outcome = LW_REFUSED;
-        context->cparams = before;
-        context->output_ids.assign(before.n_batch, -1);
-        // If even this is refused, the exception ends the worker.
-        create();
-    }
-    aside.put_back();
-    return outcome;
-}
-
 // The host's compute buffer has the mask, with a place for each cell and each token of a pass.
 bool has_pinned_for(const llama_context *context, const Params &params) {
     const llama_cparams &now = context->cparams;
@@ -303,7 +280,8 @@ extern "C" {
 
 // Goes on towards the size and the place that `params` give, and returns after it has filled about
 // `max_bytes` of new buffers. Unless it is then resized, it has its old size and all its sequences.
-// Resizing it to that size gives back what a growth that was broken off has taken.
+// Resizing it to that size gives back what a growth that was broken off has taken. The memory must
+// not be opaque.
 lw_resizing lw_resize(llama_context *context, const Params *params, size_t max_bytes) noexcept {
     const llama_cparams &now = context->cparams;
     const bool is_changed = now.n_ctx != params->n_ctx || now.n_seq_max != params->n_seq_max ||
@@ -312,9 +290,6 @@ lw_resizing lw_resize(llama_context *context, const Params *params, size_t max_b
     // An MTP head may still be computing.
     context->synchronize();
     const Parts parts(context);
-    if (parts.is_opaque()) {
-        return is_changed ? replace_memory(context, *params) : LW_RESIZED;
-    }
     lw_forget_graphs(context);
     const bool has_pinned = has_pinned_for(context, *params);
     const bool is_gradual = max_bytes != SIZE_MAX;
@@ -346,7 +321,11 @@ lw_resizing lw_resize(llama_context *context, const Params *params, size_t max_b
             resize_recurrent(*parts.recurrent, params->n_seq_max, aside);
         }
         for (llama_kv_cache *cache : parts.own_caches()) {
-            resize_cache(*cache, *params);
+            resize_cache(*cache, cells_for(parts, *cache, *params), *params);
+            if (Indexer *indexer = Indexer::of(*cache)) {
+                indexer->fall_behind();
+                indexer->catch_up();
+            }
         }
         std::for_each(moves.begin(), moves.end(), set_rows);
         set_params(context, *params);

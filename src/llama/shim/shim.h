@@ -50,6 +50,7 @@ bool lw_grammar_parse(const struct llama_model *model, const char *text, lw_symb
 
 // memory.cpp
 enum lw_layout { LW_PLAIN, LW_WINDOWED, LW_SPLIT, LW_RECURRENT, LW_OPAQUE };
+enum lw_memory_class { LW_USUAL_CLASS, LW_INDEXED_CLASS, LW_UNKNOWN_CLASS };
 struct lw_usage {
     size_t weights;
     size_t kv;
@@ -65,6 +66,7 @@ struct lw_usage {
 };
 typedef void (*lw_usage_report)(void *target, const char *device, struct lw_usage usage);
 enum lw_layout lw_memory_layout(const struct llama_context *context) LW_NOEXCEPT;
+enum lw_memory_class lw_class_of_memory(const struct llama_context *context) LW_NOEXCEPT;
 size_t lw_max_cells(const struct llama_context *context) LW_NOEXCEPT;
 uint32_t lw_max_outputs(const struct llama_context *context) LW_NOEXCEPT;
 bool lw_is_causal(const struct llama_model *model) LW_NOEXCEPT;
@@ -117,7 +119,7 @@ const uint8_t *lw_saved_bytes(const struct lw_saved *saved) LW_NOEXCEPT;
 void lw_saved_free(struct lw_saved *saved) LW_NOEXCEPT;
 
 // companion.cpp
-void lw_adopt(struct llama_context *context) LW_NOEXCEPT;
+void lw_adopt(struct llama_context *context, bool is_in_base_tier) LW_NOEXCEPT;
 void lw_add_shortlist(struct llama_context *context) LW_NOEXCEPT;
 void lw_prepare_to_serve(struct llama_context *context) LW_NOEXCEPT;
 void lw_free(struct llama_context *context) LW_NOEXCEPT;
@@ -143,6 +145,11 @@ bool lw_launches_at_once(const struct llama_context *context) LW_NOEXCEPT;
 bool lw_shortlist(const struct llama_context *context, int32_t index,
                   struct lw_candidate *candidates) LW_NOEXCEPT;
 const float *lw_logits(struct llama_context *context, int32_t index) LW_NOEXCEPT;
+
+// refusals.cpp
+void lw_watch_allocators(void) LW_NOEXCEPT;
+void lw_forget_refusals(void) LW_NOEXCEPT;
+bool lw_was_refused(void) LW_NOEXCEPT;
 
 // streams.cpp
 struct lw_times {

@@ -71,8 +71,9 @@ struct Reader {
 
 // Counts, writes or reads all that follows the positions.
 template <typename Stream> void pass_planes(Stream &stream, llama_kv_cache &cache, size_t rows) {
-    for (uint32_t value : {uint32_t{cache.v_trans}, static_cast<uint32_t>(cache.layers.size()),
-                           cache.n_rot_k, cache.n_rot_v}) {
+    for (uint32_t value :
+         {uint32_t{cache.v_trans}, static_cast<uint32_t>(key_planes_of(cache).size()),
+          cache.n_rot_k, cache.n_rot_v}) {
         stream.fixed(value);
     }
     for (const Plane &plane : planes_of(cache)) {
@@ -176,6 +177,7 @@ void load(llama_context *context, llama_kv_cache &cache, lw_span span, Reader &r
         index.touch(cell);
         places.push_back({cell, row.index});
     }
+    note_changed_cells(cache);
     for (const auto &[plane, bytes] : reader.planes) {
         for (const Stretch &stretch : stretches_of(plane, places, count)) {
             queue_upload(context, stretch, bytes);
@@ -225,6 +227,7 @@ void lw_rows_share(llama_context *context, llama_seq_id from, llama_seq_id to,
                    llama_pos end) noexcept {
     cache_of(context, LW_ROWS).seq_cp(from, to, 0, end);
     CellIndex::of(cache_of(context, LW_ROWS)).touch_all();
+    note_changed_cells(cache_of(context, LW_ROWS));
 }
 
 // Drops the sequence's rows outside the span.
@@ -280,7 +283,7 @@ bool lw_rows_load(llama_context *context, lw_cache which, lw_span span, lw_head_
     }
 }
 
-// No step may be under way.
+// No step may be under way, and the memory is not opaque.
 lw_saved *lw_checkpoint_save(llama_context *context, llama_seq_id sequence) noexcept {
     // A tape may still be replaying, and a download has a stream of its own.
     context->synchronize();

@@ -2,6 +2,7 @@
 #include "experts.h"
 #include "ggml-impl.h"
 #include "queued_inputs.h"
+#include "refusals.h"
 #include "scratch.h"
 #include "shim.h"
 
@@ -80,6 +81,7 @@ ggml_status launch(ggml_backend_t backend, ggml_cgraph *graph) {
         if (!stream.pool.make_room(backend->device, needed)) {
             GGML_LOG_ERROR("%s: failed to allocate scratch memory on %s\n", __func__,
                            ggml_backend_dev_name(backend->device));
+            note_refusal();
             return GGML_STATUS_ALLOC_FAILED;
         }
     }

@@ -54,9 +54,11 @@ ggml_tensor *part(ggml_context *builder, const ggml_tensor &all, int axis, int64
 size_t Tape::layer_bytes(size_t layer) const {
     const llama_memory_recurrent &state = *Parts(context).recurrent;
     const size_t least = LEAST_FOR_A_CHANNEL * context->model.hparams.n_embd * sizeof(float);
-    return state.r_l[layer] ? std::max(std::min(least, LEAST_BYTES),
-                                       state.r_l[layer]->nb[1] + state.s_l[layer]->nb[1])
-                            : 0;
+    size_t bytes = 0;
+    for (const ggml_tensor *tensor : {state.r_l[layer], state.s_l[layer], state.p_l[layer]}) {
+        bytes += tensor ? tensor->nb[1] : 0;
+    }
+    return state.r_l[layer] ? std::max(std::min(least, LEAST_BYTES), bytes) : 0;
 }
 
 // A result is a state, after an output for each token.
@@ -176,7 +178,9 @@ void Tape::on_split(ggml_backend_t stream, ggml_cgraph *graph,
 }
 
 bool Tape::record(ggml_backend_t stream, ggml_tensor *write) {
-    ggml_tensor *source = root_of(write->src[0]);
+    // Some graphs gather a convolution's last inputs before they write them.
+    ggml_tensor *written = write->src[0];
+    ggml_tensor *source = root_of(written->op == GGML_OP_CONT ? written->src[0] : written);
     const ggml_tensor *state = write->view_src;
     const ggml_backend_buffer_type_t memory = state->buffer->buft;
     Track track{stream, *source, {}, *write, ggml_nelements(write) / step_sequences, state->nb[1]};

@@ -9,6 +9,7 @@
 #include "ggml-impl.h"
 #include "ggml-rpc.h"
 #include "llama-context.h"
+#include "refusals.h"
 #include "shim.h"
 #include "streams.h"
 
@@ -62,6 +63,7 @@ struct Runner {
             work.reset(new (std::nothrow) uint8_t[plan.work_size]);
             work_size = work ? plan.work_size : 0;
             if (!work) {
+                note_refusal();
                 return GGML_STATUS_ALLOC_FAILED;
             }
         }

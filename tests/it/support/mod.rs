@@ -1,5 +1,6 @@
 //! Tiny models, a home for each test, servers, and a mock of the hub.
 
+pub mod architectures;
 pub mod card;
 pub mod checkpoints;
 pub mod companions;

@@ -71,6 +71,7 @@ pub struct Tiny {
     /// Leaves the weights as a hole in the file, for a large model that is only planned.
     pub is_hollow: bool,
     pub window: usize,
+    pub rope_base: f32,
     pub has_long_rope: bool,
     /// The seed of an adapter that is merged into its weights.
     pub merged: Option<u64>,
@@ -110,6 +111,7 @@ impl Tiny {
             splitter: "smollm",
             is_hollow: false,
             window: 128,
+            rope_base: 1e4,
             has_long_rope: false,
             merged: None,
             is_reranker: false,
@@ -202,7 +204,7 @@ impl Tiny {
             ("attention.key_length", count(self.head())),
             ("attention.value_length", count(self.head())),
             ("attention.layer_norm_rms_epsilon", Value::F32(1e-5)),
-            ("rope.freq_base", Value::F32(1e4)),
+            ("rope.freq_base", Value::F32(self.rope_base)),
             match self.family {
                 Family::Hybrid => (
                     "attention.head_count_kv",
