@@ -191,7 +191,7 @@ impl Day {
         let logit_bias = vec![(self.letter, 100.0)];
         let request =
             Request { max_tokens: Some(REPLY_TOKENS), logit_bias, ..Request::new([chat]) };
-        let (mut accepted, mut events) = self.worker.generate(request).await?;
+        let (mut accepted, mut events) = self.worker.generate(rand::random(), request).await?;
         let (mut tokens, mut reply) =
             (accepted.prompts.remove(0), Message::new(Role::Assistant, ""));
         loop {

@@ -81,7 +81,7 @@ pub fn scratch_folder(beside: &Path) -> Result<tempfile::TempDir> {
 
 /// Runs a request of one choice to its end.
 async fn finish(worker: &Arc<Worker>, request: Request) -> Result<Usage> {
-    last_of(worker.generate(request).await?.1).await
+    last_of(worker.generate(rand::random(), request).await?.1).await
 }
 
 async fn last_of<T: Progress>(mut events: Replies<T>) -> Result<Usage> {

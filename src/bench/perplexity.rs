@@ -80,7 +80,7 @@ async fn score(
             cache_prompt: false,
             ..Request::new([prompt])
         };
-        let (_, mut events) = worker.generate(request).await?;
+        let (_, mut events) = worker.generate(rand::random(), request).await?;
         while !events.is_complete() {
             if let Event::Scored { tokens, .. } = events.next().await? {
                 bar.inc(tokens.len() as u64);

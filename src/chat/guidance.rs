@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
+use super::branch::{Body, Branch};
 use super::grammar::Callable;
-use super::guide::{Body, Branch};
 use super::lexicon::Lexicon;
 use super::parser::{Place, ReplyFormat};
 use super::probe::Frame;

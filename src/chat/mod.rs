@@ -4,6 +4,7 @@
 //! renders that. `wanted` gives the reply its `guidance`, with the `grammar` of its calls. `guide`
 //! holds it to that, while `parser` reads it and `output` hands it out.
 
+mod branch;
 mod call_style;
 mod conversation;
 mod encoded;

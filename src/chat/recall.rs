@@ -48,9 +48,6 @@ pub struct Sampled<'a> {
 struct Note {
     /// The tokens before the assistant's opening.
     history: (usize, Key),
-    /// That key is a `History`'s. Older notes have one that must be hashed anew for each reply.
-    #[serde(default)]
-    has_running_key: bool,
     opening: Vec<Token>,
     reply: Vec<Token>,
     reasoning: Key,
@@ -151,11 +148,7 @@ impl<'a> Recall<'a> {
                 continue;
             };
             let Some(end) = after.iter().position(|&token| vocab.is_end(token)) else { continue };
-            let is_same_history = match note.has_running_key {
-                true => history.key_with(before) == key,
-                false => Key::of(&[&bytes_of(&[&history.tokens, before].concat())]) == key,
-            };
-            if is_same_history
+            if history.key_with(before) == key
                 && let Some(sampled) = note.stands_for(&after[..=end], message, vocab)
             {
                 history.extend(&[before, &sampled].concat());
@@ -217,7 +210,6 @@ impl Turn {
                     self.history_end,
                     History::default().key_with(&tokens[..self.history_end]),
                 ),
-                has_running_key: true,
                 opening: tokens[self.history_end..prompt_length].to_vec(),
                 reply: tokens[prompt_length..].to_vec(),
                 reasoning: Key::of(&[reasoning(message).as_bytes()]),

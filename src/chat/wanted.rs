@@ -1,8 +1,9 @@
 //! From what a chat asks of its reply to that reply's guidance.
 
+use super::branch::Body;
 use super::grammar::{Callable, Tool};
 use super::guidance::{self, Guidance, Start};
-use super::guide::{Body, REPLY_START};
+use super::guide::REPLY_START;
 use super::parser::{Opening, Part};
 use super::probe::Calls;
 use super::{Conversations, Recent};

@@ -1,27 +1,16 @@
 //! Each partition's latest requests, how each ended, and what the prompt cache has saved since the start.
 
-use std::cell::Cell;
 use std::collections::{HashMap, VecDeque};
 use std::sync::Mutex;
 
-use axum::extract::Request;
-use axum::http::Method;
-use axum::middleware::Next;
-use axum::response::Response;
 use serde_json::{Value, json};
 
-use super::app::Shared;
-use super::{caller, error, guard};
+use super::error;
 use crate::protocol::{Error, Owner, Partition, PerPartition, Usage, unix_time};
 
 const KEPT: usize = 50;
 /// A shorter prefill does not fill a batch, so its speed would flatter the cache.
 const FAIR_PREFILL_TOKENS: usize = 128;
-
-tokio::task_local! {
-    /// The request has reached a model, whose queue records how it ends.
-    static HAS_MODEL: Cell<bool>;
-}
 
 #[derive(Default)]
 pub struct Activity(Mutex<HashMap<Owner, PerPartition<Log>>>);
@@ -108,19 +97,4 @@ impl Savings {
             (self.prefill_tokens > 0).then(|| self.prefill_ms / self.prefill_tokens as f64)?;
         Some((self.reused_tokens as f64 * ms_per_token - self.restore_ms).max(0.0))
     }
-}
-
-pub fn has_reached_a_model() {
-    HAS_MODEL.try_with(|has_model| has_model.set(true)).ok();
-}
-
-/// Notes the requests that are refused before they reach a model.
-pub async fn note_refusals(app: Shared, request: Request, next: Next) -> Response {
-    let is_work = request.method() == Method::POST && !guard::is_public(request.uri().path());
-    let answer = async { (next.run(request).await, HAS_MODEL.with(Cell::get)) };
-    let (response, has_model) = HAS_MODEL.scope(Cell::new(false), answer).await;
-    if let Some(error) = response.extensions().get::<Error>().filter(|_| is_work && !has_model) {
-        app.activity.note_failure(caller::partition(), None, 0.0, Some(error));
-    }
-    response
 }

@@ -12,7 +12,7 @@ use super::access::Access;
 use super::activity::Activity;
 use super::body::{Body, Timeout};
 use super::metrics::Metrics;
-use super::sweep::Sweeps;
+use super::sweeps::Sweeps;
 use crate::cache::Store;
 use crate::models::Progress;
 use crate::pool::{Chosen, Pool, Served};

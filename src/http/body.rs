@@ -63,7 +63,7 @@ where
         // Ollama's clients can add a field only among the options.
         let option = body.peek("options")["cache_salt"].as_str().map(String::from);
         body.take::<String>("cache_salt")?.or(option).inspect(|salt| caller::add_salt(salt));
-        body.retention = retention::read(&body)?;
+        body.retention = retention::read(&body.fields)?;
         Ok(body)
     }
 }

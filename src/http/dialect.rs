@@ -124,8 +124,9 @@ async fn next_chunks<W: Writer>(
     }
 }
 
+/// It begins with the request's id. The rest is not in the log, so the log does not open a stored response.
 pub fn new_id(prefix: &str) -> String {
-    format!("{prefix}{:032x}", rand::random::<u128>())
+    format!("{prefix}{:016x}{:016x}", super::request_id::current(), rand::random::<u64>())
 }
 
 /// A call's arguments as an object, with every digit that the model wrote. They are empty if the

@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering;
 use std::time::Instant;
 
 use super::app::App;
-use super::{activity, caller, error};
+use super::{caller, error, refusals, request_id};
 use crate::pool::{Chosen, Lease, Replies, Served, Worker};
 use crate::protocol::{
     Accepted, Embed, Embedding, Error, ErrorKind, Event, Partition, Progress, PromptInput, Request,
@@ -41,7 +41,7 @@ struct Place {
 
 impl Place {
     async fn take(app: &Arc<App>, model: &Arc<Served>) -> Result<(Self, Lease), Error> {
-        activity::has_reached_a_model();
+        refusals::has_reached_a_model();
         let (ahead, arrived) = (model.in_flight.fetch_add(1, Ordering::Relaxed), Instant::now());
         let mut place = Self {
             app: Arc::clone(app),
@@ -92,7 +92,8 @@ impl Generation {
     pub async fn start(app: &Arc<App>, model: &Chosen, request: Request) -> Result<Self, Error> {
         let request = Request { adapter: model.adapter, ..request };
         let (mut place, lease) = Place::take(app, model).await?;
-        let (Accepted { prompts }, events) = place.note(lease.worker.generate(request).await)?;
+        let (Accepted { prompts }, events) =
+            place.note(lease.worker.generate(request_id::current(), request).await)?;
         Ok(Self { prompts, events, place, lease })
     }
 
@@ -117,7 +118,7 @@ impl Transcription {
     /// Returns once the worker has opened the file.
     pub async fn start(app: &Arc<App>, model: &Chosen, request: Transcribe) -> Result<Self, Error> {
         let (mut place, lease) = Place::take(app, model).await?;
-        let events = place.note(lease.worker.transcribe(request).await)?;
+        let events = place.note(lease.worker.transcribe(request_id::current(), request).await)?;
         Ok(Self { events, place, _lease: lease })
     }
 

@@ -1,12 +1,11 @@
 //! The checks that every request passes before its route: its site, and its key.
 
 use axum::extract::{Query, Request};
-use axum::http::{HeaderMap, Method, StatusCode, header};
+use axum::http::{HeaderMap, StatusCode, header};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 use serde::Deserialize;
 use tower_http::cors::CorsLayer;
-use tracing::info;
 
 use super::app::Shared;
 use super::{caller, dashboard};
@@ -50,20 +49,6 @@ pub async fn check_key(app: Shared, request: Request, next: Next) -> Result<Resp
             "the API key is missing or wrong; send it as `Authorization: Bearer KEY`",
         )),
     }
-}
-
-/// The dashboard asks several times a second while it waits for its key, which is left out.
-pub async fn log_refusal(request: Request, next: Next) -> Response {
-    let is_polling =
-        request.method() == Method::GET && request.headers().contains_key(header::REFERER);
-    let what = format!("{} {:.100}", request.method(), request.uri().path());
-    let response = next.run(request).await;
-    let error = response.extensions().get::<Error>();
-    if let Some(error) = error.filter(|_| response.status().is_client_error() && !is_polling) {
-        let message = format!("{:.300}", error.message).replace(char::is_control, " ");
-        info!("refused {what} with {}: {message}", response.status().as_u16());
-    }
-    response
 }
 
 /// These say nothing of the models or their users.

@@ -21,12 +21,15 @@ mod llama_server;
 mod metrics;
 mod ollama;
 mod openai;
+mod refusals;
+mod request_id;
 mod rerank;
 mod responses;
 mod retention;
 mod sampling;
 mod status;
 mod sweep;
+mod sweeps;
 mod tokens;
 mod transcript;
 mod unsupported;
@@ -124,12 +127,13 @@ pub async fn serve(
         })
         .layer(DefaultBodyLimit::max(body::LIMIT))
         .layer(middleware::from_fn_with_state(Arc::clone(&app), with_current_models))
-        .layer(middleware::from_fn_with_state(Arc::clone(&app), activity::note_refusals))
+        .layer(middleware::from_fn_with_state(Arc::clone(&app), refusals::note_refusals))
         .layer(middleware::from_fn_with_state(Arc::clone(&app), guard::check_key))
         // Between the two guards, since a browser's preflight carries no key.
         .layer(guard::cors())
         .layer(middleware::from_fn_with_state(Arc::clone(&app), guard::check_site))
-        .layer(middleware::from_fn(guard::log_refusal))
+        .layer(middleware::from_fn(refusals::log_refusal))
+        .layer(middleware::from_fn(request_id::assign))
         .layer(middleware::from_fn(in_dialect))
         .with_state(app);
     connections::serve(listener, router, timeout, shutdown).await;

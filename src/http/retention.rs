@@ -2,22 +2,21 @@
 
 use std::time::Duration;
 
-use serde_json::Value;
+use serde_json::{Map, Value};
 
-use super::body::Body;
 use crate::protocol::Error;
 
 const LONGEST: Duration = Duration::from_secs(365 * 24 * 3600);
 
 /// OpenAI's `prompt_cache_retention`, or the longest `ttl` of Anthropic's `cache_control`s.
-pub fn read(body: &Body) -> Result<Duration, Error> {
-    let parts =
-        ["system", "messages", "tools"].into_iter().flat_map(|field| items(body.peek(field)));
+pub fn read(body: &Map<String, Value>) -> Result<Duration, Error> {
+    let given = |field| body.get(field).unwrap_or(&Value::Null);
+    let parts = ["system", "messages", "tools"].into_iter().flat_map(|field| items(given(field)));
     let blocks = parts.flat_map(|part| items(&part["content"]).iter().chain([part]));
-    let controls = blocks.map(|block| &block["cache_control"]).chain([body.peek("cache_control")]);
-    let mut longest = match body.peek("prompt_cache_retention") {
+    let controls = blocks.map(|block| &block["cache_control"]).chain([given("cache_control")]);
+    let mut longest = match given("prompt_cache_retention") {
         usual if usual == "in_memory" || usual == "in-memory" => Duration::ZERO,
-        given => duration(given, "prompt_cache_retention")?,
+        other => duration(other, "prompt_cache_retention")?,
     };
     for control in controls {
         longest = longest.max(duration(&control["ttl"], "cache_control.ttl")?);

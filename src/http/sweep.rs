@@ -1,11 +1,10 @@
 //! `/sweep`: one context sweep at a time, which a client starts, watches and may stop.
 
 use std::process::Stdio;
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::Arc;
 
 use anyhow::{Context as _, Result, bail, ensure};
 use axum::Json;
-use serde::Serialize;
 use serde_json::{Value, json};
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 use tokio::process::Child;
@@ -13,46 +12,10 @@ use tokio::sync::Notify;
 
 use super::app::{App, Shared};
 use super::body::Body;
-use crate::bench::sweep::ordered::{Order, Report, Row};
+use super::sweeps::{State, Sweep, Sweeps};
+use crate::bench::sweep::ordered::{Order, Report};
 use crate::pool::{self, Served};
 use crate::protocol::{Error, ErrorKind};
-
-/// The latest one.
-#[derive(Default)]
-pub struct Sweeps(Mutex<Sweep>);
-
-#[derive(Default, Serialize)]
-struct Sweep {
-    state: State,
-    model: Option<String>,
-    frontiers: Vec<usize>,
-    rows: Vec<Row>,
-    error: Option<String>,
-    #[serde(skip)]
-    stop: Arc<Notify>,
-}
-
-#[derive(Default, Clone, Copy, PartialEq, Serialize)]
-#[serde(rename_all = "lowercase")]
-enum State {
-    #[default]
-    None,
-    Running,
-    Finished,
-    Stopped,
-    Failed,
-}
-
-impl Sweeps {
-    pub fn is_measuring(&self, model: &str) -> bool {
-        let sweep = self.latest();
-        sweep.state == State::Running && sweep.model.as_deref() == Some(model)
-    }
-
-    fn latest(&self) -> MutexGuard<'_, Sweep> {
-        self.0.lock().expect("nothing panics while holding the sweep")
-    }
-}
 
 pub async fn show(app: Shared) -> Json<Value> {
     Json(json!(*app.sweeps.latest()))

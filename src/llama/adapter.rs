@@ -8,23 +8,11 @@ use std::ptr::{NonNull, null_mut};
 use anyhow::{Context as _, Result, ensure};
 use llama_cpp_sys_2 as sys;
 
+use super::attachments::Adapter;
 use super::backend::explained;
 use super::{Context, Model, Reading, shim};
 use crate::files;
 use crate::protocol::Namespace;
-
-pub(super) struct Adapter {
-    /// `None` in a dry run.
-    handle: Option<NonNull<sys::llama_adapter_lora>>,
-    /// A hash of its file.
-    namespace: Namespace,
-    bytes: u64,
-}
-
-// SAFETY: llama.cpp only reads an adapter once it is loaded.
-unsafe impl Send for Adapter {}
-// SAFETY: likewise.
-unsafe impl Sync for Adapter {}
 
 impl Model {
     /// Before any context is made, since each adapter makes its graphs longer.
@@ -80,12 +68,5 @@ impl Context {
         let handle = adapter.and_then(|adapter| adapter.handle).map_or(null_mut(), NonNull::as_ptr);
         // SAFETY: the context keeps its model alive, and that its adapters.
         unsafe { shim::lw_use_adapter(self.handle.as_ptr(), handle) };
-    }
-}
-
-impl Drop for Adapter {
-    fn drop(&mut self) {
-        // SAFETY: it is freed once, while its model is alive.
-        self.handle.inspect(|handle| unsafe { sys::llama_adapter_lora_free(handle.as_ptr()) });
     }
 }

@@ -4,35 +4,12 @@ use std::cell::Cell;
 use std::time::Duration;
 
 use anyhow::Result;
-use llama_cpp_sys_2 as sys;
 use tracing::info;
 
+use super::attachments::TakenExperts;
 use super::backend::explained;
-use super::{Context, Model, shim, threads};
+use super::{Context, ExpertCaching, Model, shim, threads};
 use crate::protocol::ExpertCache;
-
-#[derive(Debug, Clone, Copy)]
-pub struct ExpertCaching {
-    /// With a cap that the user has set, it is used whether or not it pays.
-    pub most_bytes: Option<u64>,
-    /// Of each card.
-    pub kept_free_share: f64,
-}
-
-/// The shim has this model's experts, until it is dropped.
-pub(super) struct TakenExperts(*const sys::llama_model);
-
-// SAFETY: the pointer is only a key, and the shim locks its list of them.
-unsafe impl Send for TakenExperts {}
-// SAFETY: as above.
-unsafe impl Sync for TakenExperts {}
-
-impl Drop for TakenExperts {
-    fn drop(&mut self) {
-        // SAFETY: the model outlives this field, and each of its contexts has kept it alive.
-        unsafe { shim::lw_experts_free(self.0) }
-    }
-}
 
 impl Model {
     /// Has each card compute the experts of its layers that lie in RAM, and keep some of them. This

@@ -6,6 +6,7 @@
 #![allow(unsafe_code)]
 
 mod adapter;
+mod attachments;
 mod backend;
 mod bandwidth;
 mod context;
@@ -31,6 +32,7 @@ mod resize;
 mod saved_rows;
 mod sequences;
 mod shim;
+mod sight;
 mod state;
 mod tensors;
 mod threads;
@@ -49,14 +51,13 @@ pub use context::{Context, Shape};
 pub use devices::{Gpu, add_node, gpu, gpus, imagine_gpu, serve_node};
 pub use dna::{KMER_LENGTH_KEY, kmers};
 pub use embedder::{Embedder, Passage, Pooled};
-pub use experts::ExpertCaching;
 pub use grammar::{Symbol, parse_gbnf};
 pub use handle::Batch;
 pub use head::{Head, HeadKind};
 pub use header::{Header, WHISPER, has_whole_header};
 pub use host_memory::Pinned;
 pub use layout::Layout;
-pub use model::{Model, Placement, Reading};
+pub use model::{ExpertCaching, Model, Placement, Reading};
 pub use modules::{load_module, modules};
 pub use operations::{check_cpu_kernels, cpu_kernels};
 pub use projector::Projector;

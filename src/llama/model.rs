@@ -8,11 +8,10 @@ use llama_cpp_2::model::LlamaModel;
 use llama_cpp_2::model::params::LlamaModelParams;
 use llama_cpp_sys_2 as sys;
 
-use super::adapter::Adapter;
+use super::attachments::{Adapter, TakenExperts};
 use super::backend::{IS_PLANNING, MODEL_FILE, backend, explained};
 use super::dna::{Dna, KMER_LENGTH_KEY};
-use super::experts::TakenExperts;
-use super::{ExpertCaching, Gpu, Projector, Vocab, shim};
+use super::{Gpu, Projector, Vocab, shim};
 use crate::protocol::{DeviceUsage, Loading, Token};
 
 /// Which weights go to which device.
@@ -28,6 +27,14 @@ pub struct Placement {
     /// Each GPU's share of the layers.
     pub shares: Vec<f32>,
     pub loading: Loading,
+}
+
+#[derive(Debug, Clone, Copy)]
+pub struct ExpertCaching {
+    /// With a cap that the user has set, it is used whether or not it pays.
+    pub most_bytes: Option<u64>,
+    /// Of each card.
+    pub kept_free_share: f64,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq)]

@@ -1,29 +1,21 @@
 //! A model's projector: llama.cpp's mtmd, which cuts an image into tiles and turns each into rows
 //! that the model reads in place of tokens.
 
-use std::collections::BTreeMap;
-use std::ffi::CString;
-use std::os::unix::ffi::OsStrExt;
-use std::path::{Path, PathBuf};
-use std::ptr::{NonNull, null, null_mut};
-use std::sync::{Mutex, PoisonError, RwLock};
+use std::ops::Range;
+use std::ptr::{NonNull, null};
+use std::sync::{Arc, Mutex, PoisonError, RwLock, Weak};
 
 use anyhow::{Context as _, Result, ensure};
 use llama_cpp_sys_2 as sys;
 
-use super::backend::{explained, was_refused_memory};
-use super::tiles::Tiles;
-use super::{Gpu, Model, Reading, shim};
-use crate::files;
-use crate::protocol::{Compute, DeviceUsage, HOST, Token};
-
-/// Qwen's would take twice as many, but mtmd reserves memory for no more.
-const LONGEST_TILE: usize = 2048;
+use super::backend::explained;
+use super::tiles::{Image, Layout, Picture, Piece, Pixels, Tile, Tiles, locked};
+use crate::protocol::{Token, medium_cells};
 
 pub struct Projector {
     /// mtmd's graph points to freed memory once a device has refused it some, so then it is opened anew.
-    handle: RwLock<Option<Handle>>,
-    open: Box<dyn Fn() -> Result<Handle>>,
+    pub(super) handle: RwLock<Option<Handle>>,
+    pub(super) open: Box<dyn Fn() -> Result<Handle>>,
     pub uses_mrope: bool,
     /// A hash of all that decides its rows, beside the image.
     pub(super) identity: blake3::Hash,
@@ -33,109 +25,113 @@ pub struct Projector {
     pub(super) tiles: Tiles,
 }
 
-struct Handle(NonNull<sys::mtmd_context>);
-
-/// An image as mtmd lays it out: tiles, and the tokens around them.
-pub(super) struct Layout(NonNull<sys::mtmd_input_chunks>);
-
-pub(super) enum Piece {
-    Text(Vec<Token>),
-    /// Each cell's M-RoPE position from the tile's start, and how far the tile advances the position.
-    Tile {
-        angles: Vec<[i32; 4]>,
-        advance: usize,
-    },
-}
+pub(super) struct Handle(pub NonNull<sys::mtmd_context>);
 
 // SAFETY: mtmd lays images out on any thread, and only the engine's thread encodes.
 unsafe impl Send for Projector {}
 // SAFETY: likewise.
 unsafe impl Sync for Projector {}
-// SAFETY: it is plain data.
-unsafe impl Send for Layout {}
-
-impl Model {
-    /// A dry run only counts it.
-    pub fn add_projector(
-        &mut self,
-        path: &Path,
-        gpu: Option<&Gpu>,
-        compute: &Compute,
-    ) -> Result<()> {
-        let name = CString::new(path.as_os_str().as_bytes())?;
-        let needs = needs(path, &name)?;
-        if self.reading() == Reading::Whole {
-            let longest_tile =
-                if needs.is_causal { LONGEST_TILE } else { compute.ubatch_size.min(LONGEST_TILE) };
-            let must_shrink = i64::from(needs.longest_tile) > longest_tile as i64;
-            // SAFETY: the device exists, and the rest only returns values.
-            let params = unsafe {
-                sys::mtmd_context_params {
-                    use_gpu: gpu.is_some(),
-                    device: gpu.map_or(null_mut(), |gpu| sys::ggml_backend_dev_get(gpu.index)),
-                    print_timings: false,
-                    n_threads: compute.threads as i32,
-                    image_max_tokens: if must_shrink { longest_tile as i32 } else { -1 },
-                    ..sys::mtmd_context_params_default()
-                }
-            };
-            let model = self.as_ptr();
-            let open = Box::new(move || {
-                explained(|| {
-                    // SAFETY: the model owns the projector, and so outlives it.
-                    let handle = unsafe { sys::mtmd_init_from_file(name.as_ptr(), model, params) };
-                    NonNull::new(handle).map(Handle).filter(|_| !was_refused_memory())
-                })
-            });
-            let handle = open()?;
-            // SAFETY: the handle is alive.
-            let (sees, uses_mrope) = unsafe {
-                (
-                    sys::mtmd_support_vision(handle.0.as_ptr()),
-                    sys::mtmd_decode_use_mrope(handle.0.as_ptr()),
-                )
-            };
-            ensure!(sees, "it hears, but does not see");
-            self.projector = Some(Projector {
-                handle: RwLock::new(Some(handle)),
-                open,
-                uses_mrope,
-                identity: blake3::Hasher::new()
-                    .update(&files::map(path)?)
-                    .update(&longest_tile.to_le_bytes())
-                    .finalize(),
-                is_causal: needs.is_causal,
-                longest_tile: if needs.is_causal { usize::MAX } else { longest_tile },
-                tiles: Tiles::default(),
-            });
-        }
-        let name = gpu.map_or(HOST, |gpu| &gpu.name).into();
-        self.projector_usage =
-            Some(DeviceUsage { name, weights_bytes: needs.bytes as u64, ..DeviceUsage::default() });
-        Ok(())
-    }
-
-    pub fn projector(&self) -> Option<&Projector> {
-        self.projector.as_ref()
-    }
-}
-
-/// A plan asks many times, and each answer builds a graph.
-fn needs(path: &Path, name: &CString) -> Result<shim::lw_projector_needs> {
-    static KNOWN: Mutex<BTreeMap<PathBuf, shim::lw_projector_needs>> = Mutex::new(BTreeMap::new());
-    let mut known = KNOWN.lock().unwrap_or_else(PoisonError::into_inner);
-    if !known.contains_key(path) {
-        let read = || {
-            // SAFETY: the string outlives the call.
-            Some(unsafe { shim::lw_projector_needs_of(name.as_ptr()) })
-                .filter(|needs| needs.bytes > 0)
-        };
-        known.insert(path.into(), explained(read)?);
-    }
-    Ok(known[path])
-}
 
 impl Projector {
+    /// `content` is a hash of the image's file.
+    pub fn picture(
+        &self,
+        content: blake3::Hash,
+        size: [u32; 2],
+        pixels: Pixels,
+    ) -> Result<Picture> {
+        let pieces = self.lay_out(size, None)?.pieces();
+        let last = pieces.iter().rposition(|piece| matches!(piece, Piece::Tile { .. }));
+        let image = Arc::new(Image { size, pixels, layout: Mutex::default() });
+        let (mut tokens, mut tiles) = (Vec::new(), Vec::new());
+        for (index, piece) in pieces.into_iter().enumerate() {
+            let (angles, advance) = match piece {
+                Piece::Tile { angles, advance } => (angles, advance),
+                Piece::Text(text) => {
+                    tokens.extend(text);
+                    continue;
+                }
+            };
+            ensure!(
+                (1..=self.longest_tile).contains(&angles.len()),
+                "it takes {} tokens at once; raise --ubatch-size",
+                angles.len()
+            );
+            let mut hash = [0; 16];
+            let mut hasher = blake3::Hasher::new_keyed(self.identity.as_bytes());
+            hasher
+                .update(content.as_bytes())
+                .update(&index.to_le_bytes())
+                .finalize_xof()
+                .fill(&mut hash);
+            let (cells, image) = (medium_cells(hash, angles.len()), Arc::clone(&image));
+            tokens.extend(&cells);
+            tiles.push(Arc::new(Tile {
+                cells,
+                angles,
+                advance,
+                image,
+                index,
+                is_last: Some(index) == last,
+                rows: Mutex::default(),
+            }));
+        }
+        let mut known = locked(&self.tiles.0);
+        known.retain(|tile| tile.strong_count() > 0);
+        known.extend(tiles.iter().map(Arc::downgrade));
+        Ok(Picture { tokens, _tiles: tiles })
+    }
+
+    /// The cells of each tile among the tokens.
+    pub fn media_in(&self, tokens: &[Token]) -> Result<Vec<Range<usize>>> {
+        Ok(self
+            .tiles_in(tokens)?
+            .iter()
+            .map(|(start, tile)| *start..start + tile.cells.len())
+            .collect())
+    }
+
+    /// Each with its start. The last may be only begun.
+    pub(super) fn tiles_in(&self, tokens: &[Token]) -> Result<Vec<(usize, Arc<Tile>)>> {
+        let known: Vec<_> = locked(&self.tiles.0).iter().filter_map(Weak::upgrade).collect();
+        let (mut found, mut start) = (Vec::new(), 0);
+        // Every step of a model with M-RoPE asks, and most chats have no image.
+        if known.is_empty() && tokens.last() >= Some(&0) {
+            return Ok(found);
+        }
+        while let Some(gap) =
+            tokens.get(start..).and_then(|rest| rest.iter().position(|&token| token < 0))
+        {
+            start += gap;
+            let is_it =
+                |tile: &&Arc<Tile>| tile.cells.iter().zip(&tokens[start..]).all(|(a, b)| a == b);
+            let tile = known.iter().find(is_it).context("a prompt has an image that is gone")?;
+            found.push((start, Arc::clone(tile)));
+            start += tile.cells.len();
+        }
+        Ok(found)
+    }
+
+    pub(super) fn rows(&self, tile: &Tile, cells: Range<usize>, width: usize) -> Result<Vec<f32>> {
+        let mut kept = locked(&tile.rows);
+        let rows = kept.take().map_or_else(|| self.encode_tile(tile, width), Ok)?;
+        let wanted = rows
+            .get(cells.start * width..cells.end * width)
+            .context("a step has more than one tile")?
+            .to_vec();
+        *kept = (cells.end < tile.cells.len()).then_some(rows);
+        Ok(wanted)
+    }
+
+    fn encode_tile(&self, tile: &Tile, width: usize) -> Result<Vec<f32>> {
+        let Image { size, pixels, layout } = &*tile.image;
+        let mut kept = locked(layout);
+        let layout = kept.take().map_or_else(|| self.lay_out(*size, Some(&pixels()?)), Ok)?;
+        let rows = self.encode(&layout, tile.index, width)?;
+        *kept = (!tile.is_last).then_some(layout);
+        Ok(rows)
+    }
+
     fn with_handle<T>(&self, call: impl FnOnce(*mut sys::mtmd_context) -> Option<T>) -> Result<T> {
         loop {
             if let Some(handle) = &*self.handle.read().unwrap_or_else(PoisonError::into_inner) {
@@ -187,37 +183,6 @@ impl Projector {
             *self.handle.write().unwrap_or_else(PoisonError::into_inner) = None;
         }
         rows.context("cannot encode an image")
-    }
-}
-
-impl Layout {
-    pub fn pieces(&self) -> Vec<Piece> {
-        // SAFETY: the indexes are in range, and each piece is asked only for what its kind has.
-        unsafe {
-            let describe = |index| {
-                let piece = sys::mtmd_input_chunks_get(self.0.as_ptr(), index);
-                let (image, mut length) = (sys::mtmd_input_chunk_get_tokens_image(piece), 0);
-                if image.is_null() {
-                    let tokens = sys::mtmd_input_chunk_get_tokens_text(piece, &raw mut length);
-                    return Piece::Text((0..length).map(|at| *tokens.add(at)).collect());
-                }
-                let angle = |cell| {
-                    let sys::mtmd_decoder_pos { t, x, y, z } =
-                        sys::mtmd_image_tokens_get_decoder_pos(image, 0, cell);
-                    [t, y, x, z].map(|section| section as i32)
-                };
-                let angles = (0..sys::mtmd_input_chunk_get_n_tokens(piece)).map(angle).collect();
-                Piece::Tile { angles, advance: sys::mtmd_input_chunk_get_n_pos(piece) as usize }
-            };
-            (0..sys::mtmd_input_chunks_size(self.0.as_ptr())).map(describe).collect()
-        }
-    }
-}
-
-impl Drop for Layout {
-    fn drop(&mut self) {
-        // SAFETY: it is freed once.
-        unsafe { sys::mtmd_input_chunks_free(self.0.as_ptr()) }
     }
 }
 

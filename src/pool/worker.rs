@@ -5,7 +5,7 @@
 
 use std::marker::PhantomData;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use serde::de::DeserializeOwned;
@@ -24,7 +24,6 @@ const LEDGER_PATIENCE: Duration = Duration::from_millis(500);
 
 pub struct Worker {
     link: Arc<Link>,
-    next_id: AtomicU64,
 }
 
 /// The replies to one command. Dropping it stops work that is still under way.
@@ -43,7 +42,7 @@ impl Worker {
     pub fn start(settings: Settings) -> Arc<Self> {
         let link = Arc::new(Link::new());
         tokio::spawn(process::supervise(Arc::clone(&link), settings));
-        Arc::new(Self { link, next_id: AtomicU64::new(1) })
+        Arc::new(Self { link })
     }
 
     pub fn status(&self) -> Status {
@@ -64,14 +63,18 @@ impl Worker {
     }
 
     /// Returns once the worker has found the request valid.
-    pub async fn generate(&self, request: Request) -> Result<(Accepted, Replies<Event>), Error> {
+    pub async fn generate(
+        &self,
+        id: RequestId,
+        request: Request,
+    ) -> Result<(Accepted, Replies<Event>), Error> {
         let choices = request.choices();
-        self.call(request, choices).await
+        self.call(id, request, choices).await
     }
 
     pub async fn embed(&self, embed: Embed) -> Result<Vec<Embedding>, Error> {
         let others = embed.texts.len() - 1;
-        let (first, mut replies) = self.call::<_, Embedding>(embed, others).await?;
+        let (first, mut replies) = self.call::<_, Embedding>(rand::random(), embed, others).await?;
         let mut embeddings = vec![first];
         while !replies.is_complete() {
             embeddings.push(replies.receive().await?.ok_or_else(weights_changed)?);
@@ -81,8 +84,12 @@ impl Worker {
     }
 
     /// Returns once the worker has opened the file.
-    pub async fn transcribe(&self, request: Transcribe) -> Result<Replies<Transcribed>, Error> {
-        self.call(request, 1).await.map(|((), replies)| replies)
+    pub async fn transcribe(
+        &self,
+        id: RequestId,
+        request: Transcribe,
+    ) -> Result<Replies<Transcribed>, Error> {
+        self.call(id, request, 1).await.map(|((), replies)| replies)
     }
 
     pub async fn tokenize(&self, input: PromptInput) -> Result<Vec<Token>, Error> {
@@ -141,19 +148,20 @@ impl Worker {
     }
 
     async fn ask<C: Call>(&self, call: C) -> Result<C::Reply, Error> {
-        self.call::<C, ()>(call, 0).await.map(|(reply, _)| reply)
+        self.call::<C, ()>(rand::random(), call, 0).await.map(|(reply, _)| reply)
     }
 
     /// Returns the first reply, and those that end `unfinished` more things.
     async fn call<C: Call, T>(
         &self,
+        id: RequestId,
         call: C,
         unfinished: usize,
     ) -> Result<(C::Reply, Replies<T>), Error> {
         let command = link::encode(&call.into_command());
         loop {
             let (_, connection) = self.connection().await?;
-            let (id, link) = (self.next_id.fetch_add(1, Ordering::Relaxed), Arc::clone(&self.link));
+            let link = Arc::clone(&self.link);
             let receiver = link.open_route(id);
             // A process that has just been replaced would leave this route open for ever.
             if !matches!(self.status(), Status::Ready(_, current) if current.0.same_channel(&connection.0))

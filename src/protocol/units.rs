@@ -2,7 +2,7 @@
 
 pub type Token = i32;
 
-/// Pairs a command with the events that answer it.
+/// Pairs a command with the events that answer it. The log has it in 16 hexadecimal digits.
 pub type RequestId = u64;
 
 pub fn unix_time() -> u64 {

@@ -90,7 +90,7 @@ fn log_request(id: RequestId, usage: &Usage) {
         drafted => format!(", {} of them from {drafted} drafted", usage.draft_tokens_accepted),
     };
     info!(
-        "request {id}: {} prompt tokens, {}; computed {} at {:.0}/s; generated {} at {:.1}/s{drafts}",
+        "request {id:016x}: {} prompt tokens, {}; computed {} at {:.0}/s; generated {} at {:.1}/s{drafts}",
         usage.prompt_tokens,
         usage.describe_reuse(),
         stats.prefill_tokens,

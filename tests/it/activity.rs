@@ -98,3 +98,20 @@ fn a_request_waits_for_an_unload_that_was_given_up_half_way() {
         assert_eq!(content(&reply.join().unwrap()).len(), 2);
     });
 }
+
+#[test]
+fn one_id_joins_a_reply_or_a_refusal_to_its_line_in_the_log() {
+    let home = Home::of(Family::Plain);
+    let server = home.serve("");
+    let id_of = |body: &str| {
+        let mut response = server.send(CHAT, body);
+        let id = response.headers()["x-request-id"].to_str().unwrap().to_owned();
+        (id, response.body_mut().read_to_string().unwrap())
+    };
+    let (answered, reply) = id_of(&chat(&["", "a"], 2).to_string());
+    assert_has(&reply, &format!("\"chatcmpl-{answered}"));
+    let (refused, _) = id_of("{}");
+    let log = server.stop();
+    assert_has(&log, &format!("request {answered}: "));
+    assert_has(&log, &format!("request{{id={refused}}}: refused POST"));
+}

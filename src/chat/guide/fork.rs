@@ -1,6 +1,6 @@
 //! Follows all the branches that a reply's tokens still fit, until one is left.
 
-use super::branch::{Body, Branch};
+use crate::chat::branch::{Body, Branch};
 use crate::chat::parser::{Byte, Parser, Place, values};
 use crate::chat::syntax::Syntax;
 use crate::llama::Vocab;

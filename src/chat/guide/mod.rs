@@ -1,7 +1,6 @@
 //! Holds a reply to its guidance, token by token: what it must be, what it may not begin, and how
 //! long it may think. The parser says where the reply is.
 
-mod branch;
 mod fork;
 
 use std::collections::VecDeque;
@@ -9,9 +8,8 @@ use std::sync::Arc;
 
 use memchr::memmem;
 
-use self::branch::too_costly;
-pub use self::branch::{Body, Branch};
 use self::fork::Fork;
+use super::branch::{Branch, too_costly};
 use super::guidance::Guidance;
 use super::lexicon::Lexicon;
 use super::parser::{Event, Origin, Parser, values};

@@ -199,7 +199,7 @@ impl<C: KvContext, G: Generator> Engine<C, G> {
         for (slot, id) in
             cancelled.map(|(slot, sequence)| (slot, sequence.origin.id)).collect::<Vec<_>>()
         {
-            info!("request {id} stopped after {} tokens", self.kv.computed(slot));
+            info!("request {id:016x} stopped after {} tokens", self.kv.computed(slot));
             self.leave(slot, false);
         }
     }
@@ -228,7 +228,7 @@ impl<C: KvContext, G: Generator> Engine<C, G> {
             }
             let sequence = self.scheduler.sequence_mut(slot);
             info!(
-                "request {} is parked at {} tokens: {reason}",
+                "request {:016x} is parked at {} tokens: {reason}",
                 sequence.origin.id,
                 sequence.prompt.len()
             );
@@ -377,6 +377,6 @@ fn fail(origin: &Origin, error: Error, events: &mut Events) {
 fn refuse<G>(sequence: &Sequence<G>, reason: &anyhow::Error, events: &mut Events) {
     let message =
         format!("no memory for a context of {} tokens just now: {reason}", sequence.prompt.len());
-    warn!("request {}: {message}", sequence.origin.id);
+    warn!("request {:016x}: {message}", sequence.origin.id);
     fail(&sequence.origin, Error::new(ErrorKind::Unavailable, message), events);
 }

@@ -7,7 +7,7 @@ use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context as _, Result};
-use tracing::{debug, error};
+use tracing::{debug, debug_span, error};
 
 use super::{Engine, Pace, fail, refuse};
 use crate::engine::batch::Part;
@@ -140,6 +140,10 @@ impl<C: KvContext, G: Generator> Engine<C, G> {
             shortlists: !batch.iter().all(needs_all),
             has_drafts: batch.iter().any(|part| part.drafted + part.padding > 0),
         };
+        let id_of = |part: &Part| self.scheduler.sequence(part.slot).origin.id;
+        let ids = || batch.iter().map(|part| format!("{:016x}", id_of(part))).collect::<Vec<_>>();
+        // It names the requests in whatever llama.cpp logs of the step.
+        let _step = debug_span!("step", requests = ids().join(" ")).entered();
         let launch_started = Instant::now();
         let rows = match self.stopwatch.launching(|| self.kv.launch(&parts, kind)) {
             Err(error) if error.is::<OutOfMemory>() => return Ok(self.requeue(&batch, &error)),
