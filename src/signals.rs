@@ -12,8 +12,8 @@ pub fn runtime() -> io::Result<Runtime> {
 
 /// Takes over both signals at once; the future ends with the first of them.
 pub fn termination() -> io::Result<impl Future<Output = ()>> {
-    let (mut terminate, mut interrupt) =
-        (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let mut terminate = signal(SignalKind::terminate())?;
+    let mut interrupt = signal(SignalKind::interrupt())?;
     Ok(async move {
         tokio::select! {
             _ = terminate.recv() => {}

@@ -76,7 +76,8 @@ pub async fn run(settings: Settings, beside: &Path, options: &Options) -> Result
     let row_bytes = day.row_bytes().await?;
 
     let system = day.message(Role::System, tokens / 8);
-    let (mut history, mut length) = (vec![system.clone()], tokens / 8);
+    let mut history = vec![system.clone()];
+    let mut length = tokens / 8;
     for turn in 0..turns {
         let kind = match turn {
             0 => Kind::First,
@@ -140,7 +141,8 @@ impl Day {
         let before = stored();
         self.worker.stop().await;
         self.costs[Kind::AfterRestart as usize].written_bytes += stored().saturating_sub(before);
-        (self.worker, self.ledger) = (Worker::start(self.settings.clone()), Ledger::default());
+        self.worker = Worker::start(self.settings.clone());
+        self.ledger = Ledger::default();
         Ok(self.worker.ready().await.map(drop)?)
     }
 
@@ -168,7 +170,8 @@ impl Day {
         self.known.retain(|known| !sequence.starts_with(known));
         self.known.push(sequence);
 
-        let (after, stats) = (self.settled_ledger().await?, &usage.stats);
+        let after = self.settled_ledger().await?;
+        let stats = &usage.stats;
         let before = std::mem::replace(&mut self.ledger, after.clone());
         let in_a_step =
             Some(after.longest_pause_ms).filter(|&pause| pause > before.longest_pause_ms);
@@ -192,8 +195,8 @@ impl Day {
         let request =
             Request { max_tokens: Some(REPLY_TOKENS), logit_bias, ..Request::new([chat]) };
         let (mut accepted, mut events) = self.worker.generate(rand::random(), request).await?;
-        let (mut tokens, mut reply) =
-            (accepted.prompts.remove(0), Message::new(Role::Assistant, ""));
+        let mut tokens = accepted.prompts.remove(0);
+        let mut reply = Message::new(Role::Assistant, "");
         loop {
             match events.next().await? {
                 Event::Delta(delta) => {

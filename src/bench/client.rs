@@ -41,8 +41,8 @@ impl Target {
             .tls_config(TlsConfig::builder().root_certs(RootCerts::PlatformVerifier).build())
             .timeout_connect(Some(Duration::from_secs(10)))
             .max_idle_connections(0);
-        let (agent, authorization) =
-            (Agent::from(config.build()), format!("Bearer {}", key.unwrap_or("none")));
+        let agent = Agent::from(config.build());
+        let authorization = format!("Bearer {}", key.unwrap_or("none"));
         let base_url = url.trim_end_matches('/').trim_end_matches("/v1").to_owned();
         let listing = agent
             .get(format!("{base_url}/v1/models"))
@@ -130,7 +130,8 @@ impl Answer {
     }
 
     fn add(&mut self, chunk: &Value, elapsed: Duration) {
-        let (choice, delta) = (&chunk["choices"][0], &chunk["choices"][0]["delta"]);
+        let choice = &chunk["choices"][0];
+        let delta = &chunk["choices"][0]["delta"];
         let texts =
             [&choice["text"], &delta["reasoning_content"], &delta["reasoning"], &delta["content"]];
         self.response_text.extend(texts.into_iter().filter_map(Value::as_str));

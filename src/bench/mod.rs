@@ -104,7 +104,8 @@ pub fn print(table: &Table, mut report: Value, format: Format) -> Result<()> {
 /// What a reader needs to compare one JSON report with another.
 pub fn describe_run(model: &str, settings: &Settings) -> Value {
     // On a GPU, a size that nobody has given depends on the placement.
-    let (gpus, compute) = (llama::gpus(), &settings.compute);
+    let gpus = llama::gpus();
+    let compute = &settings.compute;
     let size = |size: usize, is_given: bool| (is_given || gpus.is_empty()).then_some(size);
     json!({
         "model": model,

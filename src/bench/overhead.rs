@@ -98,8 +98,8 @@ async fn warm_turn_ms(worker: &Arc<Worker>, depth: usize, repeat: usize) -> Resu
         messages.extend((messages.len() % 2 == 1).then(|| Message::new(Role::Assistant, "Yes.")));
         messages.push(Message::new(Role::User, format!("And then, in part {turn}?")));
         let chat = PromptInput::Chat(Chat { messages: messages.clone(), ..Chat::default() });
-        let (request, started) =
-            (Request { max_tokens: Some(1), ..Request::new([chat]) }, Instant::now());
+        let request = Request { max_tokens: Some(1), ..Request::new([chat]) };
+        let started = Instant::now();
         let Ok(usage) = super::finish(worker, request).await else { return Ok(None) };
         times.push(millis(started.elapsed()) - usage.stats.prefill_ms);
     }

@@ -16,7 +16,8 @@ type Score = (f64, Token);
 pub async fn run(mut settings: Settings, text: &str, chunk: usize) -> Result<Table> {
     settings =
         Settings { cache: None, logs_requests: false, ..settings }.with_speculation(Speculate::Off);
-    let (mut rows, mut exact) = (Vec::new(), Vec::new());
+    let mut rows = Vec::new();
+    let mut exact = Vec::new();
     for kv_type in KvType::ALL {
         settings.compute.kv_type = kv_type;
         let worker = Worker::start(settings.clone());
@@ -68,7 +69,8 @@ async fn score(
     let tokenize = |text: &str, add_special| {
         worker.tokenize(PromptInput::Text { text: text.into(), add_special })
     };
-    let (start, tokens) = (tokenize("", true).await?, tokenize(text, false).await?);
+    let start = tokenize("", true).await?;
+    let tokens = tokenize(text, false).await?;
     ensure!(tokens.len() > 1, "the text has fewer than two tokens");
     let bar = progress::count(kv_type.name(), tokens.len());
     let mut scores = Vec::new();

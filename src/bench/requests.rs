@@ -100,8 +100,8 @@ fn converse(
 ) -> Result<Result<Vec<Answer>, Failure>> {
     let system =
         format!("[{nonce}] You keep this log.\n\n{}", text::prose(Case::Agent.words(), seed));
-    let (mut messages, mut answers) =
-        (vec![json!({"role": "system", "content": system})], Vec::new());
+    let mut messages = vec![json!({"role": "system", "content": system})];
+    let mut answers = Vec::new();
     for turn in 0..AGENT_TURNS {
         if let Some(restart) = restart.filter(|_| turn == AGENT_TURNS / 2) {
             restart(target)?;

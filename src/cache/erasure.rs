@@ -32,7 +32,8 @@ impl Store {
             &index,
         )?;
         let kept = forest.needs(forest.conversations().filter(|id| !ids.contains(id)));
-        let (mut dropped, mut cuts) = (Vec::new(), Vec::new());
+        let mut dropped = Vec::new();
+        let mut cuts = Vec::new();
         for block in forest.needs(ids.iter().copied()).into_keys() {
             let need = kept.get(&block);
             let end = need.map_or(0, |need| need.end);

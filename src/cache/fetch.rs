@@ -177,7 +177,8 @@ impl Reader {
         self.unwritten.payload(entry).map_or_else(from_disk, Ok).inspect_err(|error| match error {
             ReadError::Corrupt(fault) => cache.discard(entry.key, fault),
             ReadError::Unreadable(error) => {
-                let (key, place) = (entry.key, cache.storage.place());
+                let key = entry.key;
+                let place = cache.storage.place();
                 warn!("cannot read the cache entry {key} in {place}, so it is a miss: {error}");
             }
         })

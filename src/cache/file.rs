@@ -79,7 +79,8 @@ impl Header {
         parent: Option<Key>,
     ) -> Self {
         let (anchor, tokens) = chain.address(range.end);
-        let (model, tokens) = (model.to_owned(), tokens.to_vec());
+        let model = model.to_owned();
+        let tokens = tokens.to_vec();
         Self {
             kind,
             model,
@@ -169,12 +170,15 @@ pub struct Entry {
 impl Entry {
     pub fn open(path: &Path) -> Result<Self, ReadError> {
         let mut file = File::open(path)?;
-        let (magic, version) = (read_array(&mut file)?, read_array(&mut file)?);
+        let magic = read_array(&mut file)?;
+        let version = read_array(&mut file)?;
         if (&magic, u32::from_le_bytes(version)) != (MAGIC, VERSION) {
             return Err(ReadError::Corrupt("it is not an entry of this version"));
         }
-        let (checksum, length) = (read_array(&mut file)?.into(), read_array(&mut file)?);
-        let (mut encoded, mut hasher) = (Vec::new(), blake3::Hasher::new());
+        let checksum = read_array(&mut file)?.into();
+        let length = read_array(&mut file)?;
+        let mut encoded = Vec::new();
+        let mut hasher = blake3::Hasher::new();
         (&file).take(u32::from_le_bytes(length).into()).read_to_end(&mut encoded)?;
         hasher.update(&length).update(&encoded);
         let header = serde_json::from_slice(&encoded)

@@ -146,7 +146,8 @@ impl Index {
     }
 
     pub fn count_reuse(&self, record: &Record) -> Result<()> {
-        let (now, hits) = (SystemTime::now(), record.hits.saturating_add(1));
+        let now = SystemTime::now();
+        let hits = record.hits.saturating_add(1);
         let worth = now + REUSE_BONUS.mul_f64(f64::from(hits).log2());
         let sql = "UPDATE entries SET hits = ?2, last_used = ?3, worth = ?4 WHERE key = ?1";
         let values = params![record.key, hits, micros(now), micros(worth)];

@@ -152,7 +152,8 @@ impl StoredPrefix {
                 prefix.blocks.push(clip(block, end));
                 end = block.start;
             }
-            (next, child_start) = (block.parent, block.start);
+            next = block.parent;
+            child_start = block.start;
         }
         prefix.blocks.reverse();
         prefix.checkpoints.reverse();
@@ -177,7 +178,8 @@ pub fn find(tree: &dyn Tree, chain: &Chain) -> Result<Hit> {
     let length = chain.tokens.len();
     let mut best = None;
     // A block at an anchor implies blocks at all earlier ones, so the last can be bisected.
-    let (mut low, mut high) = (0, length.div_ceil(GRID));
+    let mut low = 0;
+    let mut high = length.div_ceil(GRID);
     while low < high {
         let cell = low.midpoint(high);
         let start = cell * GRID;
@@ -193,7 +195,8 @@ pub fn find(tree: &dyn Tree, chain: &Chain) -> Result<Hit> {
         }
     }
     let Some((start, common, stored, key)) = best else { return Ok(Hit::default()) };
-    let (end, entry_end) = (start + common, start + stored.len());
+    let end = start + common;
+    let entry_end = start + stored.len();
     let mut prefix = StoredPrefix::leading_to(tree, key, entry_end)?;
     let block_end =
         prefix.blocks.iter().rfind(|block| block.start < end).map_or(end, |last| last.end);

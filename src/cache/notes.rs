@@ -52,8 +52,8 @@ impl Notes {
     }
 
     pub fn write(&self, key: Key, value: &impl Serialize, label: &Label) {
-        let (key, value) =
-            (self.of_this_model(key), serde_json::to_vec(value).expect("a note is plain data"));
+        let key = self.of_this_model(key);
+        let value = serde_json::to_vec(value).expect("a note is plain data");
         let bytes = [&Key::of(&[&key.0, &value]).0[..], &value].concat();
         if let Some(cache) = &self.cache {
             cache.queue.push(Change::Note(key, bytes.clone(), label.clone()));

@@ -35,8 +35,8 @@ pub struct PromptCache {
 
 impl PromptCache {
     pub fn open(settings: &CacheSettings, weights: &[PathBuf], format: &KvFormat) -> Result<Self> {
-        let (store, queue) =
-            (Store::new(&settings.folder, settings.bytes), WriteQueue::new(QUEUE_BYTES));
+        let store = Store::new(&settings.folder, settings.bytes);
+        let queue = WriteQueue::new(QUEUE_BYTES);
         match store.repair_unless_locked() {
             Ok(true) => {}
             Ok(false) => queue.push(Change::Repair),

@@ -251,7 +251,8 @@ impl Storage for Store {
 
     fn read(&self, part: &Record, chain: &Chain, buffers: &Buffers) -> Result<Payload, ReadError> {
         let mut entry = Entry::open(&self.path(part.key))?;
-        let (header, (anchor, tokens)) = (&entry.header, chain.address(part.end));
+        let header = &entry.header;
+        let (anchor, tokens) = chain.address(part.end);
         let fits = header.anchor == anchor
             && header.tokens.starts_with(tokens)
             && header.start <= part.start;

@@ -44,14 +44,16 @@ fn rows(tokens: &[Token], range: Range<usize>) -> Vec<u8> {
 fn save(store: &Store, tokens: &[Token]) -> bool {
     let chain = chain(tokens);
     let prefix = find(store, &chain);
-    let (mut start, mut parent) = (prefix.end(), prefix.blocks.last().map(|block| block.key));
+    let mut start = prefix.end();
+    let mut parent = prefix.blocks.last().map(|block| block.key);
     while start < tokens.len() {
         let end = tokens.len().min((start / GRID + 1) * GRID);
         let header = Header::new(Kind::Block, "model", &chain, start..end, parent);
         if !store.put(&header, &rows(tokens, start..end)).unwrap() {
             return false;
         }
-        (start, parent) = (end, Some(header.key()));
+        start = end;
+        parent = Some(header.key());
     }
     let header = Header::new(Kind::Checkpoint, "model", &chain, start..start, parent);
     store.put(&header, &rows(tokens, start - 1..start)).unwrap()
@@ -157,8 +159,10 @@ fn a_new_chat_keeps_its_checkpoints_in_a_cache_that_is_full_of_much_used_ones() 
 
 #[test]
 fn a_chat_that_fills_the_cache_loses_its_own_checkpoints_before_its_system_prompts() {
-    let ((_folder, store), tokens) = (new_store(1 << 20), [1; 12 * GRID]);
-    let (chain, mut parent) = (chain(&tokens), None);
+    let (_folder, store) = new_store(1 << 20);
+    let tokens = [1; 12 * GRID];
+    let chain = chain(&tokens);
+    let mut parent = None;
     for end in (GRID..=tokens.len()).step_by(GRID) {
         let block = Header::new(Kind::Block, "model", &chain, end - GRID..end, parent);
         store.put(&block, &rows(&tokens, end - GRID..end)).unwrap();

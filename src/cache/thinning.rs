@@ -58,7 +58,8 @@ mod tests {
     fn after_a_long_chat(window: usize, turn_bytes: u64, checkpoint_bytes: u64) -> StoredPrefix {
         let mut prefix = StoredPrefix::default();
         for end in (500..=100_000_usize).step_by(500) {
-            let (key, shared) = (Key::of(&[&end.to_le_bytes()]), end == 500);
+            let key = Key::of(&[&end.to_le_bytes()]);
+            let shared = end == 500;
             let (kind, start) =
                 if window > 0 { (Kind::Window, end - 500) } else { (Kind::Checkpoint, end) };
             let entry = Record {

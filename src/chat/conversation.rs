@@ -64,7 +64,8 @@ impl Conversations {
         recent: &Recent,
         cancellation: &Cancellation,
     ) -> Result<Encoded, Error> {
-        let (vocab, markup) = (self.lexicon.model.vocab(), &self.lexicon.markup);
+        let vocab = self.lexicon.model.vocab();
+        let markup = &self.lexicon.markup;
         // A template may leave out part of what the assistant said, so that is judged after it.
         let given = chat.messages.iter().filter(|message| message.role != Role::Assistant);
         limit.check(&given.map(|message| &message.content[..]).collect::<Vec<_>>(), &vocab)?;
@@ -179,7 +180,9 @@ impl Conversations {
         written_ids: &WrittenIds,
         settings: &Input,
     ) -> History {
-        let (probe, markup, tools) = (&self.probe, &self.lexicon.markup, settings.tools);
+        let probe = &self.probe;
+        let markup = &self.lexicon.markup;
+        let tools = settings.tools;
         Repair { probe, markup, tools, written_ids, ending: settings.ending }.of(messages)
     }
 

@@ -44,7 +44,9 @@ impl SoundImages {
         lexicon: &Lexicon,
         limit: LengthLimit,
     ) -> Result<Pictures, Error> {
-        let (mut pictures, mut length, mut new_pixels) = (Pictures::default(), 0, 0);
+        let mut pictures = Pictures::default();
+        let mut length = 0;
+        let mut new_pixels = 0;
         for Image { marker, base64, asked_in } in images {
             let projector = lexicon.model.projector().context("this model reads only text");
             let tokens = match (
@@ -89,7 +91,8 @@ impl SoundImages {
             base64.bytes().filter(|&byte| !byte.is_ascii_whitespace() && byte != b'=').collect();
         let file: Arc<[u8]> =
             BASE64_STANDARD_NO_PAD.decode(letters).context("it is not base64")?.into();
-        let (hash, size) = (blake3::hash(&file), open(&file)?.2);
+        let hash = blake3::hash(&file);
+        let size = open(&file)?.2;
         let sound = || self.0.lock().unwrap_or_else(PoisonError::into_inner);
         let known = sound().get(&hash).cloned();
         *new_pixels += if known.is_none() { u64::from(size[0]) * u64::from(size[1]) } else { 0 };

@@ -37,10 +37,12 @@ impl Landmarks {
     ) -> Self {
         let (text, token_starts) = lexicon.spell(tokens);
         // Backwards, so that a short message can be mistaken only for the markup after it.
-        let (mut limit, mut are_results_json) = (text.len(), false);
+        let mut limit = text.len();
+        let mut are_results_json = false;
         let mut spans = Vec::with_capacity(messages.len());
         for message in messages.iter().rev() {
-            let (content, is_result) = (message.content.trim(), message.role == Role::Tool);
+            let content = message.content.trim();
+            let is_result = message.role == Role::Tool;
             let find = |is_json: bool| match is_json {
                 true => find_last(&text[..limit], json!(content).to_string().trim_matches('"')),
                 false => find_last(&text[..limit], content),

@@ -29,11 +29,14 @@ impl LengthLimit {
         if bytes <= self.context.saturating_mul(BYTES_PER_TOKEN).max(16 * PIECE_BYTES) {
             return Ok(());
         }
-        let (mut read, mut tokens, mut slack) = (0, 0, 0);
+        let mut read = 0;
+        let mut tokens = 0;
+        let mut slack = 0;
         for piece in texts.iter().flat_map(|text| pieces(text)) {
             let count = vocab.encode(piece, false).len();
-            (read, tokens, slack) =
-                (read + piece.len(), tokens + count, slack + SLACK_PER_PIECE.min(count));
+            read += piece.len();
+            tokens += count;
+            slack += SLACK_PER_PIECE.min(count);
             if tokens - slack > self.context {
                 let estimate = (tokens as f64 * bytes as f64 / read as f64) as usize;
                 let mut error = Error::context_exceeded(self.field, estimate, self.context);

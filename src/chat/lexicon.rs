@@ -34,7 +34,8 @@ impl Lexicon {
 
     /// The tokens' text, and where each begins in it.
     pub fn spell(&self, tokens: &[Token]) -> (Vec<u8>, Vec<usize>) {
-        let (vocab, mut text) = (self.model.vocab(), Vec::new());
+        let vocab = self.model.vocab();
+        let mut text = Vec::new();
         // For a short prompt, making the table would take longer than doing without.
         let table = (tokens.len() > vocab.size() / 8).then(|| self.spellings());
         let add = |&token: &Token| {

@@ -78,7 +78,8 @@ impl Markup {
             if !serde_json::from_str(&call.arguments).is_ok_and(|given: Value| given == hidden) {
                 call.arguments = hidden.to_string();
             }
-            (call.id, call.name) = (self.hide_in(&call.id), self.hide_in(&call.name));
+            call.id = self.hide_in(&call.id);
+            call.name = self.hide_in(&call.name);
         }
     }
 
@@ -112,7 +113,8 @@ impl Markup {
                 &*runs.tokens(&self.reveal(run), |text| self.encode_text(text, true, vocab)),
             );
             tokens.extend(next.map(|token| token.token));
-            (start, previous) = (found.map_or(start, |found| found.end()), next);
+            start = found.map_or(start, |found| found.end());
+            previous = next;
         }
         tokens
     }
@@ -146,7 +148,8 @@ impl Markup {
     /// Tokenises text that holds no markup, whatever it spells. It is cut inside each spelling of a
     /// user-defined token, after the bracket.
     pub fn encode_text(&self, text: &str, is_start: bool, vocab: &impl Tokenizer) -> Vec<Token> {
-        let (mut tokens, mut rest) = (Vec::new(), text);
+        let mut tokens = Vec::new();
+        let mut rest = text;
         while !rest.is_empty() {
             let cut = self.user_defined_finder.find(rest).map_or(rest.len(), |at| at.start() + 1);
             tokens.extend(match is_start && rest.len() == text.len() {

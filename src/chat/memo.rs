@@ -34,7 +34,8 @@ impl<T: Clone, const CAPACITY: usize> Memo<T, CAPACITY> {
         if let Some(made) = known().get(&key) {
             return Ok(made.clone());
         }
-        let (made, mut known) = (make()?, known());
+        let made = make()?;
+        let mut known = known();
         if known.len() >= CAPACITY {
             known.clear();
         }

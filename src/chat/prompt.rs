@@ -121,7 +121,8 @@ impl Tokenizer {
         document: &str,
         limit: LengthLimit,
     ) -> Result<Passage, Error> {
-        let (vocab, lexicon) = (self.model.vocab(), &self.lexicon);
+        let vocab = self.model.vocab();
+        let lexicon = &self.lexicon;
         limit.check(&[query, document], &vocab)?;
         let (mut tokens, document_start, close) =
             match self.model.metadata::<String>("tokenizer.chat_template.rerank") {
@@ -130,8 +131,8 @@ impl Tokenizer {
                         template.split_once("{document}").unwrap_or((&template, ""));
                     let fill = |part: &str| part.replace("{query}", &lexicon.markup.hide_in(query));
                     let text = fill(before) + &lexicon.markup.hide_in(document) + &fill(after);
-                    let (mut tokens, close) =
-                        (lexicon.encode(&text), lexicon.encode(&fill(after)).len());
+                    let mut tokens = lexicon.encode(&text);
+                    let close = lexicon.encode(&fill(after)).len();
                     let close = tokens.split_off(tokens.len().saturating_sub(close));
                     (tokens, lexicon.encode(&fill(before)).len(), close)
                 }
@@ -190,7 +191,8 @@ impl Tokenizer {
     /// Other files come first, since they change least and so stay cached. Editors send all that
     /// they have gathered, the oldest first; returns also how many of those did not fit.
     fn encode_infill(&self, infill: &Infill, room: usize) -> Result<(Vec<Token>, usize), Error> {
-        let (vocab, markup) = (self.model.vocab(), &self.lexicon.markup);
+        let vocab = self.model.vocab();
+        let markup = &self.lexicon.markup;
         let marks = vocab.infill_marks().ok_or_else(|| {
             Error::invalid("suffix", "this model has no fill-in-the-middle tokens")
         })?;
@@ -201,8 +203,8 @@ impl Tokenizer {
         let project =
             marks.repository.map(|mark| part(Some(mark), "project\n")).unwrap_or_default();
         let current = part(marks.file, "current\n");
-        let (prefix, suffix) =
-            (part(Some(marks.prefix), &infill.prefix), part(Some(marks.suffix), &infill.suffix));
+        let prefix = part(Some(marks.prefix), &infill.prefix);
+        let suffix = part(Some(marks.suffix), &infill.suffix);
         let gap = [prefix, suffix, vec![marks.middle]].concat();
 
         let mut length = start.len() + project.len() + current.len() + gap.len();

@@ -89,7 +89,9 @@ impl<'a> Recall<'a> {
             start: is_dated.then(|| Key::of(&[&tools.0, &first])),
             length: 0,
         };
-        let (mut replies, mut reply_keys, mut date_keys) = (Vec::new(), Vec::new(), Vec::new());
+        let mut replies = Vec::new();
+        let mut reply_keys = Vec::new();
+        let mut date_keys = Vec::new();
         let mut places = Vec::new();
         for (at, message) in chat.messages.iter().enumerate() {
             let before = thread;
@@ -139,7 +141,8 @@ impl<'a> Recall<'a> {
 
     /// Replaces each reply in the rendered tokens by what was sampled for it.
     pub fn reuse_sampled(&self, rendered: Vec<Token>, vocab: &Vocab) -> Vec<Token> {
-        let (mut history, mut rest) = (History::default(), &rendered[..]);
+        let mut history = History::default();
+        let mut rest = &rendered[..];
         for (_, message, note) in &self.replies {
             let (length, key) = note.history;
             let Some((before, after)) =
@@ -172,7 +175,8 @@ impl<'a> Recall<'a> {
 impl Note {
     /// The sampled tokens, if they say what `turn` says: a rendered turn, up to its end token.
     fn stands_for(&self, turn: &[Token], message: &Message, vocab: &Vocab) -> Option<Vec<Token>> {
-        let (&end, text) = (turn.last()?, vocab.decode(turn));
+        let &end = turn.last()?;
+        let text = vocab.decode(turn);
         let mut sampled = [&self.opening[..], &self.reply].concat();
         if !vocab.is_end(*sampled.last()?) {
             // It was cut short, so the template may have closed something that it left open.

@@ -27,7 +27,8 @@ impl Conversations {
 
     fn roles(&self) -> Vec<Line> {
         use Turn::{Answer, Call, Result, System, User};
-        let (order, tools) = (&self.probe.order, &self.probe.tools);
+        let order = &self.probe.order;
+        let tools = &self.probe.tools;
         let has_rounds = tools.style().is_none() && tools.shows_results;
         let refuses = |before, turn| !order.accepts(before, turn);
         let repairs = [
@@ -169,7 +170,8 @@ impl Conversations {
             )
         };
         let line = |after: &str, length: usize| {
-            let (earlier, later) = (encode(length)?, encode(length + 2)?);
+            let earlier = encode(length)?;
+            let later = encode(length + 2)?;
             let history = earlier.landmarks.history_end.unwrap_or_default();
             let line = match history.saturating_sub(common_prefix(&earlier.tokens, &later.tokens)) {
                 0 => format!("After {after}, the prompt extends the last one."),

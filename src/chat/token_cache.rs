@@ -82,7 +82,8 @@ impl Generations {
             return;
         }
         if self.newer_bytes + bytes > GENERATION_BYTES {
-            (self.texts[1], self.newer_bytes) = (std::mem::take(&mut self.texts[0]), 0);
+            self.texts[1] = std::mem::take(&mut self.texts[0]);
+            self.newer_bytes = 0;
         }
         self.newer_bytes += bytes;
         self.texts[0].insert(text, tokens);
@@ -102,7 +103,8 @@ fn continued(
         return None;
     }
     let start = (0..shared - OVERLAP_BYTES).rfind(|&at| text.is_char_boundary(at))?;
-    let (known_end, end) = (tokenize(&known[start..]), tokenize(&text[start..]));
+    let known_end = tokenize(&known[start..]);
+    let end = tokenize(&text[start..]);
     let parting = common_prefix(&known_end, &end);
     let in_step = &known_end[parting.checked_sub(MIN_AGREEMENT)?..];
     Some([known_tokens.strip_suffix(in_step)?, &end[parting - MIN_AGREEMENT..]].concat())
@@ -126,7 +128,8 @@ mod tests {
 
     #[test]
     fn only_what_is_new_is_tokenised() {
-        let (cache, read) = (TokenCache::default(), Cell::new(0));
+        let cache = TokenCache::default();
+        let read = Cell::new(0);
         let cost = |text: &str| {
             let counted = |text: &str| {
                 read.set(read.get() + text.len());
@@ -142,7 +145,8 @@ mod tests {
 
     #[test]
     fn what_stays_in_use_outlasts_the_rest() {
-        let (cache, kept) = (TokenCache::default(), "a system prompt");
+        let cache = TokenCache::default();
+        let kept = "a system prompt";
         cache.tokens(kept, tokenize);
         for other in 0..40 {
             cache.tokens(&format!("{other} {}", "x".repeat(1 << 20)), |_| Vec::new());
@@ -159,7 +163,8 @@ mod tests {
             start in "([aé]{1,9} ){800}",
             edits in prop::collection::vec((0..2000usize, "a{0,2000}[aé ]{0,40}"), 1..8),
         ) {
-            let (cache, mut text) = (TokenCache::default(), start);
+            let cache = TokenCache::default();
+            let mut text = start;
             for (dropped, added) in edits {
                 text = text.chars().take(text.chars().count().saturating_sub(dropped / 4)).collect();
                 text += &added;

@@ -109,8 +109,8 @@ impl Client {
         let given = fields
             .iter()
             .filter_map(|&(name, value)| Some(format!("{}{}\r\n", part(name), value?)));
-        let (head, tail) =
-            (String::from_iter(given) + &part("file"), format!("\r\n--{boundary}--\r\n"));
+        let head = String::from_iter(given) + &part("file");
+        let tail = format!("\r\n--{boundary}--\r\n");
         let mut form = head.as_bytes().chain(file).chain(tail.as_bytes());
         let request =
             self.posting(path).content_type(format!("multipart/form-data; boundary={boundary}"));

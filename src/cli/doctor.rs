@@ -45,7 +45,8 @@ fn of_model(
     template: Option<&str>,
     paths: &Paths,
 ) -> Result<Vec<(&'static str, String)>> {
-    let (library, headers) = (library(paths)?, tempfile::tempdir()?);
+    let library = library(paths)?;
+    let headers = tempfile::tempdir()?;
     let resolved = library.resolve(name, Fetching::Headers(headers.path()))?;
     anyhow::ensure!(
         WeightsFile::open(&resolved.weights)?.is_none(),
@@ -81,7 +82,8 @@ fn of_model(
 
 fn of_machine(paths: &Paths) -> Vec<(&'static str, String)> {
     let memory = |free, total| format!("{} free of {}", ByteSize(free), ByteSize(total));
-    let (ram, gpus) = (device::ram(), llama::gpus());
+    let ram = device::ram();
+    let gpus = llama::gpus();
     let mut lines = vec![
         (
             "longwick",

@@ -30,11 +30,10 @@ impl Local {
         models.iter_mut().for_each(|settings| settings.logs_requests = false);
         let uploads = models.first().map(Settings::scratch_folder).unwrap_or_default();
         let policy = Policy { takes_any_name: models.len() == 1, ..Policy::default() };
-        let (pool, listener) = (Pool::new(models, policy), TcpListener::bind("127.0.0.1:0").await?);
-        let (url, key) = (
-            format!("http://{}", listener.local_addr()?),
-            format!("{:032x}", rand::random::<u128>()),
-        );
+        let pool = Pool::new(models, policy);
+        let listener = TcpListener::bind("127.0.0.1:0").await?;
+        let url = format!("http://{}", listener.local_addr()?);
+        let key = format!("{:032x}", rand::random::<u128>());
         let options = http::Options {
             has_started: Arc::new(true.into()),
             access: Access {

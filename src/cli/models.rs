@@ -34,7 +34,8 @@ pub fn pull(args: &Pull, paths: &Paths) -> Result<()> {
     if let Some(server) = args.server.named() {
         return args.names.models.iter().try_for_each(|name| pull_through(&server, name));
     }
-    let (library, latest) = (library(paths)?, Fetching::Latest(&|_| Ok(())));
+    let library = library(paths)?;
+    let latest = Fetching::Latest(&|_| Ok(()));
     for name in &args.names.models {
         let model = library.resolve(name, latest)?;
         library.paired_draft(name, latest);

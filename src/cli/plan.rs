@@ -53,7 +53,8 @@ pub fn run(args: &Args, paths: &Paths) -> Result<()> {
         );
     }
     let plan = Plan::new(&settings, budget)?;
-    let (kv_type, format) = (settings.compute.kv_type, args.output.format);
+    let kv_type = settings.compute.kv_type;
+    let format = args.output.format;
     let usage = plan.usage(kv_type, plan.context_tokens)?;
     match format {
         Format::Json => {
@@ -87,7 +88,8 @@ pub fn run(args: &Args, paths: &Paths) -> Result<()> {
 }
 
 fn print_seq2seq(name: &str, plan: &Seq2SeqPlan, format: Format) -> Result<()> {
-    let (usage, slots) = (&plan.usage, plan.capacity.slots);
+    let usage = &plan.usage;
+    let slots = plan.capacity.slots;
     let table = devices(&plan.budget, std::slice::from_ref(usage));
     match format {
         Format::Json => report::print_json(&json!({

@@ -38,7 +38,8 @@ impl Roster {
         engine: EngineFlags,
         paths: &Paths,
     ) -> Result<(Self, Vec<Settings>)> {
-        let (library, mut named) = (library(paths)?, Vec::<(String, Settings)>::new());
+        let library = library(paths)?;
+        let mut named = Vec::<(String, Settings)>::new();
         engine.check()?;
         for typed in names {
             let settings = engine.resolve_in(&library, typed, Fetching::Missing, paths)?;
@@ -49,7 +50,9 @@ impl Roster {
             );
             named.push((typed.clone(), settings));
         }
-        let (is_bare, paths, watched) = (names.is_empty(), paths.clone(), own_files(&library));
+        let is_bare = names.is_empty();
+        let paths = paths.clone();
+        let watched = own_files(&library);
         let mut roster = Self {
             engine,
             paths,

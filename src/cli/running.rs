@@ -69,7 +69,8 @@ pub fn list(args: &Ps, paths: &Paths) -> Result<()> {
 }
 
 pub fn stop(args: &Stop, paths: &Paths) -> Result<()> {
-    let (mut known, mut is_served) = (Vec::new(), false);
+    let mut known = Vec::new();
+    let mut is_served = false;
     let name = args.model.rsplit('/').next().and_then(|file| file.strip_suffix(".gguf"));
     for server in args.server.at_least_one(paths)? {
         let found = server.find("/api/tags", &args.model)?;

@@ -183,7 +183,8 @@ async fn serve(
     let _announcement = servers::announce(address, paths).inspect_err(|error| {
         warn!("other commands will need --url to find this server: {error:#}")
     });
-    let (paths, has_started) = (paths.clone(), Arc::new(AtomicBool::new(false)));
+    let paths = paths.clone();
+    let has_started = Arc::new(AtomicBool::new(false));
     let options = http::Options {
         has_started: Arc::clone(&has_started),
         access: Access { keys, origins: flags.allow_origin, hosts: flags.allow_host, is_loopback },

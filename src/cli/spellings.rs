@@ -92,7 +92,9 @@ pub fn translate(arguments: Vec<OsString>) -> (Vec<OsString>, Vec<String>) {
     if !arguments.get(1).is_some_and(|command| COMMANDS.iter().any(|known| command == known)) {
         return (arguments, Vec::new());
     }
-    let (mut ours, mut notes, mut kv_types) = (Vec::new(), Vec::new(), Vec::new());
+    let mut ours = Vec::new();
+    let mut notes = Vec::new();
+    let mut kv_types = Vec::new();
     let is_serve = arguments[1] == "serve";
     let mut rest = arguments.into_iter().peekable();
     while let Some(word) = rest.next_if(|word| word != "--") {

@@ -58,7 +58,8 @@ pub fn run(args: &Args, paths: &Paths) -> Result<()> {
     let connection =
         Connection::open(&args.model, &args.server, &args.engine, Fetching::Missing, paths)?;
     log::quieten();
-    let (format, streams) = (args.format.to_possible_value(), args.format == Format::Text);
+    let format = args.format.to_possible_value();
+    let streams = args.format == Format::Text;
     let temperature =
         args.engine.replies.defaults().sampling.temperature.map(|given| given.to_string());
     let fields = [

@@ -39,7 +39,8 @@ pub fn ram() -> Ram {
     let system = System::new_with_specifics(
         RefreshKind::nothing().with_memory(MemoryRefreshKind::everything()),
     );
-    let (total_bytes, free_bytes) = (system.total_memory(), system.available_memory());
+    let total_bytes = system.total_memory();
+    let free_bytes = system.available_memory();
     let groups = std::fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
     let limits = cgroup::limits(&groups, Path::new("/sys/fs/cgroup"));
     limits.fold(Ram { total_bytes, free_bytes }, |ram, group| Ram {

@@ -57,7 +57,8 @@ pub fn share(demands: &[Demand], batch: usize, prefill_beside_decode: usize) -> 
     prompts.sort_by_key(|&at| demands[at].pending);
     for at in prompts {
         let more = (demands[at].stride - grants[at]).min(room);
-        (grants[at], room) = (grants[at] + more, room - more);
+        grants[at] += more;
+        room -= more;
     }
     grants
 }

@@ -9,7 +9,8 @@ use crate::protocol::{Culprit, Divergence, MissReason, millis};
 
 pub fn account(sequence: &mut Sequence<impl Generator>, reuse: Reuse) {
     let Reuse { tokens: reused, common, known, .. } = reuse;
-    let (landmarks, length) = (&sequence.landmarks, sequence.prompt.len());
+    let landmarks = &sequence.landmarks;
+    let length = sequence.prompt.len();
     let diverged = common < known && common < length;
     let reason = match () {
         () if !sequence.uses_cache() => Some(MissReason::Disabled),
@@ -49,8 +50,8 @@ pub fn marks(
     reuse: Reuse,
     spacing: Option<usize>,
 ) -> Vec<Mark> {
-    let (landmarks, end) =
-        (&sequence.landmarks, history_end(&sequence.landmarks, sequence.prompt.len()));
+    let landmarks = &sequence.landmarks;
+    let end = history_end(&sequence.landmarks, sequence.prompt.len());
     // Where this prompt left a known one, the next may well leave it too.
     // One that is scored goes on from a token earlier, whose logits it needs.
     let common = reuse.common.saturating_sub(usize::from(sequence.is_scoring()));

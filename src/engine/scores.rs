@@ -25,7 +25,8 @@ impl RecentScores {
     /// Takes the scores of a sequence that has ended.
     pub fn remember(&mut self, sequence: &mut Sequence<impl Generator>) {
         let Some(alternatives) = sequence.shared_scoring() else { return };
-        let (prompt, scores) = (sequence.prompt.clone(), std::mem::take(&mut sequence.scores));
+        let prompt = sequence.prompt.clone();
+        let scores = std::mem::take(&mut sequence.scores);
         // One with the same examples and another question has little more to offer.
         self.0.retain(|older| {
             let common = prompt.common_prefix(&older.prompt).min(scores.len());

@@ -66,7 +66,8 @@ pub struct Seq2Seq<J: Job> {
 impl<J: Job> Seq2Seq<J> {
     pub fn new(network: Network, speculator: Speculator<Network>) -> Self {
         let running = (0..network.slots()).map(|_| None).collect();
-        let (waiting, events) = (VecDeque::new(), Vec::new());
+        let waiting = VecDeque::new();
+        let events = Vec::new();
         Self {
             usable_slots: network.slots(),
             network,
@@ -142,7 +143,8 @@ impl<J: Job> Seq2Seq<J> {
     }
 
     pub fn ledger(&self) -> Ledger {
-        let (network, own) = (&self.network, self.network.usage());
+        let network = &self.network;
+        let own = self.network.usage();
         let per_token = Network::kv_bytes_per_token(network.sizes());
         let slot_bytes = per_token * network.tokens_per_slot() as u64;
         let describe = |slot| {
@@ -156,8 +158,8 @@ impl<J: Job> Seq2Seq<J> {
         };
         let busy = (0..network.slots()).filter(|&slot| self.running[slot].is_some());
         let sequences: Vec<_> = busy.map(describe).collect();
-        let (allocated_slots, kv_allocated_bytes) =
-            ((own.kv_bytes / slot_bytes) as usize, own.kv_bytes);
+        let allocated_slots = (own.kv_bytes / slot_bytes) as usize;
+        let kv_allocated_bytes = own.kv_bytes;
         let mut devices = vec![own];
         DeviceUsage::add_drafter(&mut devices, self.speculator.usage());
         Ledger {
@@ -186,7 +188,8 @@ impl<J: Job> Seq2Seq<J> {
             let id = job.id();
             self.events.extend(job.take_events().into_iter().map(|event| (id, Ok(event))));
             if job.is_finished() || job.cancellation().is_set() {
-                (*place, has_freed) = (None, true);
+                *place = None;
+                has_freed = true;
                 self.network.clear(slot);
             }
         }
@@ -207,7 +210,8 @@ impl<J: Job> Seq2Seq<J> {
 
     /// The slots that have read their sources, and the first that has not.
     fn sort_by_source(&mut self) -> (Vec<usize>, Option<(usize, Arc<Source>)>) {
-        let (mut ready, mut unread) = (Vec::new(), None);
+        let mut ready = Vec::new();
+        let mut unread = None;
         for (slot, job) in self.running.iter_mut().enumerate() {
             let Some(job) = job else { continue };
             match job.source() {
@@ -243,7 +247,8 @@ impl<J: Job> Seq2Seq<J> {
             .collect();
         let decoding = Instant::now();
         stopwatch.launching(|| self.network.decode(&parts))?;
-        let (on_device, width) = (decoding.elapsed(), slots.len());
+        let on_device = decoding.elapsed();
+        let width = slots.len();
         if is_comparable {
             let tokens = parts.iter().map(|part| part.outputs).sum();
             self.speculator.count_step(
@@ -257,10 +262,8 @@ impl<J: Job> Seq2Seq<J> {
         let cost = StepCost { phases: stopwatch.lap(), width, any_decoded: true };
         let mut logits = self.network.logits();
         for (&slot, draft) in slots.iter().zip(&drafts) {
-            let (job, rows) = (
-                job(&mut self.running, slot),
-                Vec::from_iter(logits.by_ref().take(1 + draft.len())),
-            );
+            let job = job(&mut self.running, slot);
+            let rows = Vec::from_iter(logits.by_ref().take(1 + draft.len()));
             cost.charge(&mut job.usage().stats, rows.len(), true);
             match job.take_logits(&rows, draft) {
                 Ok(accepted) => {

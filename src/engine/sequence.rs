@@ -142,10 +142,8 @@ impl<G: Generator> Sequence<G> {
         if let Some(tile) = self.prompt.media.iter().find(|cells| cells.contains(&computed)) {
             return tile.end;
         }
-        let (marks, tiles) = (
-            self.marks.iter().map(|mark| mark.length),
-            self.prompt.media.iter().map(|cells| cells.start),
-        );
+        let marks = self.marks.iter().map(|mark| mark.length);
+        let tiles = self.prompt.media.iter().map(|cells| cells.start);
         marks.chain(tiles).filter(|&length| length > computed).fold(self.prompt.len(), usize::min)
     }
 
@@ -190,7 +188,8 @@ impl<G: Generator> Sequence<G> {
             emit(self.add_scores(tokens));
             logits = &logits[logits.len() - usize::from(computed == self.prompt.len())..];
         }
-        let (mut accepted, mut ending) = (0, Ok(None));
+        let mut accepted = 0;
+        let mut ending = Ok(None);
         for row in logits {
             ending = self.sample(row, &mut emit);
             if ending != Ok(None) || self.prompt.tokens.last() != draft.get(accepted) {
@@ -266,7 +265,8 @@ impl<G: Generator> Sequence<G> {
     }
 
     fn time_token(&mut self) {
-        let (now, stats) = (Instant::now(), &mut self.usage.stats);
+        let now = Instant::now();
+        let stats = &mut self.usage.stats;
         let since_received = millis(now - self.origin.received);
         match self.last_token_at.replace(now) {
             None => stats.ttft_ms = since_received,

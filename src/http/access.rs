@@ -22,7 +22,8 @@ pub struct Access {
 impl Access {
     pub fn check_site(&self, headers: &HeaderMap) -> Result<(), Error> {
         let text = |name| headers.get(name).map(|value| String::from_utf8_lossy(value.as_bytes()));
-        let (host, origin) = (text(header::HOST), text(header::ORIGIN));
+        let host = text(header::HOST);
+        let origin = text(header::ORIGIN);
         let problem = match (host.as_deref(), origin.as_deref()) {
             (Some(host), _) if !self.allows_host(host) => {
                 format!("the Host {host} is not allowed; see --allow-host")

@@ -23,7 +23,8 @@ pub async fn serve(
     timeout: Duration,
     shutdown: impl Future<Output = ()>,
 ) {
-    let (mut shutdown, open) = (pin!(shutdown), GracefulShutdown::new());
+    let mut shutdown = pin!(shutdown);
+    let open = GracefulShutdown::new();
     let mut http = http1::Builder::new();
     http.timer(TokioTimer::new()).header_read_timeout(timeout);
     loop {
@@ -64,8 +65,8 @@ impl AsyncWrite for Impatient {
         context: &mut Context,
         bytes: &[u8],
     ) -> Poll<io::Result<usize>> {
-        let (written, timeout) =
-            (Pin::new(&mut self.stream).poll_write(context, bytes), self.timeout);
+        let written = Pin::new(&mut self.stream).poll_write(context, bytes);
+        let timeout = self.timeout;
         if written.is_ready() {
             self.stalled = None;
             return written;

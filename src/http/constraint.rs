@@ -102,7 +102,10 @@ pub fn schema(schema: Value, field: &str) -> Result<Constraint, Error> {
 
 fn depth_of_groups(rules: &str) -> usize {
     // Groups are counted outside literals, character classes and comments.
-    let (mut depth, mut deepest, mut closer, mut is_escaped) = (0usize, 0, None, false);
+    let mut depth = 0usize;
+    let mut deepest = 0;
+    let mut closer = None;
+    let mut is_escaped = false;
     for byte in rules.bytes() {
         match (closer, byte) {
             _ if std::mem::take(&mut is_escaped) => {}

@@ -42,7 +42,8 @@ struct Place {
 impl Place {
     async fn take(app: &Arc<App>, model: &Arc<Served>) -> Result<(Self, Lease), Error> {
         refusals::has_reached_a_model();
-        let (ahead, arrived) = (model.in_flight.fetch_add(1, Ordering::Relaxed), Instant::now());
+        let ahead = model.in_flight.fetch_add(1, Ordering::Relaxed);
+        let arrived = Instant::now();
         let mut place = Self {
             app: Arc::clone(app),
             model: Arc::clone(model),
@@ -143,7 +144,8 @@ pub async fn embed(
         "input",
     )
     .await?;
-    let (mut vectors, mut total) = (Vec::new(), 0);
+    let mut vectors = Vec::new();
+    let mut total = 0;
     for Embedding { mut vector, tokens } in embeddings {
         if dimensions > Some(vector.len()) {
             return place.note(Err(Error::invalid(
@@ -212,7 +214,8 @@ async fn encode(
 impl Drop for Place {
     fn drop(&mut self) {
         self.model.in_flight.fetch_sub(1, Ordering::Relaxed);
-        let (app, name) = (&self.app, self.model.name.as_str());
+        let app = &self.app;
+        let name = self.model.name.as_str();
         let error = match &self.outcome {
             Some(Ok(())) => return app.metrics.count_request(name, "completed"),
             Some(Err(error)) => Some(error),

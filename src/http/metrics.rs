@@ -43,7 +43,9 @@ impl Metrics {
         };
         let [requests, prompt_tokens, generated_tokens, draft_tokens, lookups, parkings] =
             Default::default();
-        let (queue, first_token, between_tokens) = (seconds(), seconds(), seconds());
+        let queue = seconds();
+        let first_token = seconds();
+        let between_tokens = seconds();
         Self {
             requests,
             prompt_tokens,
@@ -184,7 +186,8 @@ fn register_ledgers(registry: &mut Registry, ledgers: &[(&str, &Ledger)]) {
         ledger.host_state_bytes
     });
 
-    let (mut sequences, mut parts) = (Vec::new(), Vec::new());
+    let mut sequences = Vec::new();
+    let mut parts = Vec::new();
     for (model, ledger) in ledgers {
         for (name, state) in [
             ("running", SequenceState::Running),

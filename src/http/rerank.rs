@@ -20,7 +20,8 @@ enum Document {
 }
 
 pub async fn rerank(app: Shared, mut body: Body) -> Result<Json<Value>, Error> {
-    let (model, query) = (app.model(&mut body)?, body.require::<String>("query")?);
+    let model = app.model(&mut body)?;
+    let query = body.require::<String>("query")?;
     let documents = body.require::<Vec<Document>>("documents")?.into_iter();
     let documents: Vec<_> =
         documents.map(|(Document::Plain(text) | Document::Object { text })| text).collect();
@@ -37,8 +38,8 @@ pub async fn rerank(app: Shared, mut body: Body) -> Result<Json<Value>, Error> {
         ));
     }
     let top_n = body.bounded("top_n", 1..=i64::MAX)?.map_or(usize::MAX, |count| count as usize);
-    let (echoes, truncates) =
-        (body.flag("return_documents", false)?, body.flag("truncate", false)?);
+    let echoes = body.flag("return_documents", false)?;
+    let truncates = body.flag("truncate", false)?;
     let (scores, tokens) =
         generation::rank(&app, &model, query, documents.clone(), truncates).await?;
 

@@ -36,7 +36,8 @@ pub async fn health(app: Shared) -> impl IntoResponse {
 }
 
 pub async fn kv(app: Shared) -> Json<Value> {
-    let (mut models, mut devices) = (Vec::new(), Vec::new());
+    let mut models = Vec::new();
+    let mut devices = Vec::new();
     for model in &app.pool.models() {
         let Some(ledger) = ledger(model).await else { continue };
         ledger

@@ -34,7 +34,8 @@ pub async fn tokenize(app: Shared, mut body: Body) -> Result<Json<Value>, Error>
 }
 
 pub async fn detokenize(app: Shared, mut body: Body) -> Result<Json<Value>, Error> {
-    let (model, tokens) = (app.model(&mut body)?, body.require("tokens")?);
+    let model = app.model(&mut body)?;
+    let tokens = body.require("tokens")?;
     let text = app.pool.lease(&model).await?.worker.detokenize(tokens).await?;
     Ok(Json(json!({"prompt": text, "content": text})))
 }

@@ -72,7 +72,8 @@ impl Transcript {
             Value::Null => String::new(),
             Value::String(text) => text.clone(),
             Value::Array(parts) if role != Role::Tool || !is_data(parts) => {
-                let (mut text, mut follows_text) = (String::new(), false);
+                let mut text = String::new();
+                let mut follows_text = false;
                 for (at, part) in parts.iter().enumerate() {
                     let field = format!("{field}[{at}]");
                     let image = image_data(part).filter(|_| self.sees);
@@ -290,8 +291,8 @@ impl Transcript {
     fn add_image(&mut self, base64: &str, field: String) -> String {
         let hash =
             *blake3::hash(base64.as_bytes()).as_bytes().first_chunk().expect("a hash is longer");
-        let (marker, place) =
-            (format!("0{:039}", u128::from_le_bytes(hash)), (field, self.chat.messages.len()));
+        let marker = format!("0{:039}", u128::from_le_bytes(hash));
+        let place = (field, self.chat.messages.len());
         match self.chat.images.iter().position(|known| known.marker == marker) {
             Some(known) => self.image_places[known] = place,
             None => {

@@ -60,7 +60,8 @@ impl Checkpoints {
             return (self.window_rows.clone(), 0);
         }
         let state = save(range.clone());
-        let (bytes, piece) = (state.len() as u64, Piece { range, state });
+        let bytes = state.len() as u64;
+        let piece = Piece { range, state };
         if window == 0 {
             return (vec![piece], bytes);
         }

@@ -208,7 +208,8 @@ impl FakeContext {
 
     /// The hash from which the sequence goes on at `length`, on which its two parts must agree.
     fn hash_at(&self, slot: SlotId, length: usize) -> u64 {
-        let (Sequence { rows, state, window, .. }, layout) = (&self.sequences[slot], self.layout());
+        let Sequence { rows, state, window, .. } = &self.sequences[slot];
+        let layout = self.layout();
         let of_rows = (rows.len() as u64, rows.last().map_or(0, |row| row.hash));
         let (actual, hash) = if layout.has_rows() { of_rows } else { *state };
         assert_eq!(actual, length as u64, "slot {slot} is not as long as its tokens");
@@ -246,8 +247,8 @@ impl KvContext for FakeContext {
         let mut devices =
             [HOST, "CARD"].map(|name| DeviceUsage { name: name.into(), ..DeviceUsage::default() });
         let holder = &mut devices[usize::from(!self.allocation.is_in_ram)];
-        (holder.kv_bytes, holder.fixed_state_bytes) =
-            (row_bytes + fixed_state_bytes, fixed_state_bytes);
+        holder.kv_bytes = row_bytes + fixed_state_bytes;
+        holder.fixed_state_bytes = fixed_state_bytes;
         devices.into()
     }
 
@@ -301,7 +302,8 @@ impl KvContext for FakeContext {
         }
         self.assert_may_change(|_| false);
         let words = words(rows)?;
-        let (first, hashes) = (words[0] as usize, &words[1..]);
+        let first = words[0] as usize;
+        let hashes = &words[1..];
         let held = &self.sequences[slot].rows;
         let expected = (range.start, hashes[range.start - first]);
         assert_eq!(
@@ -337,7 +339,8 @@ impl KvContext for FakeContext {
             return Ok(());
         }
         self.assert_may_change(|_| false);
-        let (words, sequence) = (words(state)?, &mut self.sequences[slot]);
+        let words = words(state)?;
+        let sequence = &mut self.sequences[slot];
         match range.is_empty() {
             true => sequence.state = (words[0], words[1]),
             false => {
@@ -355,7 +358,8 @@ impl KvContext for FakeContext {
 
     fn resize(&mut self, allocation: Allocation, max_bytes: u64) -> Result<bool> {
         self.assert_may_change(|_| true);
-        let (Shape { cells, sequences }, now) = (allocation.shape, self.allocation);
+        let Shape { cells, sequences } = allocation.shape;
+        let now = self.allocation;
         let allocates = cells > now.shape.cells
             || sequences > now.shape.sequences
             || (now.is_in_ram && !allocation.is_in_ram);
@@ -370,7 +374,8 @@ impl KvContext for FakeContext {
         assert!(self.sequences.iter().skip(sequences).all(is_empty), "a sequence is cut off");
         self.sequences.resize(sequences, Sequence::default());
         self.can_compute &= allocation == now;
-        (self.allocation, self.resized_tensors) = (allocation, 0);
+        self.allocation = allocation;
+        self.resized_tensors = 0;
         assert!(self.rows_used() <= cells && self.holds_opaque_states(), "rows are cut off");
         Ok(true)
     }
@@ -421,7 +426,8 @@ impl KvContext for FakeContext {
         let is_spoilt = strikes(&self.model.faults.nans);
         let mut outputs = Vec::new();
         for &Chunk { slot, sequence, start, outputs: wanted } in chunks {
-            let (mut hash, first) = (self.hash_at(slot, start), self.logits.len());
+            let mut hash = self.hash_at(slot, start);
+            let first = self.logits.len();
             self.sequences[slot].history.clear();
             let window = self.layout().window();
             self.cut_window(slot, start.saturating_sub(window)..start);

@@ -72,7 +72,8 @@ impl Growth {
 
     /// An empty slot that no request has, after adding slots if that is needed and possible.
     pub fn vacant(&mut self, slots: &Slots<impl KvContext>) -> Result<Option<SlotId>, Wait> {
-        let (shape, vacant) = (slots.shape(), slots.all().iter().position(|slot| !is_in_use(slot)));
+        let shape = slots.shape();
+        let vacant = slots.all().iter().position(|slot| !is_in_use(slot));
         if vacant >= Some(shape.sequences) && self.begin(slots, &[self.with_more_slots(shape)]) {
             return Err(Wait::ForGrowth);
         }
@@ -91,7 +92,8 @@ impl Growth {
 
     /// Grows the context at once, if need be, until every slot has room for its reserved length.
     pub fn fit_reservations(&mut self, slots: &mut Slots<impl KvContext>) -> Result<(), NoRoom> {
-        let (needed, budget) = (cells_needed(slots), self.max_shape.cells);
+        let needed = cells_needed(slots);
+        let budget = self.max_shape.cells;
         if needed <= slots.shape().cells {
             return Ok(());
         }
@@ -161,7 +163,8 @@ impl Growth {
 
     /// Between turns it makes room for a long one, and during a reply for the rest of that.
     fn foreseen(&self, slots: &Slots<impl KvContext>) -> Option<Shape> {
-        let (needed, shape) = (cells_needed(slots), slots.shape());
+        let needed = cells_needed(slots);
+        let shape = slots.shape();
         let is_idle = running(slots) == 0;
         let lead = if is_idle {
             self.headroom(needed) / 2
@@ -198,7 +201,8 @@ impl Growth {
 /// Those that are filled, or that a sequence has been promised.
 pub fn cells_needed(slots: &Slots<impl KvContext>) -> usize {
     let planned = |slot: &Slot| slot.rows().max(slot.reserved.unwrap_or(0));
-    let (all, context) = (slots.all().iter(), slots.context());
+    let all = slots.all().iter();
+    let context = slots.context();
     match slots.layout() {
         Layout::Recurrent => 0,
         Layout::Opaque => all.map(planned).sum(),
@@ -206,7 +210,8 @@ pub fn cells_needed(slots: &Slots<impl KvContext>) -> usize {
             let to_come: usize = all.clone().map(|slot| planned(slot) - slot.rows()).sum();
             // Sequences share rows but not windows, and llama.cpp caps the windows' cache at the
             // context's size.
-            let (window, step) = (context.window(), context.pass_limit());
+            let window = context.window();
+            let step = context.pass_limit();
             let windows: usize = all.map(|slot| planned(slot).min(window + step)).sum();
             let windows =
                 if window == 0 { 0 } else { windows.min(window * slots.shape().sequences + step) };

@@ -55,7 +55,8 @@ impl Footprint {
 
 /// The part of the ledger that the slots know.
 pub fn of_slots(slots: &Slots<impl KvContext>, rates: Rates) -> Ledger {
-    let (context, shape) = (slots.context(), slots.shape());
+    let context = slots.context();
+    let shape = slots.shape();
     let devices = context.usage();
     let describe = |id| SequenceUsage {
         state: if slots[id].reserved.is_some() {

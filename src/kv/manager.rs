@@ -71,7 +71,8 @@ impl<C: KvContext> KvManager<C> {
         devices: Box<dyn Devices>,
         disk: Option<Disk>,
     ) -> Self {
-        let (growth, count) = (Growth::new(&context, max_shape, devices), max_shape.sequences);
+        let growth = Growth::new(&context, max_shape, devices);
+        let count = max_shape.sequences;
         let cache = disk.as_ref().map(|disk| Arc::clone(&disk.cache));
         Self {
             saver: Saver::new(cache, count, &context),

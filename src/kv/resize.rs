@@ -43,8 +43,8 @@ impl From<Wait> for NoRoom {
 
 impl Resizer {
     pub fn new(context: &impl KvContext, devices: Box<dyn Devices>) -> Self {
-        let (footprint, rates) =
-            (Footprint::of(context), Rates::of(&context.usage(), context.shape()));
+        let footprint = Footprint::of(context);
+        let rates = Rates::of(&context.usage(), context.shape());
         Self { devices, is_in_ram: false, footprint, rates, under_way: None }
     }
 
@@ -59,7 +59,8 @@ impl Resizer {
 
     /// Starts on the first of `shapes` that leaves the devices their margins. Returns whether one does.
     pub fn begin(&mut self, context: &impl KvContext, shapes: &[Shape]) -> bool {
-        let (usage, is_in_ram) = (context.usage(), self.is_in_ram);
+        let usage = context.usage();
+        let is_in_ram = self.is_in_ram;
         let fits = |&shape: &Shape| {
             self.check_free_memory(&usage, Allocation { shape, is_in_ram }, true).is_ok()
         };
@@ -108,11 +109,14 @@ impl Resizer {
         context: &mut impl KvContext,
         wanted: impl IntoIterator<Item = Allocation>,
     ) -> Result<()> {
-        let (before, mut outcome, mut is_touched) = (self.present(context), Ok(()), false);
+        let before = self.present(context);
+        let mut outcome = Ok(());
+        let mut is_touched = false;
         for allocation in wanted {
             outcome = self.check_free_memory(&context.usage(), allocation, false);
             if outcome.is_ok() {
-                (outcome, is_touched) = (self.attempt(context, allocation, u64::MAX), true);
+                outcome = self.attempt(context, allocation, u64::MAX);
+                is_touched = true;
             }
             if outcome.is_ok() {
                 return Ok(());
@@ -138,7 +142,8 @@ impl Resizer {
             };
             let free = free + lent;
             if free < more + if keeps_margin { self.devices.margin_bytes(name) } else { 0 } {
-                let (more, free) = (ByteSize(more), ByteSize(free));
+                let more = ByteSize(more);
+                let free = ByteSize(free);
                 bail!("it needs {more} more on {name}, where only {free} is free now");
             }
         }
@@ -166,7 +171,8 @@ impl Resizer {
         if !allocation.is_in_ram {
             self.footprint = Footprint::of(context);
         }
-        (self.rates, self.under_way) = (Rates::of(&context.usage(), allocation.shape), None);
+        self.rates = Rates::of(&context.usage(), allocation.shape);
+        self.under_way = None;
         Ok(())
     }
 

@@ -170,7 +170,8 @@ impl Restore {
     fn note_hit(&mut self, hit: Hit, has_news: bool) {
         let Reuse { common, known, .. } = &mut self.reuse;
         (*common, *known) = (*common, *known).max((hit.prefix.end(), hit.entry_end));
-        (self.stored, self.is_reading) = (Some(hit.prefix), has_news);
+        self.stored = Some(hit.prefix);
+        self.is_reading = has_news;
     }
 
     /// For entries that the context would not take.

@@ -87,7 +87,8 @@ impl Saver {
 
     /// Whether the store can be trusted to give back all that the slot holds.
     pub fn is_stored(&self, slots: &Slots<impl KvContext>, slot: SlotId) -> bool {
-        let (saved, length) = (&self.saved[slot], slots[slot].len());
+        let saved = &self.saved[slot];
+        let length = slots[slot].len();
         let layout = slots.layout();
         let has_state =
             !layout.needs_checkpoints() || saved.checkpoint_at(length, layout.window()).is_some();
@@ -182,7 +183,8 @@ impl Saver {
         if (saved.end() >= end && checkpoints.is_empty()) || !has_room(saved) {
             return;
         }
-        let (started, mut copying_ms) = (Instant::now(), 0.0);
+        let started = Instant::now();
+        let mut copying_ms = 0.0;
         let chain = self.chains[slot].get_or_insert_with(|| cache.chain(&Prompt::default()));
         chain.follow(&slots[slot].computed);
         while saved.end() < end && has_room(saved) {
@@ -192,7 +194,8 @@ impl Saver {
             {
                 break;
             }
-            let (start, copying) = (saved.end(), Instant::now());
+            let start = saved.end();
+            let copying = Instant::now();
             let block_end = end.min((start + 1).next_multiple_of(GRID));
             let rows = slots.save_rows(slot, start..block_end);
             copying_ms += millis(copying.elapsed());

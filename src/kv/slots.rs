@@ -138,7 +138,8 @@ impl<C: KvContext> Slots<C> {
 
     pub fn set_reserved(&mut self, id: SlotId, length: Option<usize>) {
         self.clock += 1;
-        (self.slots[id].reserved, self.slots[id].last_used) = (length, self.clock);
+        self.slots[id].reserved = length;
+        self.slots[id].last_used = self.clock;
     }
 
     pub fn matches(&self, prompt: &Prompt) -> Vec<Match> {

@@ -74,7 +74,9 @@ fn encode_generator(mut text: &str, length: usize, tags: &[String]) -> Vec<Token
 /// DNA lies after `<dna>` or before `</dna>`, in either case of letters. A short last run is filled
 /// with A, and one that has an N is `<oov>`.
 fn encode_carbon(text: &str, open: Token, words: impl Fn(&str) -> Vec<Token>) -> Vec<Token> {
-    let (close, unknown, mut tokens) = (open + 1, open + 2, Vec::new());
+    let close = open + 1;
+    let unknown = open + 2;
+    let mut tokens = Vec::new();
     for part in text.split_inclusive("</dna>") {
         let closed = part.strip_suffix("</dna>");
         let sequence = match closed.unwrap_or(part).split_once("<dna>") {

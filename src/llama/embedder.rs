@@ -118,11 +118,13 @@ impl Embedder {
             // SAFETY: the handle is alive, and llama.cpp allows for a model without memory.
             unsafe { sys::llama_memory_clear(sys::llama_get_memory(self.handle.as_ptr()), false) };
         }
-        let (mut batch, mut parts) = (Batch::default(), Vec::new());
+        let mut batch = Batch::default();
+        let mut parts = Vec::new();
         for (sequence, passage) in
             passages.enumerate().take(if begun.tokens == 0 { self.sequences } else { 1 })
         {
-            let (start, room) = (begun.tokens, self.part - batch.tokens.len());
+            let start = begun.tokens;
+            let room = self.part - batch.tokens.len();
             if sequence > 0 && passage.tokens.len() > room {
                 break;
             }
@@ -155,7 +157,8 @@ impl Embedder {
             return;
         };
         for at in part {
-            let (token, start) = (passage.tokens[at], rows.len());
+            let token = passage.tokens[at];
+            let start = rows.len();
             assert!(
                 (token as usize) < self.model.vocab().size(),
                 "token {token} was not validated"

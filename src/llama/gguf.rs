@@ -79,7 +79,8 @@ impl Gguf {
 
     /// An empty list is one too, whatever it would hold.
     pub fn integers(&self, key: &str) -> Option<Vec<i32>> {
-        let (file, at) = (self.0.as_ptr(), self.find(key, sys::GGUF_TYPE_ARRAY)?);
+        let file = self.0.as_ptr();
+        let at = self.find(key, sys::GGUF_TYPE_ARRAY)?;
         // SAFETY: `find` has checked that it is an array, and its items are read only if they are of this type.
         unsafe {
             let count = sys::gguf_get_arr_n(file, at);

@@ -30,7 +30,8 @@ pub enum Symbol {
 /// The symbols of all rules, in the order of their numbers; the root's is 0. Repetitions become
 /// rules of their own. Without a model, tokens can be named only by their ids.
 pub fn parse_gbnf(model: Option<&Model>, text: &str) -> Result<Vec<Symbol>> {
-    let (text, model) = (CString::new(text)?, model.map_or(null(), |model| model.as_ptr()));
+    let text = CString::new(text)?;
+    let model = model.map_or(null(), |model| model.as_ptr());
     let mut symbols: Vec<Symbol> = Vec::new();
     // SAFETY: the model and the string outlive the call, and `add` gets the vector that it expects.
     let (is_parsed, reason) = shim::with_reply(|reply, target| unsafe {

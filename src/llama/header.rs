@@ -53,7 +53,8 @@ impl Header {
             });
         }
         let files = parts.iter().map(|part| Gguf::open(part)).collect::<Result<Vec<_>>>()?;
-        let (first, tensors) = (&files[0], Vec::from_iter(files.iter().flat_map(Gguf::tensors)));
+        let first = &files[0];
+        let tensors = Vec::from_iter(files.iter().flat_map(Gguf::tensors));
         let architecture = first.text("general.architecture").unwrap_or_default();
         let setting = |key: &str| first.number(&format!("{architecture}.{key}"));
         let mixture =

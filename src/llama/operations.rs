@@ -195,7 +195,8 @@ fn as_attention(
     let kernels = ATTENTION
         .as_ref()
         .ok_or("this CPU has neither AVX2 nor NEON, or LONGWICK_CPU_KERNELS says so")?;
-    let (key_encoding, value_encoding) = (encoding(keys)?, encoding(values)?);
+    let key_encoding = encoding(keys)?;
+    let value_encoding = encoding(values)?;
     let is_usual = queries.type_ == sys::GGML_TYPE_F32
         && queries.ne[3] == 1
         && keys.ne[2] == values.ne[2]
@@ -238,7 +239,8 @@ fn encoding(tensor: &ggml_tensor) -> Result<Encoding, &'static str> {
 }
 
 fn rows(tensor: &ggml_tensor) -> Rows {
-    let (data, width) = (tensor.data.cast_const().cast(), tensor.ne[0] as usize);
+    let data = tensor.data.cast_const().cast();
+    let width = tensor.ne[0] as usize;
     Rows { data, width, stride: tensor.nb[1], head_stride: tensor.nb[2] }
 }
 

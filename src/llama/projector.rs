@@ -43,7 +43,8 @@ impl Projector {
         let pieces = self.lay_out(size, None)?.pieces();
         let last = pieces.iter().rposition(|piece| matches!(piece, Piece::Tile { .. }));
         let image = Arc::new(Image { size, pixels, layout: Mutex::default() });
-        let (mut tokens, mut tiles) = (Vec::new(), Vec::new());
+        let mut tokens = Vec::new();
+        let mut tiles = Vec::new();
         for (index, piece) in pieces.into_iter().enumerate() {
             let (angles, advance) = match piece {
                 Piece::Tile { angles, advance } => (angles, advance),
@@ -64,7 +65,8 @@ impl Projector {
                 .update(&index.to_le_bytes())
                 .finalize_xof()
                 .fill(&mut hash);
-            let (cells, image) = (medium_cells(hash, angles.len()), Arc::clone(&image));
+            let cells = medium_cells(hash, angles.len());
+            let image = Arc::clone(&image);
             tokens.extend(&cells);
             tiles.push(Arc::new(Tile {
                 cells,
@@ -94,7 +96,8 @@ impl Projector {
     /// Each with its start. The last may be only begun.
     pub(super) fn tiles_in(&self, tokens: &[Token]) -> Result<Vec<(usize, Arc<Tile>)>> {
         let known: Vec<_> = locked(&self.tiles.0).iter().filter_map(Weak::upgrade).collect();
-        let (mut found, mut start) = (Vec::new(), 0);
+        let mut found = Vec::new();
+        let mut start = 0;
         // Every step of a model with M-RoPE asks, and most chats have no image.
         if known.is_empty() && tokens.last() >= Some(&0) {
             return Ok(found);

@@ -105,7 +105,8 @@ impl Context {
     /// For a batch that is the end of one sequence, which has these tokens. If it is of a tile, it
     /// holds nothing else.
     pub fn launch_with_images(&mut self, mut batch: Batch, tokens: &[Token]) -> Result<()> {
-        let (model, start) = (Arc::clone(&self.model), tokens.len() - batch.tokens.len());
+        let model = Arc::clone(&self.model);
+        let start = tokens.len() - batch.tokens.len();
         let is_tile = tokens[start] < 0;
         let Some(projector) = model.projector().filter(|projector| is_tile || projector.uses_mrope)
         else {

@@ -101,7 +101,8 @@ impl Context {
             self.handle.wait();
             return loaded;
         }
-        let (handle, id) = (self.handle.as_ptr(), self.id(sequence));
+        let handle = self.handle.as_ptr();
+        let id = self.id(sequence);
         // SAFETY: the handle is alive, and llama.cpp reads no more than the given size.
         explained(|| unsafe {
             shim::lw_checkpoint_load(handle, id, state.as_ptr(), state.len()).then_some(())

@@ -62,7 +62,8 @@ impl Layout {
         unsafe {
             let describe = |index| {
                 let piece = sys::mtmd_input_chunks_get(self.0.as_ptr(), index);
-                let (image, mut length) = (sys::mtmd_input_chunk_get_tokens_image(piece), 0);
+                let image = sys::mtmd_input_chunk_get_tokens_image(piece);
+                let mut length = 0;
                 if image.is_null() {
                     let tokens = sys::mtmd_input_chunk_get_tokens_text(piece, &raw mut length);
                     return Piece::Text((0..length).map(|at| *tokens.add(at)).collect());

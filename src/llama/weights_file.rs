@@ -116,7 +116,8 @@ impl Stored {
 
 fn locate(path: &Path, listed: Vec<Listed>) -> Result<HashMap<String, Stored>> {
     let file = File::open(path).with_context(|| format!("cannot read {}", path.display()))?;
-    let (length, file) = (file.metadata()?.len(), Arc::new(file));
+    let length = file.metadata()?.len();
+    let file = Arc::new(file);
     let locate = |Listed { name, kind, mut shape, offset }| {
         shape.retain(|&size| size != 1);
         let precision = Precision::with_id(kind).filter(|_| !shape.contains(&0))?;

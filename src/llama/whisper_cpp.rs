@@ -71,7 +71,8 @@ impl Reader {
         self.0.seek_relative((mels * frequencies * size_of::<f32>()) as i64)?;
         let [count] = self.numbers()?;
         let token = |_| self.numbers().and_then(|[length]| self.bytes(length));
-        let (tokens, mut tensors) = ((0..count).map(token).collect::<Result<_>>()?, Vec::new());
+        let tokens = (0..count).map(token).collect::<Result<_>>()?;
+        let mut tensors = Vec::new();
         while !self.0.fill_buf()?.is_empty() {
             tensors.push(self.tensor()?);
         }

@@ -58,7 +58,8 @@ impl Fetcher<'_> {
     }
 
     pub fn on_hub(&self, reference: &Reference) -> Result<Vec<PathBuf>> {
-        let (source, quant) = (reference.source(), reference.quant.as_deref());
+        let source = reference.source();
+        let quant = reference.quant.as_deref();
         let updates = matches!(self.fetching, Fetching::Latest(_)) && !hub::is_offline();
         match self.installed.matching(&source, quant)?.into_iter().find(Installed::is_whole) {
             Some(installed) if updates => return self.update(reference, installed),

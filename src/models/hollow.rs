@@ -56,7 +56,8 @@ pub fn of_safetensors(folder: &Path, quant: Quant, into: &Path) -> Result<Vec<Pa
 }
 
 pub fn small_file(repo: &Repo, path: &str) -> Result<Vec<u8>> {
-    let (file, mut content) = (repo.file(path)?, Vec::new());
+    let file = repo.file(path)?;
+    let mut content = Vec::new();
     ensure!(
         file.size <= LARGEST_DESCRIPTION,
         "{path} is larger than {}",
@@ -71,7 +72,8 @@ pub fn small_file(repo: &Repo, path: &str) -> Result<Vec<u8>> {
 /// A header does not say how long it is, so more is fetched until it can be read.
 fn of_gguf(repo: &Repo, file: &RemoteFile, path: PathBuf) -> Result<PathBuf> {
     files::create_parent(&path)?;
-    let (mut hollow, mut held) = (File::create(&path)?, 0);
+    let mut hollow = File::create(&path)?;
+    let mut held = 0;
     while !llama::has_whole_header(&path) {
         let mut magic = [0; 4];
         let is_gguf = File::open(&path)?.read_exact(&mut magic).is_err() || &magic == b"GGUF";

@@ -134,7 +134,8 @@ impl ModelsFolder {
         }
         // One name under the lock, so that the next conversion replaces what a killed one left.
         let staged = self.folder.join("converting.part");
-        let (projector, discard) = (projector_of(&staged), |file: &Path| _ = fs::remove_file(file));
+        let projector = projector_of(&staged);
+        let discard = |file: &Path| _ = fs::remove_file(file);
         discard(&projector);
         convert(&staged)
             .inspect_err(|_| [&staged, &projector].into_iter().for_each(|file| discard(file)))?;
@@ -164,7 +165,8 @@ impl ModelsFolder {
         let records = self.all()?.into_iter();
         let in_use: Vec<_> =
             records.flat_map(|other| [other.weights, other.sources].concat()).collect();
-        let (conversion, mut freed) = (self.path(model, "gguf"), 0);
+        let conversion = self.path(model, "gguf");
+        let mut freed = 0;
         for file in [&conversion, &projector_of(&conversion)]
             .into_iter()
             .filter(|_| !in_use.contains(&conversion))

@@ -64,22 +64,25 @@ impl Library {
         let short =
             |path: &Path| path.file_name().unwrap_or_default().to_string_lossy().into_owned();
         // A lone file may lie beside another model's projector.
-        let (mut model, is_alone) = (Resolved::default(), matches!(source, Source::File(_)));
+        let mut model = Resolved::default();
+        let is_alone = matches!(source, Source::File(_));
         match source {
             Source::File(path) => {
-                (model.name, model.weights) =
-                    (select::without_part_suffix(&short(&path)), local_parts(&path)?);
+                model.name = select::without_part_suffix(&short(&path));
+                model.weights = local_parts(&path)?;
             }
             Source::Folder(folder, quant) => {
-                (model.name, model.weights) =
-                    (short(&folder), fetcher.in_folder(&folder, quant.as_deref())?);
+                model.name = short(&folder);
+                model.weights = fetcher.in_folder(&folder, quant.as_deref())?;
             }
             Source::Hub(reference) => {
-                (model.name, model.weights) = (typed.into(), fetcher.on_hub(&reference)?);
+                model.name = typed.into();
+                model.weights = fetcher.on_hub(&reference)?;
             }
             Source::Foreign(foreign) => {
                 (model.weights, model.flags) = foreign.read()?;
-                (model.name, model.aliases) = (foreign.name, foreign.aliases);
+                model.name = foreign.name;
+                model.aliases = foreign.aliases;
                 model.is_ollamas = foreign.store == Store::Ollama;
             }
         }
@@ -90,7 +93,8 @@ impl Library {
         if let Some(entry) = entry {
             let is_alias = entry.aliases.iter().any(|alias| alias.eq_ignore_ascii_case(typed));
             model.name = if is_alias { entry.name.clone() } else { typed.into() };
-            (model.aliases, model.sampling) = (entry.aliases.clone(), entry.sampling);
+            model.aliases = entry.aliases.clone();
+            model.sampling = entry.sampling;
             let has_own = |flag: &Flag| !serde_json::json!(entry.sampling)[&flag.key].is_null();
             model.flags.retain(|flag| !has_own(flag));
             model.flags.extend(entry.flags.iter().cloned());
@@ -165,7 +169,8 @@ impl Library {
         installed.retain(|model| model.is_whole() && !model.is_head());
         for (at, model) in installed.iter().enumerate() {
             let is_first = installed[..at].iter().all(|other| other.source != model.source);
-            let (name, full) = (self.name_of(model), format!("{}:{}", model.source, model.quant));
+            let name = self.name_of(model);
+            let full = format!("{}:{}", model.source, model.quant);
             let mut aliases = vec![format!("hf.co/{full}"), full];
             aliases.extend(
                 is_first
@@ -211,7 +216,8 @@ impl Library {
     fn parse(&self, typed: &str) -> Result<(Source, Option<&Entry>)> {
         let (name, quant) =
             if Path::new(typed).exists() { (typed, None) } else { split_quant(typed) };
-        let (path, foreign) = (Path::new(name), || elsewhere::find(typed).map(Source::Foreign));
+        let path = Path::new(name);
+        let foreign = || elsewhere::find(typed).map(Source::Foreign);
         if let Some((entry, quant)) = self.entry(typed).filter(|_| !path.is_file()) {
             // Ollama may have a model of this name, under a tag that is none of our quants.
             let tag = split_quant(typed).1.filter(|_| self.catalogue.get(typed).is_none());
@@ -239,7 +245,8 @@ impl Library {
     }
 
     fn source_of(&self, entry: &Entry, quant: Option<&str>) -> Result<Source> {
-        let (name, quant) = (&entry.name, quant.or(entry.quant.as_deref()));
+        let name = &entry.name;
+        let quant = quant.or(entry.quant.as_deref());
         if let Some(path) = entry.path.as_deref().map(|path| self.catalogue.path(path)) {
             ensure!(path.exists(), "there is no {}, which is the path of `{name}`", path.display());
             return local(&path, quant);

@@ -300,8 +300,10 @@ fn file_name(path: &str) -> String {
 /// A tag is whole words of the name, so `Q4_K` is not in `Q4_K_M`, nor `F16` in `BF16`.
 pub fn has_tag(name: &str, tag: &str) -> bool {
     let plain = |text: &str| format!("-{}-", text.to_lowercase().replace(['.', '/'], "-"));
-    let (name, tag) = (plain(&without_part_suffix(name)), plain(tag));
-    let (spaced, tag) = (name.replace('_', "-"), tag.replace('_', "-"));
+    let name = plain(&without_part_suffix(name));
+    let tag = plain(tag);
+    let spaced = name.replace('_', "-");
+    let tag = tag.replace('_', "-");
     spaced.match_indices(&tag).any(|(at, _)| {
         let goes_on = name[at + tag.len() - 1..].strip_prefix('_').map(words);
         !goes_on.is_some_and(|rest| QUANT_ENDINGS.contains(&&*rest[0]))

@@ -263,7 +263,8 @@ impl Plan {
 
     /// Why part of the work is on the CPU although there is a GPU.
     pub fn cpu_warning(&self) -> Option<String> {
-        let (placement, layers) = (self.placement(), self.layers());
+        let placement = self.placement();
+        let layers = self.layers();
         if self.budget.gpus.is_empty() {
             return device::unused_gpu_warning();
         }
@@ -367,7 +368,8 @@ impl Plan {
         if self.fits(compute, limit, sequences) {
             return limit;
         }
-        let (mut fitting, mut too_many) = (0, limit.div_ceil(Shape::CELL_STEP));
+        let mut fitting = 0;
+        let mut too_many = limit.div_ceil(Shape::CELL_STEP);
         while too_many - fitting > 1 {
             let steps = fitting.midpoint(too_many);
             match self.fits(compute, steps * Shape::CELL_STEP, sequences) {
@@ -379,7 +381,8 @@ impl Plan {
     }
 
     fn explain_problem(&self, longest: usize) -> Result<String> {
-        let (settings, tokens) = (&self.settings, self.context_tokens);
+        let settings = &self.settings;
+        let tokens = self.context_tokens;
         let shape = Shape { cells: tokens.next_multiple_of(Shape::CELL_STEP), ..self.max_shape };
         if shape.cells > self.max_cells {
             let most = self.max_cells;

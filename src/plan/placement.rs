@@ -40,7 +40,8 @@ impl DryRun {
         placement: Placement,
     ) -> Result<Self> {
         let models = Models::open(settings, assistant, &placement, Reading::DryRun)?;
-        let (mut compute, given) = (settings.compute.clone(), settings.given);
+        let mut compute = settings.compute.clone();
+        let given = settings.given;
         let is_split = placement.gpus.len() > 1 && placement.gpu_layers >= models.target.layers();
         let has_tensors_in_ram =
             placement.cpu_moe_layers > 0 || !placement.loading.cpu_tensors.is_empty();
@@ -82,7 +83,8 @@ pub fn place(
 ) -> Result<DryRun> {
     let on_cpu = Placement { loading: settings.loading.clone(), ..Placement::default() };
     let on_cpu = DryRun::new(settings, assistant, on_cpu)?;
-    let (given, cards) = (settings.tensor_split.len(), budget.gpus.len());
+    let given = settings.tensor_split.len();
+    let cards = budget.gpus.len();
     ensure!(
         given == 0 || given == cards,
         "--tensor-split has {given} shares, but there are {cards} GPUs"
@@ -142,7 +144,8 @@ impl<'a> Search<'a> {
         budget: &'a Budget,
         on_cpu: &DryRun,
     ) -> Result<Self> {
-        let (model, layers) = (&on_cpu.models.target, on_cpu.models.target.layers());
+        let model = &on_cpu.models.target;
+        let layers = on_cpu.models.target.layers();
         let expert_layers = match (model.has_experts(), settings.cpu_moe_layers) {
             (false, _) => 0..=0,
             (true, Some(given)) => given.min(layers - 1)..=given.min(layers - 1),
@@ -261,8 +264,8 @@ impl<'a> Search<'a> {
     /// Shares the layers in proportion to memory, then moves some off any card that overflows.
     fn attempt(&self, step: usize, tokens: usize) -> Result<Attempt> {
         const ROUNDS: usize = 6;
-        let (Self { settings, assistant, budget, .. }, (gpu_layers, cpu_moe_layers)) =
-            (self, self.steps[step]);
+        let Self { settings, assistant, budget, .. } = self;
+        let (gpu_layers, cpu_moe_layers) = self.steps[step];
         let room: Vec<_> =
             budget.gpus.iter().map(|gpu| budget.bytes(&gpu.name).max(1) as f32).collect();
         let is_fixed = !settings.tensor_split.is_empty() || room.len() == 1;

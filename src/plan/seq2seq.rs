@@ -47,7 +47,8 @@ impl Seq2SeqPlan {
             roomiest.filter(|_| settings.gpu_layers != Some(0)).map(|gpu| Device::of(Some(gpu)));
         let usual = if file.is_whisper { &SPEECH_SLOTS[..] } else { &TEXT_SLOTS };
         let slots = settings.parallel.map_or(usual.to_vec(), |slots| vec![slots]);
-        let (device, capacity) = (Device::of(None), Capacity { slots: 1, tokens });
+        let device = Device::of(None);
+        let capacity = Capacity { slots: 1, tokens };
         let usage = DeviceUsage::default();
         let mut plan = Self { budget, device, capacity, draft, usage, spill: None, fits: false };
         if let Some(gpu) = gpu {
@@ -126,7 +127,8 @@ fn draft(target: &WeightsFile, settings: &Settings) -> Result<Option<WeightsFile
     let refusal = |why: &str| format!("{} cannot draft for this model: {why}", path.display());
     let draft = WeightsFile::open(std::slice::from_ref(path))?;
     let draft = draft.with_context(|| refusal("it is no encoder-decoder"))?;
-    let (own, theirs) = (Sizes::of(&draft)?, Sizes::of(target)?);
+    let own = Sizes::of(&draft)?;
+    let theirs = Sizes::of(target)?;
     ensure!(own.vocab == theirs.vocab, refusal("their vocabularies differ"));
     ensure!(own.family.takes_input_of(theirs.family), refusal("their inputs differ"));
     Ok(Some(draft))

@@ -92,8 +92,8 @@ impl Pool {
             if self.is_closed.load(Ordering::Relaxed) {
                 return Err(Error::shutting_down());
             }
-            let (neighbours, shares_machine) =
-                (self.claims_beside(&model).await, self.models().len() > 1);
+            let neighbours = self.claims_beside(&model).await;
+            let shares_machine = self.models().len() > 1;
             let worker =
                 Worker::start(Settings { neighbours, shares_machine, ..model.settings.clone() });
             model.state().worker = Some(Arc::clone(&worker));
@@ -121,7 +121,8 @@ impl Pool {
     pub fn time_left(&self, model: &Served) -> Option<Duration> {
         let is_kept = self.policy.keeps_first
             && self.models().first().is_some_and(|first| std::ptr::eq(&**first, model));
-        let (usual, state) = (self.policy.unload_after.filter(|_| !is_kept), model.state());
+        let usual = self.policy.unload_after.filter(|_| !is_kept);
+        let state = model.state();
         let stay = state.keep_alive.or(usual).filter(|&stay| stay != Duration::MAX)?;
         Some(stay.saturating_sub(state.last_used.elapsed()))
     }

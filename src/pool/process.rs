@@ -43,7 +43,8 @@ struct Run {
 }
 
 pub(super) async fn supervise(link: Arc<Link>, settings: Settings) {
-    let (mut pause, name) = (Duration::ZERO, &settings.name);
+    let mut pause = Duration::ZERO;
+    let name = &settings.name;
     loop {
         let started = Instant::now();
         let ending = run(&link, &settings).await;
@@ -98,7 +99,8 @@ async fn run(link: &Link, settings: &Settings) -> io::Result<Ending> {
     let (commands, queued) = mpsc::unbounded_channel();
     // Ending this task closes our half of the socket, which tells the worker to save and leave.
     let writing = tokio::spawn(write_commands(writer, serde_json::to_string(settings)?, queued));
-    let (connection, mut lines) = (Connection(commands), BufReader::new(reader).lines());
+    let connection = Connection(commands);
+    let mut lines = BufReader::new(reader).lines();
     let mut ticks = tokio::time::interval(settings.hang_timeout / Heartbeat::PER_TIMEOUT);
     ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
 

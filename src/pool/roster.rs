@@ -114,7 +114,8 @@ impl Pool {
 
     /// A model whose settings are as they were stays loaded. Returns the names of the others.
     pub(super) fn offer(&self, wanted: Vec<Settings>) -> Vec<String> {
-        let (mut models, mut added) = (self.locked_models(), Vec::new());
+        let mut models = self.locked_models();
+        let mut added = Vec::new();
         let mut earlier = std::mem::take(&mut models.offered);
         for settings in wanted {
             let same = earlier

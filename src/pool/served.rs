@@ -52,7 +52,8 @@ impl Served {
             last_used: Instant::now(),
             keep_alive: None,
         });
-        let (name, inodes) = (settings.name.clone(), inodes(&settings));
+        let name = settings.name.clone();
+        let inodes = inodes(&settings);
         Arc::new(Self {
             name,
             settings,
@@ -87,7 +88,8 @@ impl Served {
 
     /// Empty if the file cannot be read; loading it would say why.
     pub async fn header(&self) -> Arc<Header> {
-        let (weights, known) = (self.settings.weights.clone(), self.state().header.clone());
+        let weights = self.settings.weights.clone();
+        let known = self.state().header.clone();
         let read = move || {
             let written = std::fs::metadata(&weights[0]).and_then(|file| file.modified()).ok();
             let current = known.filter(|(then, _)| *then == written);

@@ -100,7 +100,8 @@ impl DeviceUsage {
         self.overhead_bytes += other.overhead_bytes;
         self.reserve_bytes += other.reserve_bytes;
         self.expert_cache_bytes += other.expert_cache_bytes;
-        (self.free_bytes, self.capacity_bytes) = (other.free_bytes, other.capacity_bytes);
+        self.free_bytes = other.free_bytes;
+        self.capacity_bytes = other.capacity_bytes;
     }
 
     /// The device's account, which is opened if it is new.

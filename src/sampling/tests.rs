@@ -6,7 +6,9 @@ use super::cuts::at_least;
 use super::*;
 
 fn uncut() -> Sampling {
-    let (temperature, top_p, min_p) = (Some(1.0), Some(1.0), Some(0.0));
+    let temperature = Some(1.0);
+    let top_p = Some(1.0);
+    let min_p = Some(0.0);
     Sampling { temperature, top_k: Some(0), top_p, min_p, ..Sampling::default() }
 }
 

@@ -82,7 +82,8 @@ pub fn decoder(weights: &Weights, spans: &[Span], input: Vec<f32>, reading: Read
     let tensors = 64 * (1 + sizes.decoder_layers) * (1 + spans.len());
     let graph = Graph::new(weights.device, tensors, reading);
     let layers = Layers { graph: &graph, weights };
-    let (mut rows, mut outputs) = (Vec::<Range<usize>>::new(), Vec::new());
+    let mut rows = Vec::<Range<usize>>::new();
+    let mut outputs = Vec::new();
     for span in spans {
         let start = rows.last().map_or(0, |last| last.end);
         let end = start + span.positions.len();
@@ -156,7 +157,8 @@ impl<'a> Layers<'a> {
     }
 
     fn norm(&self, name: &str, x: Tensor<'a>) -> Tensor<'a> {
-        let (graph, epsilon) = (self.graph, self.weights.epsilon);
+        let graph = self.graph;
+        let epsilon = self.weights.epsilon;
         let x = if self.is_whisper() {
             graph.layer_norm(x, epsilon)
         } else {
@@ -200,7 +202,8 @@ impl<'a> Layers<'a> {
     }
 
     fn feed_forward(&self, name: &str, x: Tensor<'a>) -> Tensor<'a> {
-        let (graph, normed) = (self.graph, self.norm(&format!("{name}_norm"), x));
+        let graph = self.graph;
+        let normed = self.norm(&format!("{name}_norm"), x);
         let wide = self.linear(&format!("{name}_up"), normed);
         let active = match self.weights.sizes.family {
             Family::Whisper { .. } => graph.gelu(wide),

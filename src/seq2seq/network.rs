@@ -106,7 +106,8 @@ impl Network {
     /// Starts the slot afresh, on this source.
     pub fn encode(&mut self, slot: usize, source: &Arc<Source>) -> Result<()> {
         self.clear(slot);
-        let (length, slot) = (self.length_of(source), &mut self.slots[slot]);
+        let length = self.length_of(source);
+        let slot = &mut self.slots[slot];
         let kv = match &mut slot.kv {
             Some(kv) => kv,
             none => none.insert(allocate_slot(&self.weights, self.capacity, Reading::Whole)?),
@@ -126,7 +127,8 @@ impl Network {
             let held = &mut self.slots[*slot].tokens;
             held.truncate(common_prefix(held, &tokens[..tokens.len() - outputs]));
         }
-        let (mut spans, mut input) = (Vec::new(), Vec::new());
+        let mut spans = Vec::new();
+        let mut input = Vec::new();
         for &Part { slot, tokens, outputs } in parts {
             let Slot { kv: Some(kv), source: Some(source), tokens: held } = &self.slots[slot]
             else {
@@ -188,7 +190,8 @@ fn positions(sizes: Sizes, capacity: Capacity) -> (usize, usize) {
 }
 
 fn allocate_slot(weights: &Weights, capacity: Capacity, reading: Reading) -> Result<Tensors> {
-    let (sizes, (source, reply)) = (weights.sizes, positions(weights.sizes, capacity));
+    let sizes = weights.sizes;
+    let (source, reply) = positions(weights.sizes, capacity);
     let of_layer: [_; Kv::PER_LAYER] =
         [source, source, reply, reply].map(|rows| [sizes.attention_width, rows]);
     let shapes = (0..Kv::PER_LAYER * sizes.decoder_layers)

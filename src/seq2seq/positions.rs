@@ -34,7 +34,8 @@ pub fn bias(side: Side, queries: Range<usize>, table: Option<&[Vec<f32>]>) -> Ve
 /// Half of a direction's buckets each have one distance, and the others share the rest.
 fn bucket(side: Side, offset: isize, buckets: usize) -> usize {
     let own = if side == Side::Encoder { buckets / 2 } else { buckets };
-    let (distance, exact) = (offset.unsigned_abs(), own / 2);
+    let distance = offset.unsigned_abs();
+    let exact = own / 2;
     let share = (distance as f64 / exact as f64).log2() / (FARTHEST / exact as f64).log2();
     let within =
         if distance < exact { distance } else { exact + (share * (own - exact) as f64) as usize };

@@ -23,7 +23,8 @@ pub struct Weights {
 
 impl Weights {
     pub fn load(file: &WeightsFile, device: Device, reading: Reading) -> Result<Self> {
-        let (sizes, stored) = (Sizes::of(file)?, |name: &str| &file.tensors[name]);
+        let sizes = Sizes::of(file)?;
+        let stored = |name: &str| &file.tensors[name];
         let shapes = sizes.tensors();
         // ggml adds only in single precision.
         let precision = |name: &str| match stored(name) {
@@ -33,7 +34,8 @@ impl Weights {
         let described = shapes.iter().map(|(name, shape)| (precision(name), &shape[..]));
         let tensors = Tensors::new(device, described, reading)?;
         for (index, (name, _)) in shapes.iter().enumerate().filter(|_| reading == Reading::Whole) {
-            let (own, mut bytes) = (stored(name).precision, stored(name).read()?);
+            let own = stored(name).precision;
+            let mut bytes = stored(name).read()?;
             if own != precision(name) {
                 bytes = Precision::F32.narrow(&own.widen(&bytes));
             }

@@ -42,7 +42,8 @@ impl Automaton {
     }
 
     pub fn push(&mut self, token: Token) -> Option<Repeat> {
-        let (new, end) = (self.states.len(), self.states[self.last].length + 1);
+        let new = self.states.len();
+        let end = self.states[self.last].length + 1;
         self.states.push(State { length: end, end, ..State::default() });
         let mut suffix = std::mem::replace(&mut self.last, new);
         let known = loop {
@@ -96,7 +97,8 @@ mod tests {
         fn it_finds_the_longest_suffix_that_occurred_before(tokens in prop::collection::vec(0..3, 1..80)) {
             let mut automaton = Automaton::new();
             for length in 1..=tokens.len() {
-                let (seen, earlier) = (&tokens[..length], &tokens[..length - 1]);
+                let seen = &tokens[..length];
+                let earlier = &tokens[..length - 1];
                 let repeats = |&size: &usize| earlier.windows(size).any(|part| seen.ends_with(part));
                 let found = automaton.push(tokens[length - 1]);
                 prop_assert_eq!(found.map(|found| found.length), (1..length).rfind(repeats));

@@ -77,7 +77,9 @@ pub fn choose(offer: &Offer, curve: &Curve, bounds: Bounds) -> Option<Choice> {
     candidates.sort_by(|a, b| b.1.total_cmp(&a.1));
 
     let plain_rate = sequences as f64 / curve.millis(sequences);
-    let (mut lengths, mut passes, mut tokens) = (vec![0; sequences], 0, sequences as f64);
+    let mut lengths = vec![0; sequences];
+    let mut passes = 0;
+    let mut tokens = sequences as f64;
     let mut best: Option<Choice> = None;
     for (sequence, chance) in candidates {
         lengths[sequence] += 1;
@@ -117,7 +119,8 @@ mod tests {
             is_one_pass: false,
             is_sporadic: false,
         };
-        let (mut costs, sequences) = (Costs::default(), acceptances.len());
+        let mut costs = Costs::default();
+        let sequences = acceptances.len();
         let mut lengths = Vec::new();
         for _ in 0..20 {
             let choice =

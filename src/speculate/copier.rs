@@ -49,7 +49,8 @@ impl Copier {
         let (mut copy, mut chances) =
             if self.looks_up { self.look_up(request) } else { Default::default() };
         if !copy.starts_with(expected) {
-            (copy, chances) = (expected.to_vec(), vec![0.0; expected.len()]);
+            copy = expected.to_vec();
+            chances = vec![0.0; expected.len()];
         }
         for (chance, place) in chances.iter_mut().zip(1..=expected.len() as i32) {
             *chance = chance.max(EXPECTED_CHANCE.powi(place));

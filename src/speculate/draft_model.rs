@@ -74,7 +74,8 @@ impl DraftModel {
 
     /// Returns the likeliest tokens after each part.
     fn feed(&mut self, parts: &[(usize, &[Token])]) -> Result<Vec<Vec<Candidate>>> {
-        let (mut batch, mut rows) = (Batch::default(), Vec::new());
+        let mut batch = Batch::default();
+        let mut rows = Vec::new();
         let known = self.context.vocab_size().min(self.target_vocabulary);
         for &(slot, tokens) in parts {
             // The target may have a few more tokens, which stand for padding, and an image's cells are none.

@@ -70,7 +70,8 @@ fn generate(oracle: Oracle, is_in_prompt: bool, length: usize) -> (usize, usize)
     let mut tokens: Vec<_> =
         (0..PROMPT).map(|at| if is_in_prompt { token_at(at + PROMPT) } else { -9 }).collect();
     tokens.push(token_at(PROMPT));
-    let (mut drafted, mut accepted) = (0, 0);
+    let mut drafted = 0;
+    let mut accepted = 0;
     while let remaining @ 1.. = PROMPT + length - tokens.len() {
         let request = DraftRequest {
             slot: 0,
@@ -97,7 +98,8 @@ fn generate(oracle: Oracle, is_in_prompt: bool, length: usize) -> (usize, usize)
         );
         speculator.count_draft(Default::default(), draft.len(), right);
         tokens.extend((tokens.len()..).take(right + 1).map(token_at));
-        (drafted, accepted) = (drafted + draft.len(), accepted + right);
+        drafted += draft.len();
+        accepted += right;
     }
     (drafted, accepted)
 }

@@ -33,7 +33,8 @@ pub fn is_reading_thread() -> bool {
 
 /// The calling thread is unparked whenever there is news.
 pub fn read(file: File) -> io::Result<Chunks> {
-    let ((sender, chunks), reader) = (mpsc::sync_channel(CHUNKS_AHEAD), thread::current());
+    let (sender, chunks) = mpsc::sync_channel(CHUNKS_AHEAD);
+    let reader = thread::current();
     let work = move || {
         let send = |chunk| sender.send(chunk).map(|()| reader.unpark());
         let decoded = catch_unwind(AssertUnwindSafe(|| {
@@ -59,8 +60,11 @@ fn decode(file: File, send: impl Fn(Vec<f32>) -> Result<()>) -> Result<()> {
     );
     let mut format = probed.with_context(|| format!("it cannot be read as {FORMATS}"))?;
     let (mut track, mut decoder) = open_track(&*format)?;
-    let (mut resampler, mut chunk, mut frames) = (None::<Resampler>, Vec::new(), Vec::<f32>::new());
-    let (mut sound, mut damaged) = (0, 0);
+    let mut resampler = None::<Resampler>;
+    let mut chunk = Vec::new();
+    let mut frames = Vec::<f32>::new();
+    let mut sound = 0;
+    let mut damaged = 0;
     loop {
         let packet = match format.next_packet() {
             Ok(Some(packet)) if packet.track_id == track => packet,
@@ -153,7 +157,8 @@ impl Resampler {
 
     fn finish(mut self, out: &mut Vec<f32>) -> Result<()> {
         let Some(filter) = &self.filter else { return Ok(()) };
-        let (block, delay) = (filter.input_frames_next(), filter.output_delay());
+        let block = filter.input_frames_next();
+        let delay = filter.output_delay();
         let owed = (self.taken * RATE / self.rate).saturating_sub(self.made.saturating_sub(delay));
         let length = out.len() + owed;
         while out.len() < length {
@@ -181,7 +186,8 @@ mod tests {
             packet in 1..5000usize,
         ) {
             let tone = |rate: usize| (0..rate).map(move |at| (TAU * 220.0 * at as f32 / rate as f32).sin());
-            let (mut resampler, mut out) = (Resampler::new(rate).unwrap(), Vec::new());
+            let mut resampler = Resampler::new(rate).unwrap();
+            let mut out = Vec::new();
             for packet in Vec::from_iter(tone(rate)).chunks(packet) {
                 resampler.push(packet.iter().copied(), &mut out).unwrap();
             }

@@ -11,11 +11,14 @@ type Cut<'a> = (Range<usize>, &'a [Token]);
 /// The segments of a window of `length` samples, and how many samples the
 /// reply has dealt with. Speech that the window's end cuts off is left for the next window.
 pub fn cut(reply: &[Token], timestamps: Token, length: usize) -> (Vec<Cut<'_>>, usize) {
-    let (mut segments, mut start, mut first) = (Vec::new(), 0, 0);
+    let mut segments = Vec::new();
+    let mut start = 0;
+    let mut first = 0;
     for (at, &token) in reply.iter().enumerate().filter(|(_, token)| **token >= timestamps) {
         let time = ((token - timestamps) as usize * TICK).clamp(start, length);
         segments.extend((first < at).then(|| (start..time, &reply[first..at])));
-        (start, first) = (time, at + 1);
+        start = time;
+        first = at + 1;
     }
     let ends_with_segment =
         matches!(*reply, [.., before, last] if before < timestamps && last >= timestamps);

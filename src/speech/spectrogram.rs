@@ -50,8 +50,8 @@ impl Spectrograph {
     pub fn of(&self, sound: &[f32], length: usize) -> Vec<f32> {
         let frames = length / HOP;
         let mut levels = vec![f32::NEG_INFINITY; self.bands.len() * frames];
-        let (mut input, mut spectrum) =
-            (self.transform.make_input_vec(), self.transform.make_output_vec());
+        let mut input = self.transform.make_input_vec();
+        let mut spectrum = self.transform.make_output_vec();
         for frame in (0..frames).take_while(|frame| frame * HOP < sound.len() + FRAME / 2) {
             for (at, (value, taper)) in input.iter_mut().zip(&self.taper).enumerate() {
                 // A frame that reaches past either end sees the window mirrored.

@@ -116,7 +116,9 @@ impl Whisper {
     }
 
     fn prompt(&self, text: &str) -> Result<Vec<Token>, Error> {
-        let (vocabulary, text, limit) = (&self.vocabulary, text.trim(), self.max_tokens / 2);
+        let vocabulary = &self.vocabulary;
+        let text = text.trim();
+        let limit = self.max_tokens / 2;
         if text.is_empty() {
             return Ok(vec![vocabulary.start]);
         }
@@ -233,9 +235,10 @@ impl Transcriber {
 
     /// Reports the window's text and moves past it, or else returns another attempt at it.
     fn conclude(&mut self, window: &Window, attempt: &Attempt) -> Option<Attempt> {
-        let (vocabulary, length) = (&self.whisper.vocabulary, self.window_sound().len());
-        let (avg_logprob, compression_ratio) =
-            (attempt.mean_logprob(), attempt.compression_ratio(vocabulary));
+        let vocabulary = &self.whisper.vocabulary;
+        let length = self.window_sound().len();
+        let avg_logprob = attempt.mean_logprob();
+        let compression_ratio = attempt.compression_ratio(vocabulary);
         let loops = !attempt.has_ended && compression_ratio > LOOP_COMPRESSION;
         if window.no_speech > NO_SPEECH
             && (avg_logprob < UNSURE_LOGPROB || loops || is_steady(self.window_sound()))
@@ -244,8 +247,8 @@ impl Transcriber {
             return None;
         }
         if loops && attempt.temperature < 1.0 {
-            let (opening, hotter) =
-                (&attempt.tokens[..attempt.opening], attempt.temperature + TEMPERATURE_STEP);
+            let opening = &attempt.tokens[..attempt.opening];
+            let hotter = attempt.temperature + TEMPERATURE_STEP;
             return Some(Attempt::new(opening.into(), self.uses_timestamps(), hotter.min(1.0)));
         }
         let (segments, done) = segments::cut(attempt.reply(), vocabulary.timestamps, length);
@@ -270,12 +273,13 @@ impl Transcriber {
     }
 
     fn finish(&mut self) {
-        let (mut usage, language) =
-            (std::mem::take(&mut self.usage), self.language.map_or("", languages::name));
+        let mut usage = std::mem::take(&mut self.usage);
+        let language = self.language.map_or("", languages::name);
         let stats = &mut usage.stats;
         stats.mean_inter_token_ms = stats.decode_ms / usage.completion_tokens.max(1) as f64;
         usage.prompt_tokens = stats.prefill_tokens;
-        let (language, usage) = (language.into(), Box::new(usage));
+        let language = language.into();
+        let usage = Box::new(usage);
         self.events.push(Transcribed::Finished { language, seconds: seconds(self.offset), usage });
         self.input = Input::Finished;
     }
@@ -314,7 +318,8 @@ impl Job for Transcriber {
 
     fn draft_request(&self, slot: usize) -> Option<DraftRequest<'_>> {
         let attempt = self.window.as_ref()?.attempt.as_ref()?;
-        let (reply, room) = (attempt.reply().len(), self.whisper.max_tokens - attempt.tokens.len());
+        let reply = attempt.reply().len();
+        let room = self.whisper.max_tokens - attempt.tokens.len();
         let expected = self.window_sound().len() * TOKENS_A_SECOND / RATE;
         (reply > 0).then(|| DraftRequest {
             slot,

@@ -67,14 +67,15 @@ impl Attempt {
 
     /// It is high for a text that repeats itself.
     pub fn compression_ratio(&self, vocabulary: &Vocabulary) -> f32 {
-        let (text, mut zlib) =
-            (vocabulary.decode(self.reply()), ZlibEncoder::new(Vec::new(), Compression::default()));
+        let text = vocabulary.decode(self.reply());
+        let mut zlib = ZlibEncoder::new(Vec::new(), Compression::default());
         let packed = zlib.write_all(text.as_bytes()).and_then(|()| zlib.finish());
         text.len() as f32 / packed.expect("writing to memory cannot fail").len() as f32
     }
 
     fn allowed(&self, logits: &[f32], vocabulary: &Vocabulary) -> Vec<f32> {
-        let (end, timestamps) = (vocabulary.end as usize, vocabulary.timestamps as usize);
+        let end = vocabulary.end as usize;
+        let timestamps = vocabulary.timestamps as usize;
         let mut allowed = logits.to_vec();
         let mut forbid = |tokens: std::ops::Range<usize>| allowed[tokens].fill(f32::NEG_INFINITY);
         forbid(end + 1..if self.has_timestamps { timestamps } else { logits.len() });

@@ -57,7 +57,8 @@ pub fn run(settings: &Settings, before: Tuning, options: &Options) -> Result<(Tu
 
     let mut rows = Vec::new();
     for (setting, value, change) in candidates(plan.compute(), options.given, cpus, rig.prefill) {
-        let (holder, challenger) = (compute(best), compute(change.or(best)));
+        let holder = compute(best);
+        let challenger = compute(change.or(best));
         let mut gains = vec![Cell::Empty; 7];
         let verdict = match () {
             () if must_keep_layout && change.flash_attention.is_some() => {

@@ -45,7 +45,8 @@ impl Rig {
             clients,
             states: HashMap::new(),
         };
-        let (mut slots, started) = (rig.slots(compute, depth)?, Instant::now());
+        let mut slots = rig.slots(compute, depth)?;
+        let started = Instant::now();
         let mut rate = 0.0;
         while slots[0].len() < depth && (rate == 0.0 || started.elapsed() < time / 6) {
             let count = 256.min(depth - slots[0].len());

@@ -66,9 +66,13 @@ pub fn run(
     shrink_after: Option<Duration>,
 ) -> Result<()> {
     let mut retry_at: Vec<Option<Instant>> = vec![None; backends.len()];
-    let (mut idle_since, mut shrink_at, mut rest_at) = (Instant::now(), None, None);
+    let mut idle_since = Instant::now();
+    let mut shrink_at = None;
+    let mut rest_at = None;
     while !stop.is_requested.load(Ordering::Relaxed) {
-        let (working, now, mut is_busy) = (pulse.work(), Instant::now(), false);
+        let working = pulse.work();
+        let now = Instant::now();
+        let mut is_busy = false;
         let is_due = |at: &mut Option<Instant>| at.take_if(|at| *at <= now).is_some();
         let wishes = machine.take_wishes();
         if !wishes.is_empty() {

@@ -60,7 +60,8 @@ impl Commands {
             count: 0,
             pulses,
         };
-        let (reception, engine) = (Arc::new(reception), thread::current());
+        let reception = Arc::new(reception);
+        let engine = thread::current();
         Self { reception, outbox, machine, cache, engine, under_way: HashMap::new(), threads }
     }
 
@@ -129,8 +130,8 @@ impl Commands {
             Command::ReadLedger(_) => {
                 let mut ledger = self.machine.ledgers.current().unwrap_or_default();
                 if let Some(queue) = self.cache.as_ref().map(|cache| &cache.queue) {
-                    (ledger.write_queue_bytes, ledger.written_bytes) =
-                        (queue.bytes() as u64, queue.total_bytes());
+                    ledger.write_queue_bytes = queue.bytes() as u64;
+                    ledger.written_bytes = queue.total_bytes();
                 }
                 answer::<ReadLedger>(&self.outbox, id, ledger);
             }
@@ -166,9 +167,12 @@ impl Commands {
         if ahead < *count || *count == MAX_THREADS {
             return;
         }
-        let (queue, unfinished, pulse) = (Arc::clone(queue), Arc::clone(unfinished), pulses.add());
-        let (reception, outbox, engine) =
-            (Arc::clone(&self.reception), self.outbox.clone(), self.engine.clone());
+        let queue = Arc::clone(queue);
+        let unfinished = Arc::clone(unfinished);
+        let pulse = pulses.add();
+        let reception = Arc::clone(&self.reception);
+        let outbox = self.outbox.clone();
+        let engine = self.engine.clone();
         let work = move || {
             let next = || queue.lock().expect("nothing panics while holding the queue").recv();
             while let Ok(task) = next() {

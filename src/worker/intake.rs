@@ -109,15 +109,13 @@ impl Intake {
             let landmarks = Arc::new(std::mem::take(&mut encoded.landmarks));
             let encoded = Arc::new(encoded);
             for reply in 0..request.replies {
-                let (special, prompt) = (
-                    Arc::clone(&self.special),
-                    Prompt {
-                        label: encoded.label.clone(),
-                        media: encoded.media.clone(),
-                        runs_alone: encoded.runs_alone,
-                        ..Prompt::new(namespace, encoded.tokens.clone())
-                    },
-                );
+                let special = Arc::clone(&self.special);
+                let prompt = Prompt {
+                    label: encoded.label.clone(),
+                    media: encoded.media.clone(),
+                    runs_alone: encoded.runs_alone,
+                    ..Prompt::new(namespace, encoded.tokens.clone())
+                };
                 let generator = TextGenerator::new(
                     special,
                     Arc::clone(origin),
@@ -126,7 +124,8 @@ impl Intake {
                     reply,
                 );
                 let apart = if self.info.has_encoder { prompt.len() } else { 0 };
-                let (choice, context) = (sequences.len(), self.info.context_tokens + apart);
+                let choice = sequences.len();
+                let context = self.info.context_tokens + apart;
                 let mut sequence = Sequence::new(
                     Arc::clone(origin),
                     choice,

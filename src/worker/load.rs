@@ -115,9 +115,11 @@ fn load_as_decided(
     decisions: &Decisions,
     machine: &Machine,
 ) -> Result<Loaded> {
-    let ((models, cache), ledgers) = (open(settings, decisions)?, &machine.ledgers);
+    let (models, cache) = open(settings, decisions)?;
+    let ledgers = &machine.ledgers;
     let model = &models.target;
-    let ((to_decoder, sequences), (to_encoder, texts)) = (mpsc::channel(), mpsc::channel());
+    let (to_decoder, sequences) = mpsc::channel();
+    let (to_encoder, texts) = mpsc::channel();
     let mut encoder =
         Encoder::new(Arc::clone(model), settings.compute.clone(), texts, ledgers.clone());
     let start = || start_engine(settings, decisions, &models, cache.clone(), machine);
@@ -142,10 +144,8 @@ fn load_as_decided(
         warn_without_template(&tokenizer, settings);
     }
     let usage = ledgers.latest().unwrap_or_default().devices;
-    let (info, special) = (
-        describe(model, &tokenizer, &usage, settings, decisions),
-        Arc::new(SpecialTokens::of(&tokenizer.lexicon)),
-    );
+    let info = describe(model, &tokenizer, &usage, settings, decisions);
+    let special = Arc::new(SpecialTokens::of(&tokenizer.lexicon));
     let logs_requests = settings.logs_requests;
     Ok(Loaded {
         intake: Intake {

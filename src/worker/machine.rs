@@ -67,7 +67,8 @@ impl Machine {
 
     pub fn hear_answer(&self, was_room_made: bool) {
         let mut neighbours = self.neighbours();
-        (neighbours.asked_at, neighbours.have_refused) = (None, !was_room_made);
+        neighbours.asked_at = None;
+        neighbours.have_refused = !was_room_made;
     }
 
     pub fn hear_claims(&self, claims: Vec<Claim>) {

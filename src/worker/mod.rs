@@ -66,7 +66,8 @@ pub fn run() -> Result<()> {
         serde_json::from_str(&lines.next().context("only the server starts workers")?)?;
     log::name_model(&settings.name);
 
-    let (weights, pulses) = (Arc::new(Weights::watch(&settings.weights)), Pulses::default());
+    let weights = Arc::new(Weights::watch(&settings.weights));
+    let pulses = Pulses::default();
     let outbox = Outbox::open(socket, Arc::clone(&weights));
     report_crashes(&outbox);
     let machine = Machine::new(&settings, &outbox);

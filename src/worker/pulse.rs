@@ -58,8 +58,8 @@ impl Pulses {
         std::thread::spawn(move || {
             loop {
                 std::thread::sleep(hang_timeout / Heartbeat::PER_TIMEOUT);
-                let (beats_without_progress, ledger) =
-                    (pulses.take(), ledgers.latest().map(Box::new));
+                let beats_without_progress = pulses.take();
+                let ledger = ledgers.latest().map(Box::new);
                 outbox.send(&Report::Heartbeat(Heartbeat { beats_without_progress, ledger }));
             }
         });

@@ -7,11 +7,13 @@ on_each_machine!(interleaved_requests_match_the_merged_models_and_share_no_kv);
 
 fn interleaved_requests_match_the_merged_models_and_share_no_kv(machine: Machine) {
     let base = Tiny::of(Family::Plain);
-    let (home, request) = (machine.with(&base), chat(&[&letters(0, 600), "a"], 24));
+    let home = machine.with(&base);
+    let request = chat(&[&letters(0, 600), "a"], 24);
     write_adapter(&base, 1, &home.path("one.gguf"));
     write_adapter(&base, 2, &home.path("second.gguf"));
     let serve = || home.serve("--lora one.gguf --lora two=second.gguf");
-    let (names, server) = (["tiny", "one", "two"], serve());
+    let names = ["tiny", "one", "two"];
+    let server = serve();
     let ask =
         |server: &Server, name| server.post(CHAT, &with(request.clone(), json!({"model": name})));
     let replies = at_once(names, |name| ask(&server, name));
@@ -37,7 +39,8 @@ fn interleaved_requests_match_the_merged_models_and_share_no_kv(machine: Machine
 
 #[test]
 fn an_entry_has_adapters_and_one_for_another_model_is_refused() {
-    let (base, home) = (Tiny::of(Family::Plain), Home::of(Family::Plain));
+    let base = Tiny::of(Family::Plain);
+    let home = Home::of(Family::Plain);
     write_adapter(&base, 1, &home.path("one.gguf"));
     write_adapter(&Tiny { width: 64, ..base }, 1, &home.path("narrow.gguf"));
     home.write(

@@ -108,9 +108,12 @@ fn twenty_turns_of_an_agent_compute_little_more_than_what_changed() {
         let home = home(&Tiny::of(family), QWEN);
         let mut server = serve(&home);
         let mut history = vec![say("system", &letters(100, 1000))];
-        let (mut known, mut computed, mut changed) = (Vec::<Value>::new(), 0, 0);
+        let mut known = Vec::<Value>::new();
+        let mut computed = 0;
+        let mut changed = 0;
         for turn in 0..20 {
-            let (role, text) = (if turn % 5 == 0 { "user" } else { "tool" }, letters(turn, 250));
+            let role = if turn % 5 == 0 { "user" } else { "tool" };
+            let text = letters(turn, 250);
             let reminded =
                 say(role, &format!("{text}\n\n<system-reminder>turn {turn}</system-reminder>"));
             let messages = [&history[..], &[reminded]].concat();

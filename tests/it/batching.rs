@@ -46,7 +46,8 @@ fn keep_alives_are_real_chunks_with_the_streams_id() {
 fn a_full_queue_is_a_429_and_a_client_that_leaves_frees_its_place() {
     let home = Home::of(Family::Plain);
     let server = home.serve("--parallel 1 --max-queue 1");
-    let (running, request) = (endless(&server, 0), chat(&["a", "b"], 2));
+    let running = endless(&server, 0);
+    let request = chat(&["a", "b"], 2);
     let waiting = server.stream(CHAT, &request);
     let refused = server.send(CHAT, &request.to_string());
     assert_eq!(refused.status(), 429);

@@ -29,7 +29,8 @@ fn after_a_restart_every_family_reuses_what_chats_share(machine: Machine) {
     for family in Family::MEMORIES {
         let home = machine.of(family);
         let after_restart = |turns: &[&str]| {
-            let (server, request) = (home.serve(""), chat(turns, 20));
+            let server = home.serve("");
+            let request = chat(turns, 20);
             let reply = server.post(CHAT, &request);
             server.assert_equivalent(&reply, &cold(&server, &request));
             server.stop();
@@ -86,7 +87,8 @@ fn a_short_live_hit_does_not_hide_a_longer_stored_one(machine: Machine) {
 fn twenty_turns_store_and_write_little_more_than_the_final_kv(machine: Machine) {
     let home = machine.of(Family::Plain);
     let server = home.serve("");
-    let (mut turns, mut kv_bytes) = (vec![letters(100, 200)], 0);
+    let mut turns = vec![letters(100, 200)];
+    let mut kv_bytes = 0;
     for turn in 0..20 {
         turns.push(letters(turn, 100));
         let request = chat(&turns.iter().map(String::as_str).collect::<Vec<_>>(), 30);
@@ -160,7 +162,8 @@ fn a_prefill_that_is_cancelled_or_stopped_keeps_its_progress(machine: Machine) {
 #[test]
 fn cache_prompt_false_neither_reads_nor_writes() {
     let home = Home::of(Family::Hybrid);
-    let (server, request) = (home.serve(""), chat(&["", &letters(0, 300)], 4));
+    let server = home.serve("");
+    let request = chat(&["", &letters(0, 300)], 4);
     cold(&server, &request);
     assert_eq!(cached(&server.post(CHAT, &request)), 0);
     let reply = cold(&server, &request);
@@ -193,7 +196,8 @@ fn two_servers_share_one_cap_and_a_common_system_prompt_outlives_single_chats() 
     const CAP: u64 = 3_000_000;
     let home = Home::of(Family::Plain);
     let flags = format!("--cache-size {CAP} --parallel 1");
-    let (servers, system) = ([home.serve(&flags), home.serve(&flags)], letters(99, 400));
+    let servers = [home.serve(&flags), home.serve(&flags)];
+    let system = letters(99, 400);
     for seed in 0..3 {
         servers[0].post(CHAT, &chat(&[&system, &letters(seed, 50)], 1));
     }
@@ -217,7 +221,8 @@ fn two_servers_share_one_cap_and_a_common_system_prompt_outlives_single_chats() 
 #[test]
 fn a_system_prompt_outlives_the_checkpoints_of_the_long_chat_that_it_opens() {
     // That has room for all of the chat's blocks, but not for all of its checkpoints.
-    let (home, flags) = (Home::of(Family::Window), "--cache-size 2MB");
+    let home = Home::of(Family::Window);
+    let flags = "--cache-size 2MB";
     let mut texts = vec![letters(99, 400)];
     // The second server does not have that checkpoint in memory, and cannot write it again.
     for turns in [0..2, 2..30] {
@@ -248,7 +253,8 @@ fn a_stored_cache_of_format_1_opens_whole(machine: Machine) {
                 fs::read(file.path()).unwrap(),
             );
         }
-        let (server, request) = (home.serve(""), chat(&[&letters(1, 200), &letters(2, 100)], 4));
+        let server = home.serve("");
+        let request = chat(&[&letters(1, 200), &letters(2, 100)], 4);
         let reply = server.post(CHAT, &request);
         assert_eq!(cached(&reply), prompt_tokens(&reply) - OPENING, "{family:?}");
         assert_same_reply(&reply, &cold(&server, &request));

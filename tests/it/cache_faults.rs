@@ -100,7 +100,8 @@ fn kill_9_in_the_middle_of_writing() {
     let home = Home::of(Family::Window);
     let long = chat(&["", &letters(0, 4000)], 2);
     for _ in 0..4 {
-        let (server, before) = (home.serve(""), home.entries().len());
+        let server = home.serve("");
+        let before = home.entries().len();
         let _stream = server.stream(CHAT, &long);
         wait_until("it writes", || {
             home.path("cache/v1/incoming").exists() || home.entries().len() > before + 1

@@ -48,7 +48,8 @@ fn a_growth_copies_each_tensor_once_within_the_card_and_has_only_one_of_them_twi
     for (family, tensors) in [(Family::Plain, TENSORS), (Family::Hybrid, 4)] {
         // Unified memory has no scratch pool or reserve, which would move the peak.
         let home = Machine::OneCard.of(family).set("LONGWICK_SIMULATED_KIND", "unified");
-        let (server, card) = (home.serve("--kv-reserve 2048 --speculate off"), home.card(0));
+        let server = home.serve("--kv-reserve 2048 --speculate off");
+        let card = home.card(0);
         let request = with(completion(2000, 100), json!({"cache_prompt": false}));
         let [downloads, uploads, copies, bytes] = card
             .count([StateDownloads, StateUploads, InnerCopies, InnerCopyBytes], || {
@@ -97,7 +98,8 @@ fn the_first_request_finds_every_kernel_loaded() {
         assert_eq!(loaded, [0], "{family:?}");
     }
     let home = Machine::OneCard.with(&Tiny::encoder());
-    let (server, request) = (home.serve(""), json!({"input": letters(0, 100)}));
+    let server = home.serve("");
+    let request = json!({"input": letters(0, 100)});
     let loaded =
         home.card(0).count([KernelsLoaded], || _ = server.post("/v1/embeddings", &request));
     assert_eq!(loaded, [0]);
@@ -114,7 +116,8 @@ fn a_refused_allocation_costs_no_request_its_reply() {
     ];
     for (machine, family, flags) in setups {
         let home = machine.of(family);
-        let (card, flags) = (home.card(0), format!("{flags} --kv-reserve 256 --cache-size 0"));
+        let card = home.card(0);
+        let flags = format!("{flags} --kv-reserve 256 --cache-size 0");
         let request = with(chat(&["", &letters(0, 215)], 20), json!({"n": 2}));
         let server = home.serve(&flags);
         let mut expected = Value::Null;
@@ -141,7 +144,8 @@ fn a_refused_allocation_costs_no_request_its_reply() {
 #[test]
 fn a_refusal_while_loading_or_embedding_is_waited_out() {
     let home = Machine::OneCard.of(Family::Plain);
-    let (card, request) = (home.card(0), json!({"input": "text"}));
+    let card = home.card(0);
+    let request = json!({"input": "text"});
     let expected = home.serve("").post("/v1/embeddings", &request);
     for granted in 0..card.get(Allocations) {
         card.refuse(granted, 3);
@@ -159,7 +163,8 @@ fn kv_moves_to_ram_while_a_neighbour_has_the_card_and_then_moves_back() {
         // A larger card's reserve has room for the whole growth in what it rounds off.
         let home = Home::of(family).with_cards(&[96]);
         // With a small step, the KV outweighs the compute buffers, as a real model's does.
-        let (server, card) = (home.serve("--kv-reserve 256 --ubatch-size 16"), home.card(0));
+        let server = home.serve("--kv-reserve 256 --ubatch-size 16");
+        let card = home.card(0);
         let request = chat(&["", &letters(0, length)], 400);
         let expected = cold(&Home::of(family).serve(""), &request);
 
@@ -188,8 +193,10 @@ fn a_faulted_card_gives_an_error_saves_nothing_and_has_its_worker_restarted() {
         (Family::Hybrid, Fails, "could not compute a step"),
     ] {
         let home = Machine::OneCard.of(family);
-        let (server, request) = (home.serve(""), chat(&["", &letters(0, 1500)], 4));
-        let (expected, workers) = (cold(&server, &request), server.worker_pids());
+        let server = home.serve("");
+        let request = chat(&["", &letters(0, 1500)], 4);
+        let expected = cold(&server, &request);
+        let workers = server.worker_pids();
         home.card(0).set(fault, 1);
         assert_has(server.refusal(CHAT, &request, 500)["message"].as_str().unwrap(), cause);
         home.card(0).set(fault, 0);
@@ -204,7 +211,8 @@ fn processes_share_a_card_and_a_dead_one_gives_its_memory_back() {
     let home = Machine::OneCard.of(Family::Plain);
     let first = home.serve("");
     let taken = || (CARD_MIB << 20) - number(&first.ledger()["devices"][1]["free_bytes"]);
-    let (alone, second) = (taken(), home.serve(""));
+    let alone = taken();
+    let second = home.serve("");
     assert_eq!(taken(), 2 * alone);
     drop(second);
     wait_until("its memory is back", || taken() == alone);

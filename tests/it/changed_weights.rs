@@ -50,7 +50,8 @@ fn a_reply_under_way_fails_and_nothing_more_is_saved() {
 #[test]
 fn a_file_that_is_deleted_or_replaced_whole_goes_on_being_served() {
     let home = two_models();
-    let (server, request) = (home.serve(""), chat(&["", "hello"], 8));
+    let server = home.serve("");
+    let request = chat(&["", "hello"], 8);
     let expected = server.post(CHAT, &request);
     fs::rename(home.path("second.gguf"), home.path("tiny.gguf")).unwrap();
     assert_same_reply(&cold(&server, &request), &expected);

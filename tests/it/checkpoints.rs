@@ -27,7 +27,8 @@ fn a_short_turn_on_a_window_copies_and_writes_its_new_tokens_once_even_after_a_r
         let mut before = take_turn(&server, &mut turns, 70);
         assert_eq!(cached(&before) > 3000, is_restart);
         for _ in 0..15 {
-            let (written, mut reply) = (number(&server.ledger()["written_bytes"]), Value::Null);
+            let written = number(&server.ledger()["written_bytes"]);
+            let mut reply = Value::Null;
             let [reads, read_bytes] =
                 home.card(0).count([StateDownloads, StateDownloadBytes], || {
                     reply = take_turn(&server, &mut turns, 70)
@@ -52,7 +53,8 @@ fn a_short_turn_on_a_window_copies_and_writes_its_new_tokens_once_even_after_a_r
 fn an_edit_far_back_reads_only_its_checkpoint_and_keeps_the_rows_that_are_live() {
     for model in [wide_window(), Tiny::of(Family::Delta)] {
         let home = Machine::OneCard.with(&model);
-        let (server, mut turns) = (home.serve(""), vec![letters(0, 3000)]);
+        let server = home.serve("");
+        let mut turns = vec![letters(0, 3000)];
         let replies: Vec<_> = (0..6).map(|_| take_turn(&server, &mut turns, 200)).collect();
         turns.truncate(5);
         let edited = take_turn(&server, &mut turns, 150);
@@ -72,7 +74,8 @@ fn an_edit_far_back_reads_only_its_checkpoint_and_keeps_the_rows_that_are_live()
 #[test]
 fn a_window_that_has_lost_some_of_its_rows_is_a_miss_and_is_then_stored_again() {
     let home = Home::with(&wide_window());
-    let (server, mut turns) = (home.serve(""), vec![letters(0, 1500)]);
+    let server = home.serve("");
+    let mut turns = vec![letters(0, 1500)];
     let replies: Vec<_> = (0..3).map(|_| take_turn(&server, &mut turns, 100)).collect();
     server.stop();
     let end = format!(r#""end":{},"shared":false,"window""#, all_of(&replies[0]));

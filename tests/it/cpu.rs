@@ -48,10 +48,11 @@ fn a_shape_that_is_left_to_ggml_is_said_once() {
 #[test]
 #[cfg(target_os = "linux")]
 fn threads_give_way_to_other_programs() {
-    let (home, cpus) =
-        (Home::of(Family::Plain), std::thread::available_parallelism().unwrap().get());
+    let home = Home::of(Family::Plain);
+    let cpus = std::thread::available_parallelism().unwrap().get();
     let command = home.command(&format!("serve tiny.gguf --port 0 --threads {}", cpus.max(2)));
-    let (server, is_done) = (Server::start_within(PATIENCE, command), AtomicBool::new(false));
+    let server = Server::start_within(PATIENCE, command);
+    let is_done = AtomicBool::new(false);
     let started = std::time::Instant::now();
     std::thread::scope(|scope| {
         scope.spawn(|| {

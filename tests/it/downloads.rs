@@ -97,8 +97,8 @@ fn a_disk_that_is_too_small_is_named_before_the_download() {
 
 #[test]
 fn a_socks_proxy_carries_the_download() {
-    let (hub, proxy) =
-        (Hub::with([("m-Q4_0.gguf", gguf())]), TcpListener::bind("127.0.0.1:0").unwrap());
+    let hub = Hub::with([("m-Q4_0.gguf", gguf())]);
+    let proxy = TcpListener::bind("127.0.0.1:0").unwrap();
     let address = format!("socks5h://{}", proxy.local_addr().unwrap());
     let home = hub
         .home()
@@ -114,7 +114,8 @@ fn a_socks_proxy_carries_the_download() {
                 client.write_all(answer).unwrap();
             }
             let mut hub = TcpStream::connect(&target).unwrap();
-            let (mut from, mut to) = (client.try_clone().unwrap(), hub.try_clone().unwrap());
+            let mut from = client.try_clone().unwrap();
+            let mut to = hub.try_clone().unwrap();
             std::thread::spawn(move || io::copy(&mut from, &mut to));
             io::copy(&mut hub, &mut client).unwrap();
         }
@@ -204,7 +205,8 @@ fn a_plan_fetches_only_headers_and_is_that_of_the_whole_model() {
         .write_split(&source.path(""), "m");
     let parts = ["m-00001-of-00002.gguf", "m-00002-of-00002.gguf"];
     let hub = Hub::with(parts.map(|part| (part, fs::read(source.path(part)).unwrap())));
-    let (home, plan) = (hub.home(), "plan owner/repo --vram 8GB --ram-budget 1GB");
+    let home = hub.home();
+    let plan = "plan owner/repo --vram 8GB --ram-budget 1GB";
     let early = home.json(plan);
     assert!(hub.state().sent_bytes < 600_000 && !home.path("hub").exists());
     home.run("pull owner/repo");
@@ -246,7 +248,8 @@ fn a_split_file_is_used_in_place_by_the_name_of_any_part() {
 
 #[test]
 fn a_truncated_or_malformed_file_is_a_one_line_error_that_names_it() {
-    let (home, whole) = (Home::new(), gguf());
+    let home = Home::new();
+    let whole = gguf();
     for content in [&[][..], b"not a model", &whole[..100], &whole[..whole.len() - 100]] {
         home.write("bad.gguf", content);
         let error = home.fail("serve bad.gguf --port 0");

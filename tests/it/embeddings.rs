@@ -76,6 +76,7 @@ fn the_first_token_of_a_long_text_sees_the_last() {
         let text = letters(0, 600) + &ending.repeat(600);
         vector(&server.post(EMBEDDINGS, &json!({"input": text}))["data"][0]["embedding"])
     };
-    let (one, other) = (embed("a"), embed("b"));
+    let one = embed("a");
+    let other = embed("b");
     assert!(dot(&one, &other) < 0.999 && dot(&one, &embed("a")) > 0.9999);
 }

@@ -20,7 +20,8 @@ fn kmer(bases: &str) -> u64 {
 
 #[test]
 fn gpt2_gives_the_logprobs_of_transformers() {
-    let (home, model) = (Home::new(), pulled("openai-community/gpt2:f16"));
+    let home = Home::new();
+    let model = pulled("openai-community/gpt2:f16");
     assert_scores_as(&Server::start(&home, &model), &FAMILIES["real"]["gpt2"].to_string(), 0.02);
     assert_has(&home.fail(&format!("plan {model} --ctx-size 1025")), "1024 positions");
 }
@@ -28,7 +29,8 @@ fn gpt2_gives_the_logprobs_of_transformers() {
 #[test]
 fn each_tiny_family_gives_the_logprobs_of_transformers_and_drafts_for_itself() {
     for family in DECODERS {
-        let (home, reference) = (Home::new(), &FAMILIES["tiny"][family]);
+        let home = Home::new();
+        let reference = &FAMILIES["tiny"][family];
         let plain = Server::start(&home, &format!("{} --speculate off", home.converted(family)));
         assert_scores_as(&plain, &reference.to_string(), 0.02);
 
@@ -62,7 +64,8 @@ fn carbon_fills_a_short_kmer_with_a_and_reads_either_case() {
     let home = Home::new();
     let server = Server::start(&home, &home.converted("carbon"));
     let [open, close, unknown] = [0, 1, 2].map(|at| vocab::SIZE as u64 + at);
-    let (of, letter) = (|bases| unknown + 1 + kmer(bases), |byte| vocab::token(byte) as u64);
+    let of = |bases| unknown + 1 + kmer(bases);
+    let letter = |byte| vocab::token(byte) as u64;
     let cases = [
         ("<dna>ACGTACGG", vec![open, of("ACGTAC"), of("GGAAAA")]),
         ("<dna>acgTacACNTAC</dna>", vec![open, of("ACGTAC"), unknown, close]),

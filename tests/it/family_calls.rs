@@ -192,7 +192,8 @@ fn with_tools_and_a_schema_an_answer_is_kept() {
 fn arguments_come_in_any_order_and_a_part_that_no_grammar_can_follow_is_free() {
     for_each_call(|family, call| {
         let (server, _home) = family.serve_reciting(call);
-        let (text, count) = (json!({"type": "string"}), json!({"type": "integer"}));
+        let text = json!({"type": "string"});
+        let count = json!({"type": "integer"});
         let object = json!({"type": "object", "properties": {"days": count, "port": text}});
         let with_port =
             |port: Value| json!({"type": "object", "properties": {"port": port, "days": count}});

@@ -175,8 +175,8 @@ fn images_recordings_and_sweeps() {
                     "model=whisper&response_format=srt&language=en&prompt=a&temperature=0.2";
                 let mut file = recording(FILES.choose(&mut random).unwrap());
                 // An M4A may have its index at the end.
-                let (from_the_end, within) =
-                    (random.random_ratio(1, 3), *[60, 1200, 99_999].choose(&mut random).unwrap());
+                let from_the_end = random.random_ratio(1, 3);
+                let within = *[60, 1200, 99_999].choose(&mut random).unwrap();
                 let tail = file.split_off(if from_the_end { file.len() - 1200 } else { 0 });
                 let sent = match kind {
                     3 => form(&[file, damage(tail, within, &mut random)].concat(), fields),
@@ -252,8 +252,8 @@ fn a_gguf_a_catalogue_a_csv_and_the_cache() {
         (&entry, 400, "run tiny.gguf hello --max-tokens 2 --threads 1"),
     ];
     for mut random in cases(60) {
-        let (home, (name, within, command)) =
-            (Home::with(&Tiny::thin()), readers.choose(&mut random).unwrap());
+        let home = Home::with(&Tiny::thin());
+        let (name, within, command) = readers.choose(&mut random).unwrap();
         home.write(name, damage(fs::read(original.path(name)).unwrap(), *within, &mut random));
         assert_no_crash(&home, command);
     }

@@ -46,7 +46,8 @@ fn it_passes_and_measures_a_sound_card_and_reports_a_faulty_one() {
 
 /// Whether `gpu-check --full` passes in a rehearsal, and its report.
 fn rehearse(home: &Home, more: &str) -> (bool, String) {
-    let (binary, module) = (env!("CARGO_BIN_EXE_longwick"), &*MODULE);
+    let binary = env!("CARGO_BIN_EXE_longwick");
+    let module = &*MODULE;
     // The other tests take much of the machine's time.
     let flags = "--full --rehearse --folder results --time-factor 10 --threads 1";
     script(

@@ -15,7 +15,8 @@ fn schema(schema: Value) -> Value {
 
 /// How many tokens another client gets while `act` runs.
 fn streamed_during(server: &Server, act: impl FnOnce()) -> u64 {
-    let (count, is_over) = (AtomicU64::new(0), AtomicBool::new(false));
+    let count = AtomicU64::new(0);
+    let is_over = AtomicBool::new(false);
     let stream = endless(server, 0);
     std::thread::scope(|scope| {
         scope.spawn(|| {

@@ -102,8 +102,10 @@ fn an_image_is_cached_by_its_content_and_answered_as_llama_cpp_does(machine: Mac
 
 #[test]
 fn every_dialect_and_run_send_the_same_image() {
-    let ((home, server), file) = (plain(), png(0));
-    let (data, url) = (BASE64_STANDARD.encode(&file), url(&file));
+    let (home, server) = plain();
+    let file = png(0);
+    let data = BASE64_STANDARD.encode(&file);
+    let url = url(&file);
     let length =
         prompt_tokens(&server.post(
             CHAT,
@@ -158,14 +160,16 @@ fn every_dialect_and_run_send_the_same_image() {
 #[test]
 fn a_photo_is_turned_upright_and_each_format_is_read() {
     let quarters = |x, y| Rgb([if x < 32 { 255 } else { 0 }, if y < 16 { 255 } else { 0 }, 0]);
-    let ((_home, server), upright) = (plain(), RgbImage::from_fn(64, 32, quarters));
+    let (_home, server) = plain();
+    let upright = RgbImage::from_fn(64, 32, quarters);
     let first = |file: Vec<u8>| {
         let reply = server.post(CHAT, &about(&[url(&file)], "a"));
         reply["choices"][0]["logprobs"]["content"][0]["top_logprobs"][0]["logprob"]
             .as_f64()
             .unwrap()
     };
-    let (lying, mut photo) = (image::imageops::rotate270(&upright), Vec::new());
+    let lying = image::imageops::rotate270(&upright);
+    let mut photo = Vec::new();
     let mut encoder = image::codecs::jpeg::JpegEncoder::new_with_quality(&mut photo, 100);
     // One entry: the orientation, which is 6.
     encoder
@@ -226,7 +230,8 @@ fn a_repositorys_projector_is_fetched_planned_and_counted() {
     ]);
     let home = hub.home();
     let weights = |flags| number(&home.json(&format!("plan owner/repo {flags}"))["weights_bytes"]);
-    let (planned, blind) = (weights(""), weights("--no-mmproj"));
+    let planned = weights("");
+    let blind = weights("--no-mmproj");
     let server = Server::start(&home, "owner/repo");
     server.post(CHAT, &about(&[url(&png(0))], "a"));
     assert!(planned > blind && server.ledger()["devices"][0]["weights_bytes"] == planned);
@@ -247,7 +252,8 @@ fn smolvlm_names_colours_with_the_logprobs_of_transformers() {
         request["logit_bias"] = Value::Null;
         server.post(CHAT, &request)
     };
-    let (red, blue) = (ask([255, 0, 0], ImageFormat::Png), ask([0, 0, 255], ImageFormat::WebP));
+    let red = ask([255, 0, 0], ImageFormat::Png);
+    let blue = ask([0, 0, 255], ImageFormat::WebP);
     assert_has(&content(&red).to_lowercase(), "red");
     assert_has(&content(&blue).to_lowercase(), "blue");
     assert_eq!(red["usage"]["prompt_tokens"], reference["prompt_tokens"]);
@@ -266,7 +272,8 @@ fn smolvlm_names_colours_with_the_logprobs_of_transformers() {
 fn a_card_that_refuses_the_projector_memory_costs_only_a_retry() {
     let model = Tiny { architecture: "qwen2vl", ..Tiny::of(Family::Plain) };
     let home = seeing(Machine::OneCard, &model, Sight::Qwen);
-    let (server, card) = (home.serve("--mmproj mmproj.gguf --kv-reserve 8192"), home.card(0));
+    let server = home.serve("--mmproj mmproj.gguf --kv-reserve 8192");
+    let card = home.card(0);
     let workers = server.worker_pids();
     server.post(CHAT, &chat(&["", "a"], 1));
     card.set(Panel::AllocationsToRefuse, 1);

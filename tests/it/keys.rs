@@ -47,7 +47,8 @@ fn what_one_key_or_salt_sees_does_not_depend_on_what_another_wrote() {
             let home = Home::of(family);
             let serve = || home.serve("--api-key a,b --draft-length 3");
             let mut server = serve();
-            let (mut replies, mut seen) = (Vec::new(), Vec::new());
+            let mut replies = Vec::new();
+            let mut seen = Vec::new();
             for step in 0..10 {
                 let system = letters(random.random_range(0..2), 300);
                 let question = letters(random.random_range(10..13), random.random_range(20..80));

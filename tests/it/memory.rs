@@ -64,8 +64,8 @@ fn a_reply_that_crosses_growths_matches_one_from_a_fixed_context(machine: Machin
         let ledger = server.ledger();
         server.assert_equivalent(&grown, &fixed);
         assert_eq!(figures(&grown)["prefill_tokens"], prompt_tokens(&grown));
-        let (used, allocated) =
-            (number(&ledger["kv_used_bytes"]), number(&ledger["kv_allocated_bytes"]));
+        let used = number(&ledger["kv_used_bytes"]);
+        let allocated = number(&ledger["kv_allocated_bytes"]);
         assert!(used <= allocated && allocated <= 2 * used, "{family:?}: {ledger}");
     }
 }
@@ -76,7 +76,8 @@ fn idle_memory_is_given_back_and_nothing_is_recomputed(machine: Machine) {
     let shape =
         || ["kv_allocated_tokens", "allocated_slots"].map(|key| number(&server.ledger()[key]));
     assert_eq!(shape(), [512, 1]);
-    let (company, request) = (endless(&server, 1), chat(&["", &letters(0, 2000)], 2));
+    let company = endless(&server, 1);
+    let request = chat(&["", &letters(0, 2000)], 2);
     server.post(CHAT, &request);
     assert!(shape()[0] > 2000 && shape()[1] == 2);
     drop(company);

@@ -18,7 +18,8 @@ fn create(home: &Home, path: &str, layers: &[(&str, &[u8])]) {
 
 #[test]
 fn an_ollama_model_runs_in_place_with_its_system_prompt_and_parameters() {
-    let (home, weights) = (Home::new(), Tiny::reciting("Yo ho ho.").bytes());
+    let home = Home::new();
+    let weights = Tiny::reciting("Yo ho ho.").bytes();
     let parameters =
         br#"{"num_ctx": 768, "stop": [" ho."], "temperature": 0, "num_gpu": 3, "num_predict": -1}"#;
     create(

@@ -155,8 +155,8 @@ fn unified_memory_counts_once_and_a_mixture_that_spills_in_it_runs() {
         items(&plan["devices"]).iter().map(|device| number(&device["total_bytes"])).sum();
     assert_has(&home.fail(&format!("plan tiny.gguf {flags} --ram-budget {}", total - 1)), "of RAM");
 
-    let (server, request) =
-        (home.serve(&format!("{flags} --ram-budget {total}")), chat(&["", &letters(0, 1900)], 4));
+    let server = home.serve(&format!("{flags} --ram-budget {total}"));
+    let request = chat(&["", &letters(0, 1900)], 4);
     server.assert_equivalent(
         &server.post(CHAT, &request),
         &cold(&Home::with(&model).serve(""), &request),
@@ -213,8 +213,11 @@ fn a_token_reads_no_embedding_and_only_the_experts_that_it_uses() {
     let read = |family| {
         Machine::OneCard.of(family).json("plan tiny.gguf")["weights_read_per_token"].clone()
     };
-    let (dense, mixture) = (read(Family::Plain), read(Family::Experts));
-    let (attention, feed_forward, norms) = (128 * 384 * 2, 3 * 128 * 256 * 2, 2 * 128 * 4);
+    let dense = read(Family::Plain);
+    let mixture = read(Family::Experts);
+    let attention = 128 * 384 * 2;
+    let feed_forward = 3 * 128 * 256 * 2;
+    let norms = 2 * 128 * 4;
     let output = vocab::SIZE * 128 * 2 + 128 * 4;
     assert_eq!(dense, json!({"CPU": 0, "SIM0": 6 * (attention + feed_forward + norms) + output}));
     let router = 8 * 128 * 4;
@@ -246,7 +249,8 @@ fn a_model_split_over_two_nodes_serves_grows_and_restores() {
         let home = Home::of(family);
         let request = chat(&["", &letters(0, 220)], 60);
         let expected = cold(&home.serve(""), &request);
-        let (first, second) = (Node::start(&home), Node::start(&home));
+        let first = Node::start(&home);
+        let second = Node::start(&home);
         let flags = format!("--rpc {},{} --kv-reserve 256 --ctx-size 4096", first.1, second.1);
 
         let server = home.serve(&flags);
@@ -284,7 +288,8 @@ fn rows_that_lie_interleaved_on_a_node_are_saved_and_restored_exactly() {
         drop(company);
         server.stop();
 
-        let (server, next) = (home.serve(&flags), chat(&["", "hello", content(&first), "more"], 4));
+        let server = home.serve(&flags);
+        let next = chat(&["", "hello", content(&first), "more"], 4);
         let restored = server.post(CHAT, &next);
         assert!(cached(&restored) > 300);
         server.assert_equivalent(&restored, &cold(&server, &next));

@@ -23,7 +23,8 @@ struct Author<'a> {
 impl<'a> Author<'a> {
     fn new(family: &'a ChatFamily, seed: u64, spells_markup: bool) -> Self {
         let mut random = ChaCha8Rng::seed_from_u64(seed);
-        let (has_system, has_reasoning) = (random.random(), random.random_bool(0.3));
+        let has_system = random.random();
+        let has_reasoning = random.random_bool(0.3);
         let markup = family.markup().collect();
         Self {
             random,

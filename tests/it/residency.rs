@@ -17,7 +17,8 @@ fn conversations_that_take_turns_stay_live_and_answer_as_they_would_alone(machin
         .chain([(Family::Window, "--flash-attn off"), (Family::Plain, "--kv-type q8_0")])
     {
         let home = machine.of(family);
-        let (server, alone) = (home.serve(flags), Home::of(family));
+        let server = home.serve(flags);
+        let alone = Home::of(family);
         let alone = alone.serve(flags);
         let mut chats = [1, 2].map(|seed| vec![letters(seed, 1100)]);
         for turn in 0..4 {
@@ -67,7 +68,9 @@ fn a_request_attends_over_no_idle_conversation_whichever_came_first() {
 #[test]
 fn a_conversation_outlasts_a_long_pause_and_leaves_when_another_program_wants_the_card() {
     let home = Machine::OneCard.of(Family::Window);
-    let (server, card, request) = (home.serve(""), home.card(0), chat(&["", &letters(0, 3000)], 4));
+    let server = home.serve("");
+    let card = home.card(0);
+    let request = chat(&["", &letters(0, 3000)], 4);
     server.post(CHAT, &request);
     std::thread::sleep(std::time::Duration::from_secs(scale("LONGWICK_PAUSE", 5)));
     assert!(!is_restored(&server.post(CHAT, &request)));
@@ -83,7 +86,8 @@ fn a_conversation_outlasts_a_long_pause_and_leaves_when_another_program_wants_th
 #[test]
 fn the_context_grows_between_turns_so_that_the_next_one_finds_room() {
     let home = Machine::OneCard.of(Family::Plain);
-    let (server, first) = (home.serve("--kv-reserve 2048"), letters(0, 1700));
+    let server = home.serve("--kv-reserve 2048");
+    let first = letters(0, 1700);
     let reply = server.post(CHAT, &chat(&["", &first], 4));
     wait_until("it has grown", || server.ledger()["kv_allocated_tokens"] == 2816);
     let next = chat(&["", &first, content(&reply), &letters(1, 400)], 4);

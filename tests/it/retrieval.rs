@@ -15,7 +15,8 @@ fn numbers(list: &Value) -> Vec<f64> {
 
 #[test]
 fn a_cross_encoder_gives_the_logits_of_transformers_best_first() {
-    let (home, reference) = (Home::new(), reference());
+    let home = Home::new();
+    let reference = reference();
     let server = Server::start(&home, &pulled("minilm-reranker"));
     let request = json!({"query": reference["query"], "documents": reference["documents"]});
     let reply = server.post(RERANK, &request);
@@ -49,7 +50,8 @@ fn a_cross_encoder_gives_the_logits_of_transformers_best_first() {
 
 #[test]
 fn an_embedder_gives_the_vectors_of_transformers() {
-    let (home, reference) = (Home::new(), reference());
+    let home = Home::new();
+    let reference = reference();
     let server = Server::start(&home, &pulled("minilm-embedding"));
     let reply = server.post("/v1/embeddings", &json!({"input": reference["documents"]}));
     for (actual, expected) in items(&reply["data"]).iter().zip(items(&reference["vectors"])) {

@@ -43,7 +43,8 @@ fn a_few_shot_evaluation_computes_its_examples_once() {
         let home = Home::of(family);
         let server = home.serve("");
         // Each question also computes the examples' last token, for the logits that score its first.
-        let (together, later) = (evaluation(0..6, 3), evaluation(6..8, 1));
+        let together = evaluation(0..6, 3);
+        let later = evaluation(6..8, 1);
         let (reply, computed) = scored(&server, &together);
         assert_eq!(computed, EXAMPLES - 1 + 6 * (QUESTION + 1), "{family:?}");
         let (later_reply, computed) = scored(&server, &later);

@@ -93,15 +93,16 @@ fn prompt_logprobs_match_the_reference_in_both_shapes_cold_and_cached() {
     for (case, is_cached) in
         items(&REFERENCE["scored"]).iter().flat_map(|case| [(case, false), (case, true)])
     {
-        let (ids, expected) = (items(&case["token_ids"]), items(&case["logprobs"]));
+        let ids = items(&case["token_ids"]);
+        let expected = items(&case["logprobs"]);
         if is_cached {
             server.post(COMPLETIONS, &json!({"prompt": ids, "max_tokens": 1}));
         }
         let choice = |more| {
             server.post(COMPLETIONS, &with(json!({"prompt": ids, "max_tokens": 1}), more))["choices"][0].clone()
         };
-        let (vllm, harness) =
-            (choice(json!({"prompt_logprobs": 2})), choice(json!({"echo": true, "logprobs": 2})));
+        let vllm = choice(json!({"prompt_logprobs": 2}));
+        let harness = choice(json!({"echo": true, "logprobs": 2}));
         assert!(
             vllm["prompt_logprobs"][0].is_null()
                 && harness["logprobs"]["token_logprobs"][0].is_null()
@@ -132,7 +133,8 @@ fn in_q8_0_a_resumed_prompt_gives_the_reply_of_a_cold_one() {
     let server = home.serve("");
     server.post(CHAT, &turn("Which day was the wettest?"));
     server.stop();
-    let (server, request) = (home.serve("--ubatch-size 100"), turn("Which day was the driest?"));
+    let server = home.serve("--ubatch-size 100");
+    let request = turn("Which day was the driest?");
     let resumed = server.post(CHAT, &request);
     assert!(cached(&resumed) > 500);
     assert_same_reply(&resumed, &cold(&server, &request));

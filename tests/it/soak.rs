@@ -37,7 +37,8 @@ fn nothing_is_wrong_or_stuck_and_memory_stays_level() {
     let expected: Vec<_> = (0..CHATS).map(|number| cold(&server, &request(number))).collect();
     let [next, answered, lost, resumed] = [0; 4].map(AtomicU64::new);
     // They are checked when no more workers are killed, since that may take another request.
-    let (unchecked, kills_made) = (Mutex::new(Vec::new()), AtomicU64::new(0));
+    let unchecked = Mutex::new(Vec::new());
+    let kills_made = AtomicU64::new(0);
     let answer = |number: u64| match server.try_post(CHAT, &request(number)) {
         (200, reply) => {
             answered.fetch_add(1, Relaxed);
@@ -62,8 +63,8 @@ fn nothing_is_wrong_or_stuck_and_memory_stays_level() {
                 next.fetch_update(Relaxed, Relaxed, |turn| (turn < end).then_some(turn + 1))
             {
                 let dice = dice(turn);
-                let (number, endless) =
-                    (dice / 16 % CHATS, json!({"stream": true, "max_tokens": 9999}));
+                let number = dice / 16 % CHATS;
+                let endless = json!({"stream": true, "max_tokens": 9999});
                 match dice % 16 {
                     _ if kills && turn % (KILL_EVERY * (1 + total / 2000)) == KILL_EVERY - 1 => {
                         kills_made.fetch_add(server.kill_workers() as u64, Relaxed);
@@ -119,7 +120,8 @@ fn nothing_is_wrong_or_stuck_and_memory_stays_level() {
 #[test]
 fn images_recordings_sweeps_and_unloads_mix_and_leave_nothing_behind() {
     const MODELS: [&str; 3] = ["eyes", "whisper", "t5"];
-    let (total, home) = (scale("LONGWICK_SOAK_REQUESTS", 400), Home::with_every_kind());
+    let total = scale("LONGWICK_SOAK_REQUESTS", 400);
+    let home = Home::with_every_kind();
     let server =
         Server::start(&home, &format!("{} --cache-size 2MB --parallel 2", MODELS.join(" ")));
     let look =
@@ -129,7 +131,8 @@ fn images_recordings_sweeps_and_unloads_mix_and_leave_nothing_behind() {
     };
     let expected: Vec<_> =
         (0..FILES.len()).map(|number| (cold(&server, &look(number)), listen(number).1)).collect();
-    let (seen, [heard, misheard, kills]) = (Mutex::new(Vec::new()), [0; 3].map(AtomicU64::new));
+    let seen = Mutex::new(Vec::new());
+    let [heard, misheard, kills] = [0; 3].map(AtomicU64::new);
     let has_succeeded = |status: u16, answer: &dyn std::fmt::Display| {
         let is_excused = status == 409 || answer.to_string().contains("it was killed");
         assert!(status == 200 || is_excused, "{answer}");
@@ -174,8 +177,9 @@ fn images_recordings_sweeps_and_unloads_mix_and_leave_nothing_behind() {
             }
         }
     });
-    let (seen, heard, misheard) =
-        (seen.into_inner().unwrap(), heard.into_inner(), misheard.into_inner());
+    let seen = seen.into_inner().unwrap();
+    let heard = heard.into_inner();
+    let misheard = misheard.into_inner();
     println!(
         "{total} requests: {} images seen, {heard} recordings heard, {misheard} otherwise",
         seen.len()

@@ -66,7 +66,8 @@ const PENALTY: f64 = 0.5;
 
 /// With each chosen token's logprob as the sampler saw it, so that a near tie shows as one.
 fn after_penalty(reply: &Value) -> Value {
-    let (mut reply, mut seen) = (reply.clone(), Vec::new());
+    let mut reply = reply.clone();
+    let mut seen = Vec::new();
     for token in reply["choices"][0]["logprobs"]["content"].as_array_mut().unwrap() {
         let repeats = seen.iter().filter(|&id| *id == token["id"]).count() as f64;
         token["logprob"] = json!(token["logprob"].as_f64().unwrap() - PENALTY * repeats);
@@ -235,7 +236,8 @@ fn an_mtp_head_keeps_its_kv_across_growth() {
             "--speculate mtp --draft-length 1 --cache-size 0 --kv-reserve {reserved}"
         ));
         let request = three_letters(chat(&["", &letters(0, 500)], 900));
-        let (card, mut reply) = (home.card(0), Value::Null);
+        let card = home.card(0);
+        let mut reply = Value::Null;
         let [cells] =
             card.count([card::Panel::AttendedCells], || reply = server.post(CHAT, &request));
         assert!(drafts(&reply)[0] > 400, "{:?}", drafts(&reply));
@@ -250,7 +252,9 @@ fn sampling_keeps_its_distribution() {
     let home = home(Machine::Cpu, Family::Plain);
     // How often each letter follows each, with other seeds on each side.
     let pairs = |flags: &str, first_seed: u64| {
-        let (server, mut counts, mut accepted) = (home.serve(flags), [0.0f64; 9], 0);
+        let server = home.serve(flags);
+        let mut counts = [0.0f64; 9];
+        let mut accepted = 0;
         for seed in (first_seed..).step_by(128).take(REPLIES / 128) {
             let sampling = json!({"prompt": "abcabcaabbcc", "n": 128, "seed": seed, "temperature": 1.5, "top_p": 1, "min_p": 0, "max_tokens": 12});
             let reply = server.post(COMPLETIONS, &three_letters(sampling));
@@ -263,8 +267,8 @@ fn sampling_keeps_its_distribution() {
         }
         (counts, accepted)
     };
-    let ((plain, _), (assisted, accepted)) =
-        (pairs("--speculate off", 0), pairs("--draft-length 3", 10_000));
+    let (plain, _) = pairs("--speculate off", 0);
+    let (assisted, accepted) = pairs("--draft-length 3", 10_000);
     assert!(accepted > REPLIES as u64);
     let chi_square: f64 = plain.iter().zip(assisted).map(|(a, b)| (a - b).powi(2) / (a + b)).sum();
     // The 99.9th percentile for eight degrees of freedom.
@@ -312,7 +316,8 @@ fn a_drafters_memory_is_in_the_plan_and_the_ledger(machine: Machine) {
         (Family::Plain, "--draft eagle.gguf"),
         (Family::Plain, "--draft dflash.gguf"),
     ] {
-        let (home, flags) = (home(machine, family), format!("{drafter} --ctx-size 512"));
+        let home = home(machine, family);
+        let flags = format!("{drafter} --ctx-size 512");
         let planned = number(&home.json(&format!("plan tiny.gguf {flags}"))["draft_bytes"]);
         assert!(planned > 0);
         let ledger = home.serve(&flags).ledger();

@@ -73,7 +73,8 @@ fn silence_and_noise_have_no_text_and_what_is_no_sound_is_a_400() {
         let reply = server.transcribe(&wav(&quiet, RATE, 1), "response_format=verbose_json");
         assert_eq!((&reply["text"], &reply["segments"]), (&json!(""), &json!([])));
     }
-    let (speech, long_prompt) = (recording(FILES[0]), format!("prompt={}", "word ".repeat(300)));
+    let speech = recording(FILES[0]);
+    let long_prompt = format!("prompt={}", "word ".repeat(300));
     let cases: [(&[u8], _, _); 8] = [
         (b"", "", "it is empty"),
         (b"no sound at all", "stream=true", "cannot be read as WAV"),
@@ -96,7 +97,8 @@ fn silence_and_noise_have_no_text_and_what_is_no_sound_is_a_400() {
 
 #[test]
 fn the_command_prints_text_or_subtitles_of_a_file_or_of_piped_input() {
-    let (home, model) = (Home::new(), pulled("openai/whisper-base"));
+    let home = Home::new();
+    let model = pulled("openai/whisper-base");
     home.write("memo.m4a", recording("speech.m4a"));
     assert_eq!(home.run(&format!("transcribe {model} memo.m4a --threads 1")), format!("{SAID}\n"));
     let mut piped = home.command(&format!("transcribe {model} - --format SRT --threads 1"));
@@ -147,15 +149,14 @@ fn it_shares_a_card_with_a_chat_model_and_leaves_nothing_there() {
     let home = Home::with(&Tiny::thin()).with_cards(&[CARD_MIB]);
     let server =
         Server::start(&home, &format!("tiny.gguf {} --parallel 1", home.converted("whisper")));
-    let (name, card) = (server.get("/v1/models")["data"][1]["id"].clone(), home.card(0));
+    let name = server.get("/v1/models")["data"][1]["id"].clone();
+    let card = home.card(0);
     assert_ne!(server.transcribe(&recording(FILES[0]), "model=whisper-1")["text"], "");
     let (status, answer) = server.send_form(TRANSCRIPTIONS, &form(b"", "model=tiny"));
     assert!(status == 400 && answer.contains("cannot transcribe"), "{answer}");
 
-    let (plan, held) = (
-        home.json("plan whisper:f16 --parallel 1"),
-        server.get("/kv")["models"][1]["devices"][0].clone(),
-    );
+    let plan = home.json("plan whisper:f16 --parallel 1");
+    let held = server.get("/kv")["models"][1]["devices"][0].clone();
     let parts = ["weights_bytes", "compute_bytes", "kv_bytes"];
     assert_eq!(parts.map(|part| &held[part]), parts.map(|part| &plan[part]));
     let before = card.get(Panel::AllocatedBytes);

@@ -99,8 +99,8 @@ fn while_another_process_holds_the_lock_only_saving_waits() {
     for family in [Family::Plain, Family::Hybrid] {
         let home = Home::of(family);
         let (_, expected) = with_a_stored_chat(&home);
-        let (lock, before) =
-            (File::open(home.path("cache/v1/lock")).unwrap(), home.entries().len());
+        let lock = File::open(home.path("cache/v1/lock")).unwrap();
+        let before = home.entries().len();
         lock.lock().unwrap();
         let server = home.serve_capped("tiny.gguf --parallel 1");
         let other = chat(&["", &letters(1, 600)], 300);

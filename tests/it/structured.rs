@@ -39,7 +39,8 @@ fn a_random_model_keeps_to_the_whole_schema_and_drafts_change_nothing() {
     let size = json!({"type": "integer", "minimum": 10, "exclusiveMaximum": 13});
     let schema = json!({"type": "object", "properties": properties, "required": required, "$defs": {"size": size}});
     let home = Home::with(&Tiny::thin());
-    let (plain, drafting) = (home.serve("--speculate off"), home.serve("--draft-length 8"));
+    let plain = home.serve("--speculate off");
+    let drafting = home.serve("--draft-length 8");
     for seed in 0..12 {
         let form = answer(&plain, &schema, seed);
         assert_eq!(form.as_object().unwrap().len(), 5, "{form}");

@@ -25,7 +25,8 @@ fn assert_logprobs(reply: &Value, reference: &Value, tolerance: f64) {
 
 #[test]
 fn flan_t5_gives_the_greedy_text_of_transformers_to_six_clients_at_once_with_and_without_a_draft() {
-    let (home, references) = (Home::new(), items(&FAMILIES["real"]["flan-t5-small"]));
+    let home = Home::new();
+    let references = items(&FAMILIES["real"]["flan-t5-small"]);
     let drafting = format!(
         "--speculate draft --draft-length 3 --parallel 4 --draft {}",
         pulled(&format!("{FLAN}:q4_0"))
@@ -55,14 +56,16 @@ fn flan_t5_gives_the_greedy_text_of_transformers_to_six_clients_at_once_with_and
 
 #[test]
 fn the_first_t5_gives_the_logprobs_of_transformers_on_a_card_and_takes_what_was_planned() {
-    let (home, reference) = (Home::new().with_cards(&[CARD_MIB]), &FAMILIES["tiny"]["t5"]);
+    let home = Home::new().with_cards(&[CARD_MIB]);
+    let reference = &FAMILIES["tiny"]["t5"];
     let flags = format!("{} --parallel 1", home.converted("t5"));
-    let (plan, server) = (home.json(&format!("plan {flags}")), Server::start(&home, &flags));
+    let plan = home.json(&format!("plan {flags}"));
+    let server = Server::start(&home, &flags);
     let reply = complete(&server, &reference["token_ids"], 24);
     assert_logprobs(&reply, reference, 0.002);
     assert_eq!(figures(&reply)["client_queue_depth_at_submit"], 1);
-    let (held, parts) =
-        (&server.ledger()["devices"][0], ["weights_bytes", "compute_bytes", "kv_bytes"]);
+    let held = &server.ledger()["devices"][0];
+    let parts = ["weights_bytes", "compute_bytes", "kv_bytes"];
     assert_eq!(held["name"], "SIM0");
     assert_eq!(parts.map(|part| &held[part]), parts.map(|part| &plan[part]));
     assert_eq!(home.card(0).get(Panel::BufferBytes), number(&plan["devices"][0]["total_bytes"]));
@@ -85,7 +88,8 @@ fn activations_that_overflow_half_precision_leave_the_logprobs_right() {
 #[test]
 fn a_slot_that_is_refused_memory_costs_no_reply_and_a_failing_card_gives_no_text() {
     let home = Home::new().with_cards(&[CARD_MIB]);
-    let (server, card) = (Server::start(&home, &home.converted("t5")), home.card(0));
+    let server = Server::start(&home, &home.converted("t5"));
+    let card = home.card(0);
     let request = json!({"prompt": ["a b", "c d e", "f"], "max_tokens": 6, "temperature": 0, "ignore_eos": true});
     card.refuse(0, 3);
     let expected = server.post(COMPLETIONS, &with(request.clone(), json!({"prompt": "f"})));

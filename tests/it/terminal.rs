@@ -82,8 +82,8 @@ fn launch_gives_each_agent_the_server_the_model_and_its_context() {
         fs::set_permissions(home.path(&format!("bin/{agent}")), fs::Permissions::from_mode(0o755))
             .unwrap();
         let output = home.command(&format!("launch {agent} -- -p hello")).output().unwrap();
-        let (seen, log) =
-            (String::from_utf8_lossy(&output.stdout), String::from_utf8_lossy(&output.stderr));
+        let seen = String::from_utf8_lossy(&output.stdout);
+        let log = String::from_utf8_lossy(&output.stderr);
         parts.iter().for_each(|part| assert_has(&seen, part));
         assert_has(&log, &format!("too small for {agent}"));
         assert!(seen.ends_with("-p hello\n") && output.status.code() == Some(7));

@@ -36,7 +36,8 @@ pub struct Options<'a> {
 
 /// One row for each placement, drafter and case.
 pub async fn run(placements: &[Settings], options: &Options<'_>) -> Result<Table> {
-    let (mut rows, kind) = (Vec::new(), Kind::of(&placements[0])?);
+    let mut rows = Vec::new();
+    let kind = Kind::of(&placements[0])?;
     let cases = if options.cases.is_empty() { kind.cases() } else { options.cases.into() };
     if let Some(&case) = cases.iter().find(|case| !kind.cases().contains(case)) {
         bail!("the case {} does not suit this model", name(case));
@@ -119,7 +120,7 @@ async fn generate(
     let Options { words, gen_tokens, audio, .. } = *options;
     if let Some(file) = audio {
         let request = Transcribe { file: file.into(), ..Transcribe::default() };
-        return super::last_of(worker.transcribe(request).await?).await;
+        return super::last_of(worker.transcribe(rand::random(), request).await?).await;
     }
     let (mut prompt, rules) = case.task(seed);
     let system = (words > 0).then(|| text::prose(words, seed));
@@ -146,8 +147,8 @@ fn compare(plain: &[Vec<Usage>], assisted: &[Vec<Usage>]) -> [Cell; 8] {
         waited / replies.iter().map(gaps).sum::<f64>()
     };
     let total = |count: fn(&Usage) -> usize| assisted.iter().flatten().map(count).sum::<usize>();
-    let (drafted, accepted) =
-        (total(|usage| usage.draft_tokens), total(|usage| usage.draft_tokens_accepted));
+    let drafted = total(|usage| usage.draft_tokens);
+    let accepted = total(|usage| usage.draft_tokens_accepted);
     let rates =
         |runs: &[Vec<Usage>]| runs.iter().map(|run| token_ms(run).recip()).collect::<Vec<_>>();
     let [speedup, lowest, highest] = speedup_cells(&rates(assisted), &rates(plain));

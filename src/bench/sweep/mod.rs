@@ -119,7 +119,9 @@ impl Run {
         let decoder = loaded
             .decoder
             .context("this model makes embeddings, so there is no decoding to sweep")?;
-        let (mut engine, intake, last) = (decoder.engine, loaded.intake, self.last_frontier());
+        let mut engine = decoder.engine;
+        let intake = loaded.intake;
+        let last = self.last_frontier();
         let text = own_text.map_or_else(|| text::prose(last, 0), String::from);
         let tokens = intake.tokenize(
             PromptInput::Text { text, add_special: true },
@@ -137,14 +139,16 @@ impl Run {
     }
 
     fn sweep(&mut self, subject: &mut Subject, gen_tokens: usize, bar: &ProgressBar) -> Result<()> {
-        let (Subject { engine, intake, tokens, variant }, last) = (subject, self.last_frontier());
+        let Subject { engine, intake, tokens, variant } = subject;
+        let last = self.last_frontier();
         engine.rewind(0);
         if engine.ledger().expert_cache.is_some() {
             engine.shrink();
         }
         for (&frontier, samples) in self.frontiers.iter().zip(&mut self.samples) {
             let sample = visit(engine, intake, &tokens[..frontier], gen_tokens, bar)?;
-            let (prefill, decode) = (sample.prefill_rate(), sample.decode_rate(0));
+            let prefill = sample.prefill_rate();
+            let decode = sample.decode_rate(0);
             let place = format!("{frontier} of {last} tokens {variant}");
             bar.suspend(|| {
                 info!("{}: prefill {prefill:.0}/s, decode {decode:.1}/s", place.trim_end())
@@ -189,10 +193,12 @@ fn visit(
         .into_iter()
         .for_each(|sequence| engine.submit(sequence));
 
-    let (mut steps, mut is_decoding) = (Vec::new(), false);
+    let mut steps = Vec::new();
+    let mut is_decoding = false;
     let mut experts_before = None;
     loop {
-        let (started, computed) = (Instant::now(), engine.tokens_done());
+        let started = Instant::now();
+        let computed = engine.tokens_done();
         if engine.step()? == Pace::Retry {
             std::thread::sleep(Patience::PAUSE);
         }

@@ -61,7 +61,8 @@ fn measure(Order { settings, depth, gen_tokens }: Order) -> Result<()> {
     for &ctx_tokens in &run.frontiers {
         let sample =
             visit(&mut engine, &intake, &tokens[..ctx_tokens], gen_tokens, &ProgressBar::hidden())?;
-        let (prefill_tps, gen_tps) = (sample.prefill_rate(), sample.decode_rate(0));
+        let prefill_tps = sample.prefill_rate();
+        let gen_tps = sample.decode_rate(0);
         send(&Report::Row(Row {
             ctx_tokens,
             prefill_tps,

@@ -103,7 +103,8 @@ impl Sweep {
         let has_experts = format != Format::Csv
             && self.visits().any(|(.., samples)| samples[0].expert_cache.is_some());
         let row = |(run, frontier, samples): (&Run, usize, &[Sample])| {
-            let (first, rates) = (&samples[0], Rates::of(samples));
+            let first = &samples[0];
+            let rates = Rates::of(samples);
             let mut row = vec![
                 Cell::count(frontier),
                 Cell::count(first.stats.prefill_tokens),
@@ -198,7 +199,8 @@ fn kv_fit(rows: &[Row]) -> Value {
         let terms = rows.iter().map(|row| term(row.ctx_tokens as f64, row.kvcache_bytes));
         terms.sum::<f64>() / rows.len() as f64
     };
-    let (tokens, bytes) = (mean(&|x, _| x), mean(&|_, y| y));
+    let tokens = mean(&|x, _| x);
+    let bytes = mean(&|_, y| y);
     let slope = mean(&|x, y| (x - tokens) * (y - bytes)) / mean(&|x, _| (x - tokens).powi(2));
     json!({"fixed_bytes": (bytes - slope * tokens).round(), "bytes_per_token": slope})
 }

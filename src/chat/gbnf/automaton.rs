@@ -61,7 +61,8 @@ enum Input {
 
 impl Rules {
     fn new(symbols: Vec<Symbol>) -> Self {
-        let (mut starts, mut named_tokens) = (vec![vec![0]], FxHashSet::default());
+        let mut starts = vec![vec![0]];
+        let mut named_tokens = FxHashSet::default();
         for (next, symbol) in (1..).zip(&symbols) {
             match (symbol, starts.last_mut()) {
                 (Symbol::Or, Some(rule)) => rule.push(next),
@@ -203,7 +204,8 @@ impl Automaton {
 
     /// Enters and leaves rules until every stack waits for input, or is empty.
     fn expand(&mut self, mut pending: Vec<Stack>) -> Result<State, TooCostly> {
-        let (rules, mut seen) = (Arc::clone(&self.rules), FxHashSet::default());
+        let rules = Arc::clone(&self.rules);
+        let mut seen = FxHashSet::default();
         let mut below_each_top: BTreeMap<u32, Vec<State>> = BTreeMap::new();
         while let Some(stack) = pending.pop() {
             if !seen.insert(stack) {
@@ -252,7 +254,8 @@ impl Automaton {
         if self.stacks_stored > MAX_STACKS {
             return Err(TooCostly);
         }
-        let (set, number) = (Arc::<[Stack]>::from(stacks), self.sets.len() as State);
+        let set = Arc::<[Stack]>::from(stacks);
+        let number = self.sets.len() as State;
         self.sets.push(Arc::clone(&set));
         self.numbers.insert(set, number);
         Ok(number)

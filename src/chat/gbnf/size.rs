@@ -10,7 +10,9 @@ const SYMBOLS_PER_RULE: usize = 4;
 const MAX_BOUND: usize = 2000;
 
 pub fn check(text: &str) -> Result<()> {
-    let (mut characters, mut total, mut item) = (text.chars(), 0usize, 1usize);
+    let mut characters = text.chars();
+    let mut total = 0usize;
+    let mut item = 1usize;
     while let Some(character) = characters.next() {
         let mut until = |end: char| {
             let mut is_escaped = false;

@@ -145,7 +145,8 @@ impl Opening {
     }
 
     pub fn is_end_of(&self, longer: &Self) -> bool {
-        let (parts, others) = (&self.pattern.parts, &longer.pattern.parts);
+        let parts = &self.pattern.parts;
+        let others = &longer.pattern.parts;
         parts.len() < others.len() && others.ends_with(parts)
     }
 

@@ -97,7 +97,8 @@ fn written_calls(
     let body = frame.body(&turn);
     let (start, rest) = body.split_at(body.rfind(&last_name)?);
     let rest = scribe.before_end(rest).unwrap_or_else(|| {
-        let (own, answers) = (scribe.atoms(rest), scribe.atoms(&frame.answer_tails[0]));
+        let own = scribe.atoms(rest);
+        let answers = scribe.atoms(&frame.answer_tails[0]);
         let shared = own.iter().rev().zip(answers.iter().rev()).take_while(|(a, b)| a == b);
         &rest[..rest.len() - shared.map(|(atom, _)| atom.len()).sum::<usize>()]
     });

@@ -97,8 +97,8 @@ impl TextBeforeCalls {
 fn written_call(template: &Template) -> Option<(String, String)> {
     let render =
         |turn, ending| template.render(&Input { ending, ..Sample::of(&[User, turn]).input() });
-    let (answer, call) =
-        (render(Answer, Ending::Nothing).ok()?, render(Call, Ending::Nothing).ok()?);
+    let answer = render(Answer, Ending::Nothing).ok()?;
+    let call = render(Call, Ending::Nothing).ok()?;
     let shared = answer.chars().zip(call.chars()).take_while(|(a, b)| a == b);
     let shared: usize = shared.map(|(c, _)| c.len_utf8()).sum();
     Some((call[shared..].into(), answer.split_once(&Sample::text(1))?.1.into()))
@@ -114,7 +114,8 @@ fn shows_parallel_calls(template: &Template) -> bool {
 
 fn shows_text_before_calls(template: &Template) -> bool {
     let with_text = Sample::of(&[User, Call, Turn::Result, Answer, User]).changed(|all| {
-        (all[1].content, all[1].reasoning) = (Sample::text(5), Some("reasoning?".into()));
+        all[1].content = Sample::text(5);
+        all[1].reasoning = Some("reasoning?".into());
     });
     with_text.places(template, 6).is_some_and(|places| places[5] < places[2])
 }

@@ -15,7 +15,8 @@ pub type WrittenIds = HashMap<usize, Vec<String>>;
 /// Puts the results that follow a message in the order of its calls, by which most templates pair
 /// them. A system message among them moves behind them.
 pub fn paired(messages: Vec<Message>, written: &WrittenIds, support: &ToolSupport) -> Vec<Message> {
-    let (mut paired, mut used_ids) = (Vec::with_capacity(messages.len()), HashSet::new());
+    let mut paired = Vec::with_capacity(messages.len());
+    let mut used_ids = HashSet::new();
     let mut calls_so_far = 0;
     let mut messages = messages.into_iter().enumerate().peekable();
     while let Some((at, mut message)) = messages.next() {

@@ -14,7 +14,8 @@ pub fn tools(mut messages: Vec<Message>, tools: &[Value], support: &ToolSupport)
             None => messages.insert(0, Message::new(Role::System, instructions)),
         }
     }
-    let (mut filled, mut follows_result) = (Vec::<Message>::with_capacity(messages.len()), false);
+    let mut filled = Vec::<Message>::with_capacity(messages.len());
+    let mut follows_result = false;
     for mut message in messages {
         if let Some(style) = support.style().filter(|_| !message.tool_calls.is_empty()) {
             let gap = if message.content.is_empty() { "" } else { style.gap() };

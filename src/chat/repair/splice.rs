@@ -20,7 +20,8 @@ pub struct Splices {
 
 impl Splices {
     pub fn take_from(messages: &mut [Message], support: &ToolSupport) -> Self {
-        let (marker, mut texts) = (&*MARKER, Vec::new());
+        let marker = &*MARKER;
+        let mut texts = Vec::new();
         for message in messages.iter_mut().filter(|message| !message.content.is_empty()) {
             if let Some(TextBeforeCalls { before, after }) = support.text_before_calls
                 && let Some(call) = message.tool_calls.first_mut()

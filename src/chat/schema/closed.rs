@@ -7,7 +7,8 @@ use super::walk::{listed, visit};
 /// JSON Schema allows any further key unless told otherwise, which few who write one intend. So an
 /// object that lists its properties gets no others. Every reply then still keeps to the schema.
 pub fn closed(schema: &Value) -> Value {
-    let (mut closed, mut is_composed) = (schema.clone(), false);
+    let mut closed = schema.clone();
+    let mut is_composed = false;
     visit(&mut closed, &mut |part| {
         let has = |keywords: &[&str]| keywords.iter().any(|&keyword| part.contains_key(keyword));
         is_composed |= has(&["allOf", "oneOf"])

@@ -350,7 +350,8 @@ impl<'a> Reducer<'a> {
         let possible = other_items.is_none().then_some(first_items.len());
         if most.into_iter().chain(possible).any(|most| most < least) {
             self.give_up("minItems")?;
-            (least, most) = (0, None);
+            least = 0;
+            most = None;
         }
         Ok(Array { first_items, other_items, least, most })
     }

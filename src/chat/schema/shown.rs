@@ -72,7 +72,8 @@ struct Showing {
 impl Showing {
     fn of(parameters: &Value, render: &impl Fn(&Value) -> Option<String>) -> Option<Self> {
         let marked = marked(parameters);
-        let (prompt, marked_prompt) = (render(parameters)?, render(&marked)?);
+        let prompt = render(parameters)?;
+        let marked_prompt = render(&marked)?;
         let is_skipped =
             |name: &&str| marked_prompt.matches(name).count() > prompt.matches(name).count();
         Some(Self {

@@ -192,7 +192,8 @@ pub fn run(command: &Command, paths: &Paths) -> Result<()> {
 
 fn agent(args: &AgentArgs, paths: &Paths) -> Result<()> {
     let (name, settings) = args.engine.resolve(&args.model, paths)?;
-    let (report, folder) = (bench::describe_run(&name, &settings), args.engine.cache.path(paths));
+    let report = bench::describe_run(&name, &settings);
+    let folder = args.engine.cache.path(paths);
     let options =
         bench::agent::Options { tokens: args.tokens, turns: args.turns, pause: args.pause };
     let table = match args.like {
@@ -252,7 +253,8 @@ fn perplexity(args: &PerplexityArgs, paths: &Paths) -> Result<()> {
 
 fn overhead(args: &OverheadArgs, paths: &Paths) -> Result<()> {
     let (name, settings) = args.engine.resolve(&args.model, paths)?;
-    let (report, folder) = (bench::describe_run(&name, &settings), args.engine.cache.path(paths));
+    let report = bench::describe_run(&name, &settings);
+    let folder = args.engine.cache.path(paths);
     let table = measure(bench::overhead::run(
         settings,
         &folder,

@@ -162,12 +162,10 @@ impl Subjects {
         let remote = self.remote()?;
         measure(async {
             let local = Local::start(models).await?;
-            let (url, key, pool, runtime) = (
-                local.url.clone(),
-                local.key.clone(),
-                local.pool.clone(),
-                tokio::runtime::Handle::current(),
-            );
+            let url = local.url.clone();
+            let key = local.key.clone();
+            let pool = local.pool.clone();
+            let runtime = tokio::runtime::Handle::current();
             let measured = tokio::task::spawn_blocking(move || {
                 let own = pool
                     .models()
@@ -187,7 +185,8 @@ impl Subjects {
     }
 
     fn remote(&self) -> Result<Vec<Target>> {
-        let (urls, models) = (self.url.len(), self.model.len());
+        let urls = self.url.len();
+        let models = self.model.len();
         ensure!(
             urls <= 1 || models <= 1 || urls == models,
             "give one --model, or one for each --url"

@@ -48,7 +48,8 @@ impl Given {
 
     /// `locate` finds a path that one of `flags` gives.
     pub fn over(&self, flags: &[Flag], locate: impl Fn(&str) -> PathBuf) -> Result<EngineFlags> {
-        let (command, mut all) = (command(), Self::default());
+        let command = command();
+        let mut all = Self::default();
         for flag in flags {
             check(flag).with_context(|| flag.origin.clone())?;
             let argument = named(&command, &flag.key)?;
@@ -65,7 +66,8 @@ impl Given {
     }
 
     pub fn parse(&self) -> Result<EngineFlags> {
-        let (command, mut words) = (command(), Vec::new());
+        let command = command();
+        let mut words = Vec::new();
         for (id, values) in &self.0 {
             let argument = named(&command, id)?;
             let flag = OsString::from(format!("--{}", argument.get_long().unwrap_or(id)));

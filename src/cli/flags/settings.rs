@@ -94,7 +94,8 @@ impl EngineFlags {
         let variants = variants.into_iter().map(|variant| Ok((variant, self.with(variant)?)));
         let variants = variants.collect::<Result<Vec<_>>>()?;
         let can_any_run = variants.iter().any(|(_, flags)| !flags.lacks_flash_attention());
-        let (mut name, mut resolved) = (String::new(), Vec::new());
+        let mut name = String::new();
+        let mut resolved = Vec::new();
         for (variant, flags) in variants {
             if can_any_run && flags.lacks_flash_attention() {
                 info!("leaving out {variant}: quantised KV needs flash attention");
@@ -237,7 +238,8 @@ impl EngineFlags {
             );
         }
         let path = self.mmproj.clone().or(found.filter(|path| llama::has_whole_header(path)));
-        let (is_required, stays_in_ram) = (self.mmproj.is_some(), self.no_mmproj_offload);
+        let is_required = self.mmproj.is_some();
+        let stays_in_ram = self.no_mmproj_offload;
         Ok(path.filter(|_| !self.no_mmproj).map(|path| ProjectorFile {
             path,
             is_required,

@@ -55,7 +55,8 @@ struct Session {
 pub fn run(args: &Args, paths: &Paths) -> Result<()> {
     let piped = (!io::stdin().is_terminal()).then(read_piped).transpose()?;
     let is_chat = piped.is_none() && args.prompt.is_empty();
-    let (piped, typed) = (piped.unwrap_or_default(), args.prompt.join(" "));
+    let piped = piped.unwrap_or_default();
+    let typed = args.prompt.join(" ");
     let prompt = match (piped.trim().is_empty(), typed.is_empty()) {
         (true, _) => typed,
         (false, true) => piped,

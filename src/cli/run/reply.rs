@@ -19,7 +19,8 @@ pub async fn print(client: &Client, request: Value) -> Result<String> {
     let mut interruption = std::pin::pin!(tokio::signal::ctrl_c());
     let mut prefill = io::stderr().is_terminal().then(|| Prefill::watch(client.clone(), &request));
     let mut chunks = stream(client.clone(), request);
-    let (mut reply, mut was_thinking) = (String::new(), false);
+    let mut reply = String::new();
+    let mut was_thinking = false;
     let is_cut = loop {
         let chunk = tokio::select! {
             chunk = chunks.recv() => chunk.context("the server ended the reply early")??,
@@ -74,7 +75,8 @@ impl Prefill {
     fn watch(client: Client, request: &Value) -> Self {
         let this =
             Self { bar: progress::hidden_count("reading the prompt"), is_over: Arc::default() };
-        let (bar, is_over) = (this.bar.clone(), Arc::clone(&this.is_over));
+        let bar = this.bar.clone();
+        let is_over = Arc::clone(&this.is_over);
         let chat = json!({"model": request["model"], "messages": request["messages"]});
         thread::spawn(move || {
             let goes_on = || (!is_over.load(Ordering::Relaxed)).then_some(());

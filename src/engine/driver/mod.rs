@@ -97,7 +97,8 @@ impl<C: KvContext, G: Generator> Engine<C, G> {
     pub fn submit(&mut self, sequence: Sequence<G>) {
         self.scheduler.add(sequence);
         self.kv.reconsider();
-        (self.urgency, self.published_at) = (Urgency::Routine, None);
+        self.urgency = Urgency::Routine;
+        self.published_at = None;
     }
 
     pub fn take_events(&mut self) -> Events {
@@ -174,8 +175,8 @@ impl<C: KvContext, G: Generator> Engine<C, G> {
         };
         DeviceUsage::add_drafter(&mut ledger.devices, self.speculator.usage());
         for (sequence, snapshot) in self.scheduler.parked() {
-            let (tokens, kv_bytes) =
-                (sequence.prompt.len(), snapshot.map_or(0, |state| state.bytes()));
+            let tokens = sequence.prompt.len();
+            let kv_bytes = snapshot.map_or(0, |state| state.bytes());
             ledger.host_state_bytes += kv_bytes;
             ledger.sequences.push(SequenceUsage { state: SequenceState::Parked, tokens, kv_bytes });
         }
@@ -271,8 +272,8 @@ impl<C: KvContext, G: Generator> Engine<C, G> {
                 Ok(Admitted { slot, progress }) => {
                     if self.scheduler.admit(position, slot) {
                         let stats = &mut self.scheduler.sequence_mut(slot).usage.stats;
-                        (stats.queue_ms, stats.resident_requests_at_admission) =
-                            (queue_ms, running + 1);
+                        stats.queue_ms = queue_ms;
+                        stats.resident_requests_at_admission = running + 1;
                     }
                     self.follow_restore(slot, progress);
                 }
@@ -292,7 +293,8 @@ impl<C: KvContext, G: Generator> Engine<C, G> {
             let running = self.scheduler.running().map(|(_, other)| other);
             let known =
                 self.scores.known(sequence, running).into_iter().skip(sequence.scores.len());
-            let (id, known) = (sequence.origin.id, known.collect::<Vec<_>>());
+            let id = sequence.origin.id;
+            let known = known.collect::<Vec<_>>();
             if !known.is_empty() {
                 self.events.push((id, Ok(self.scheduler.queued_mut(position).add_scores(known))));
             }
@@ -320,7 +322,8 @@ impl<C: KvContext, G: Generator> Engine<C, G> {
     fn end_reply(&mut self, slot: SlotId, reason: FinishReason) {
         let kv_bytes = self.kv.context().state_bytes(slot);
         let mut sequence = self.leave(slot, true);
-        let (id, choice) = (sequence.origin.id, sequence.choice);
+        let id = sequence.origin.id;
+        let choice = sequence.choice;
         let usage = Box::new(sequence.final_usage(kv_bytes));
         self.events.push((id, Ok(Event::Finished { choice, reason, usage })));
     }
@@ -336,7 +339,8 @@ impl<C: KvContext, G: Generator> Engine<C, G> {
         if is_kept {
             self.scores.remember(&mut sequence);
         }
-        (self.patience, self.published_at) = (Patience::default(), None);
+        self.patience = Patience::default();
+        self.published_at = None;
         sequence
     }
 

@@ -192,7 +192,8 @@ impl<C: KvContext, G: Generator> Engine<C, G> {
             self.kv.context_mut(),
         );
         for (part, draft) in batch.iter_mut().zip(drafts) {
-            (part.drafted, part.padding) = (draft.tokens.len(), draft.padding);
+            part.drafted = draft.tokens.len();
+            part.padding = draft.padding;
             // Lookup may copy on into an image, whose cells are no tokens.
             part.tokens.extend(draft.tokens.into_iter().map(|token| token.max(0)));
             // The same token again is likely to need the same experts.

@@ -29,7 +29,8 @@ fn from_environment(variable: &str) -> Option<u64> {
 
 #[test]
 fn every_reply_is_right_and_none_starves_whatever_goes_wrong() {
-    let (first, count) = (from_environment("LONGWICK_SEED"), from_environment("LONGWICK_SEEDS"));
+    let first = from_environment("LONGWICK_SEED");
+    let count = from_environment("LONGWICK_SEEDS");
     if let (Some(seed), None) = (first, count) {
         return println!("{:#?}", simulate(seed));
     }

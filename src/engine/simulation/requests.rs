@@ -123,15 +123,18 @@ impl FakeRequest {
     pub fn sequence(&self, choice: usize, context_tokens: usize) -> Sequence<FakeGenerator> {
         let system_end = (self.prompt.len() > 50).then_some(40);
         let landmarks = Arc::new(Landmarks { system_end, ..Landmarks::default() });
-        let (origin, generator) = (Arc::clone(&self.origin), FakeGenerator::new(choice));
+        let origin = Arc::clone(&self.origin);
+        let generator = FakeGenerator::new(choice);
         Sequence::new(origin, choice, self.prompt.clone(), landmarks, context_tokens, generator)
     }
 
     /// Each token that the choice reports with its logit, worked out without any engine.
     pub fn alone(&self, choice: usize, context_tokens: usize) -> Vec<(Token, f32)> {
-        let (request, generator) = (&self.origin.request, FakeGenerator::new(choice));
+        let request = &self.origin.request;
+        let generator = FakeGenerator::new(choice);
         let length = context_tokens.min(self.prompt.len() + request.max_tokens.unwrap());
-        let (mut hash, mut reported) = (0, Vec::new());
+        let mut hash = 0;
+        let mut reported = Vec::new();
         for at in 0..length {
             let given = self.prompt.tokens.get(at).copied();
             let token = given.unwrap_or_else(|| generator.pick(logit(hash)));

@@ -86,10 +86,8 @@ impl Worker {
             .storage
             .clone()
             .map(|storage| Arc::new(PromptCache::over(storage, u64::MAX, setup.queue_bytes)));
-        let (context, devices) = (
-            FakeContext::new(setup.model.clone(), setup.min_shape),
-            Box::new(Rc::clone(&setup.model.faults)),
-        );
+        let context = FakeContext::new(setup.model.clone(), setup.min_shape);
+        let devices = Box::new(Rc::clone(&setup.model.faults));
         let disk = cache.clone().map(|cache| Disk { cache, fetcher });
         let kv = KvManager::new(context, setup.max_shape, devices, disk);
         let copier = setup.draft_length.map(|_| Box::new(Copier::new(true)) as Box<dyn Drafter<_>>);
@@ -157,8 +155,10 @@ impl World {
     /// Requests come and go, things break, and the disk keeps up or does not.
     pub fn run_stormy_spell(&mut self) {
         let mut pick = |choices: &[u32]| *choices.choose(&mut self.random).unwrap();
-        let (arrivals, faults) = (pick(&[3, 8, 30]), pick(&[0, 3, 20]));
-        let (reads, writes) = (pick(&[10, 60, 100]), pick(&[0, 20, 100]));
+        let arrivals = pick(&[3, 8, 30]);
+        let faults = pick(&[0, 3, 20]);
+        let reads = pick(&[10, 60, 100]);
+        let writes = pick(&[0, 20, 100]);
         self.is_stormy = true;
         for _ in 0..100 {
             if self.next_id < 10 && self.random.random_ratio(arrivals, 100) {
@@ -206,7 +206,8 @@ impl World {
     }
 
     pub fn submit(&mut self, request: FakeRequest) {
-        let (choices, context) = (0..request.origin.request.replies, self.context_tokens());
+        let choices = 0..request.origin.request.replies;
+        let context = self.context_tokens();
         choices
             .clone()
             .for_each(|choice| self.worker.engine.submit(request.sequence(choice, context)));
@@ -304,7 +305,8 @@ impl World {
     }
 
     fn break_something(&mut self) {
-        let (faults, storage) = (Rc::clone(&self.setup.model.faults), self.setup.storage.clone());
+        let faults = Rc::clone(&self.setup.model.faults);
+        let storage = self.setup.storage.clone();
         match (self.random.random_range(0..20), storage) {
             (0..3, _) => faults.allocations.set(self.random.random_range(1..12)),
             (3, _) => faults.decodes_for_memory.set(self.random.random_range(1..4)),
@@ -372,7 +374,8 @@ impl World {
     }
 
     fn count_reply(&mut self, usage: &Usage) {
-        let (stats, tally) = (&usage.stats, &mut self.tally);
+        let stats = &usage.stats;
+        let tally = &mut self.tally;
         tally.count("replies", 1);
         tally.count("reused from memory", u64::from(stats.cache_hit && !stats.cache_disk_hit));
         tally.count("reused from disk", u64::from(stats.cache_disk_hit));

@@ -18,7 +18,8 @@ use super::{caller, constraint, dialect, fields};
 use crate::protocol::{Error, PromptInput};
 
 pub async fn messages(app: Shared, peer: Peer, mut body: Body) -> Result<Response, Error> {
-    let (model, output) = (app.model(&mut body)?, body.value("output_config"));
+    let model = app.model(&mut body)?;
+    let output = body.value("output_config");
     let chat = request::read_chat(&mut body, &output)?;
     let constraint = constraint::output_format(&output["format"], "output_config.format")?
         .or(constraint::output_format(&body.value("output_format"), "output_format")?);
@@ -31,7 +32,8 @@ pub async fn messages(app: Shared, peer: Peer, mut body: Body) -> Result<Respons
 }
 
 pub async fn count_tokens(app: Shared, mut body: Body) -> Result<Json<Value>, Error> {
-    let (model, output) = (app.model(&mut body)?, body.value("output_config"));
+    let model = app.model(&mut body)?;
+    let output = body.value("output_config");
     let prompt = PromptInput::Chat(request::read_chat(&mut body, &output)?);
     let tokens =
         app.pool.lease(&model).await?.worker.tokenize_in(caller::partition(), prompt).await?;

@@ -115,8 +115,10 @@ fn read_message(
     if !content.is_array() {
         return transcript.push(role, content, field).map(drop);
     }
-    let (mut said, mut reasoning, mut calls, mut has_results) =
-        (Vec::new(), None::<String>, Vec::new(), false);
+    let mut said = Vec::new();
+    let mut reasoning = None::<String>;
+    let mut calls = Vec::new();
+    let mut has_results = false;
     for (block, field) in each(content, field)? {
         match block["type"].as_str().unwrap_or_default() {
             "tool_result" => {

@@ -34,7 +34,8 @@ impl Form {
                 "must be multipart/form-data, as `curl -F file=@speech.mp3` sends",
             )
         })?;
-        let (mut fields, mut file) = (Map::new(), None);
+        let mut fields = Map::new();
+        let mut file = None;
         for _ in 0..=MAX_FIELDS {
             let Some(field) = arrival(form.next_field(), app).await? else {
                 let file = file.ok_or_else(|| Error::invalid("file", "is required"))?;

@@ -59,7 +59,8 @@ impl Format {
     pub fn read(fields: &mut Body) -> Result<Self, Error> {
         let mut field =
             |name| Ok(fields.take::<String>(name)?.map(|text| text.trim().to_lowercase()));
-        let (name, streams) = (field("response_format")?, field("stream")?);
+        let name = field("response_format")?;
+        let streams = field("stream")?;
         if field("timestamp_granularities")?
             .is_some_and(|all| all.split(',').any(|one| one != "segment"))
         {
@@ -99,7 +100,8 @@ pub async fn send(
     translates: bool,
 ) -> Result<Response, Error> {
     // A file that is no sound fails here, before any stream.
-    let (mut event, mut segments) = (transcription.next().await?, Vec::new());
+    let mut event = transcription.next().await?;
+    let mut segments = Vec::new();
     if format == Format::Stream {
         return Ok(stream(event, transcription));
     }
@@ -154,8 +156,8 @@ fn stream(first: Transcribed, transcription: Transcription) -> Response {
 /// What was said stays text: it can neither end its cue, nor be taken for times or markup.
 fn subtitles(segments: &[Segment], format: Format) -> String {
     let clock = |seconds: f64| {
-        let (millis, mark) =
-            ((seconds * 1e3).round() as u64, if format == Format::Srt { ',' } else { '.' });
+        let millis = (seconds * 1e3).round() as u64;
+        let mark = if format == Format::Srt { ',' } else { '.' };
         let [hours, minutes, seconds] =
             [millis / 3_600_000, millis / 60_000 % 60, millis / 1000 % 60];
         format!("{hours:02}:{minutes:02}:{seconds:02}{mark}{:03}", millis % 1000)

@@ -21,7 +21,8 @@ use crate::pool::Chosen;
 use crate::protocol::{Error, Infill, PromptInput};
 
 pub async fn completion(app: Shared, peer: Peer, mut body: Body) -> Result<Response, Error> {
-    let (model, prompts) = (app.model(&mut body)?, fields::prompts(&mut body, "prompt")?);
+    let model = app.model(&mut body)?;
+    let prompts = fields::prompts(&mut body, "prompt")?;
     answer(app, peer, &model, body, prompts).await
 }
 
@@ -70,12 +71,14 @@ async fn answer(
         has_tokens: body.flag("return_tokens", false)?,
         fields: body.take("response_fields")?.unwrap_or_default(),
     };
-    let (streams, reply) = (shape.streams, Reply::new(&model.name, request.choices(), shape));
+    let streams = shape.streams;
+    let reply = Reply::new(&model.name, request.choices(), shape);
     dialect::respond(&app, Generation::start(&app, model, request).await?, reply, streams).await
 }
 
 pub async fn apply_template(app: Shared, mut body: Body) -> Result<Json<Value>, Error> {
-    let (model, chat) = (app.model(&mut body)?, openai::read_chat(&mut body)?);
+    let model = app.model(&mut body)?;
+    let chat = openai::read_chat(&mut body)?;
     let lease = app.pool.lease(&model).await?;
     let mut tokens =
         lease.worker.tokenize_in(super::caller::partition(), PromptInput::Chat(chat)).await?;

@@ -48,7 +48,9 @@ pub async fn generate(app: Shared, peer: Peer, mut body: Body) -> Result<Respons
     }
     let [prompt, suffix, system] = ["prompt", "suffix", "system"]
         .map(|field| body.take::<String>(field).map(Option::unwrap_or_default));
-    let (prompt, suffix, system) = (prompt?, suffix?, system?);
+    let prompt = prompt?;
+    let suffix = suffix?;
+    let system = system?;
     let images = body.take::<Vec<String>>("images")?.unwrap_or_default();
     let is_chat = suffix.is_empty() && body.peek("raw") != true;
     if !(images.is_empty() || (body.may_have_images && is_chat)) {
@@ -119,9 +121,11 @@ async fn load_or_unload(
 
 /// Ollama cuts a long text unless told not to. Here that must be asked for.
 pub async fn embed(app: Shared, mut body: Body) -> Result<Json<Embeddings>, Error> {
-    let (model, texts) = (app.model(&mut body)?, fields::prompts(&mut body, "input")?);
+    let model = app.model(&mut body)?;
+    let texts = fields::prompts(&mut body, "input")?;
     let dimensions = body.bounded("dimensions", 1..=i64::MAX)?.map(|count| count as usize);
-    let (truncates, started) = (body.flag("truncate", false)?, Instant::now());
+    let truncates = body.flag("truncate", false)?;
+    let started = Instant::now();
     let (embeddings, tokens) =
         generation::embed(&app, &model, texts, dimensions, truncates).await?;
     Ok(Json(Embeddings {

@@ -51,7 +51,8 @@ pub async fn loaded(app: Shared) -> Json<Models> {
 /// tells for certain is taken from the header until then.
 pub async fn show(app: Shared, mut body: Body) -> Result<Json<Shown>, Error> {
     let model = &app.pool.find(named(&mut body)?.as_deref())?;
-    let (header, info) = (model.header().await, model.info());
+    let header = model.header().await;
+    let info = model.info();
     let template = model.settings.chat_template.as_ref().unwrap_or(&header.chat_template);
     let (generates, infills, thinks, context) = match &info {
         Some(info) => (info.generates, info.infills, info.thinks, info.context_tokens),
@@ -73,8 +74,8 @@ pub async fn show(app: Shared, mut body: Body) -> Result<Json<Shown>, Error> {
         ("embedding", info.as_ref().map_or(header.embeds, |info| info.embeds && !generates)),
         ("transcription", header.transcribes()),
     ];
-    let (Model { modified_at, details, size, .. }, family) =
-        (describe(model).await, &header.architecture);
+    let Model { modified_at, details, size, .. } = describe(model).await;
+    let family = &header.architecture;
     Ok(Json(Shown {
         size,
         modified_at,

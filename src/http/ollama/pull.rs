@@ -18,17 +18,20 @@ use crate::protocol::{Error, ErrorKind};
 /// A client that leaves stops the download, and the next one resumes it.
 pub async fn pull(app: Shared, mut body: Body) -> Result<Response, Error> {
     let name = named(&mut body)?.ok_or_else(|| Error::invalid("model", "is required"))?;
-    let (streams, may_fetch) = (body.flag("stream", true)?, !body.flag("offline", false)?);
+    let streams = body.flag("stream", true)?;
+    let may_fetch = !body.flag("offline", false)?;
     let pull = app.options.pull.clone();
     let pull =
         pull.ok_or_else(|| Error::new(ErrorKind::Forbidden, "this server's models are fixed"))?;
     let (sender, mut lines) = mpsc::channel::<Value>(16);
     tokio::spawn(async move {
         _ = sender.send(json!({"status": "pulling manifest"})).await;
-        let (wanted, progress) = (name.clone(), sender.clone());
+        let wanted = name.clone();
+        let progress = sender.clone();
         let pulled = tokio::task::spawn_blocking(move || {
             pull(&wanted, may_fetch, &|Progress { hash, held, total }| {
-                let (status, digest) = (format!("pulling {hash:.12}"), format!("sha256:{hash}"));
+                let status = format!("pulling {hash:.12}");
+                let digest = format!("sha256:{hash}");
                 let line =
                     json!({"status": status, "digest": digest, "total": total, "completed": held});
                 progress.blocking_send(line).map_err(|_| anyhow::anyhow!("the client has left"))

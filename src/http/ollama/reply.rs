@@ -38,7 +38,8 @@ impl Reply {
     pub fn new(model: &str, is_chat: bool) -> Self {
         let (gives_context, tokens, text, thinking, calls, logprobs, sent, ending) =
             Default::default();
-        let (model, started) = (model.into(), Instant::now());
+        let model = model.into();
+        let started = Instant::now();
         Self {
             model,
             is_chat,
@@ -63,8 +64,8 @@ impl Reply {
     }
 
     fn unsent(&self, calls: &[ToolCall]) -> Chunk {
-        let (text, thinking) =
-            (self.text[self.sent.text..].into(), self.thinking[self.sent.thinking..].into());
+        let text = self.text[self.sent.text..].into();
+        let thinking = self.thinking[self.sent.thinking..].into();
         let describe = |(index, call): (usize, &ToolCall)| Call {
             id: call.id.clone(),
             function: Function {

@@ -60,7 +60,8 @@ pub fn has_legacy_tools(body: &Body) -> bool {
 
 fn read_tools(transcript: &mut Transcript, body: &mut Body) -> Result<(), Error> {
     transcript.has_one_call = has_legacy_tools(body) || !body.flag("parallel_tool_calls", true)?;
-    let (tools, functions) = (body.value("tools"), body.value("functions"));
+    let tools = body.value("tools");
+    let functions = body.value("functions");
     let tools = each(&tools, "tools")?.map(|(tool, field)| (&tool["function"], field));
     for (function, field) in tools.chain(each(&functions, "functions")?) {
         transcript.add_tool(

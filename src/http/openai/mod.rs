@@ -38,7 +38,8 @@ async fn complete(
 ) -> Result<Response, Error> {
     let model = app.model(&mut body)?;
     let (request, shape) = request::read(body, flavour, *peer)?;
-    let (replies, streams) = (request.replies, shape.streams);
+    let replies = request.replies;
+    let streams = shape.streams;
     let mut generation = Generation::start(&app, &model, request).await?;
     let mut echoes = Vec::new();
     for prompt in generation.prompts.iter().filter(|_| shape.echoes) {
@@ -51,7 +52,8 @@ async fn complete(
 
 pub async fn embeddings(app: Shared, mut body: Body) -> Result<Json<Embeddings>, Error> {
     unsupported::refuse(&body)?;
-    let (model, texts) = (app.model(&mut body)?, fields::prompts(&mut body, "input")?);
+    let model = app.model(&mut body)?;
+    let texts = fields::prompts(&mut body, "input")?;
     let is_base64 = match body.take::<String>("encoding_format")?.as_deref() {
         None | Some("float") => false,
         Some("base64") => true,

@@ -96,7 +96,8 @@ impl Reply {
     }
 
     fn flush_choice(&mut self, index: usize) -> wire::Choice {
-        let (choice, shape) = (&mut self.choices[index], &self.shape);
+        let choice = &mut self.choices[index];
+        let shape = &self.shape;
         let is_first = !std::mem::replace(&mut choice.has_begun, true);
         let tokens = take(&mut choice.logprobs);
         let count = shape.alternatives.filter(|_| !(shape.streams && tokens.is_empty()));
@@ -189,8 +190,8 @@ impl Writer for Reply {
                 (index, false)
             }
             Event::Delta(delta) => {
-                let (choice, has_news) =
-                    (&mut self.choices[delta.choice], !delta.pieces.is_empty());
+                let choice = &mut self.choices[delta.choice];
+                let has_news = !delta.pieces.is_empty();
                 delta.pieces.into_iter().for_each(|piece| choice.add(piece));
                 choice.tokens.push(delta.token);
                 choice.logprobs.extend(delta.logprobs);

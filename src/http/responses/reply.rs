@@ -111,7 +111,9 @@ impl Reply {
 
     fn close(&mut self, status: &'static str) {
         let Some(mut item) = self.open.clone() else { return };
-        let (part, text, logprobs) = (self.part(), take(&mut self.text), take(&mut self.logprobs));
+        let part = self.part();
+        let text = take(&mut self.text);
+        let logprobs = take(&mut self.logprobs);
         let (kind, news) = match &mut item.kind {
             Kind::Message { content, .. } => {
                 content.extend(part.clone());
@@ -142,7 +144,8 @@ impl Reply {
         if let Some(part) = part {
             self.send_about_item("content_part.done", News::Part { part });
         }
-        (item.status, self.open) = (status, None);
+        item.status = status;
+        self.open = None;
         let output_index = self.response.output.len();
         self.send("output_item.done", None, News::Item { output_index, item: item.clone() });
         self.response.output.push(item);

@@ -20,7 +20,8 @@ pub fn read_chat(
     items: &[(Value, String)],
     verbosity: &Value,
 ) -> Result<(Chat, Kinds), Error> {
-    let (mut transcript, mut kinds) = (Transcript::new(body), Kinds::new());
+    let mut transcript = Transcript::new(body);
+    let mut kinds = Kinds::new();
     if let Some(instructions) = body.take::<String>("instructions")?.filter(|text| !text.is_empty())
     {
         transcript.push(Role::System, &instructions.into(), "instructions")?;
@@ -54,8 +55,8 @@ pub fn read_chat(
 }
 
 fn read_choice(transcript: &mut Transcript, choice: &Value) -> Result<(), Error> {
-    let (field, name) =
-        ("tool_choice", |tool: &Value| full_name(&tool["namespace"], &tool["name"]));
+    let field = "tool_choice";
+    let name = |tool: &Value| full_name(&tool["namespace"], &tool["name"]);
     match (choice, choice["type"].as_str()) {
         (Value::Null, _) => Ok(()),
         (Value::String(kind), _) => transcript.choose_tools(kind, None, field),

@@ -50,9 +50,12 @@ pub fn on_threads(
     shared_bytes: usize,
     compute: impl Fn(&Threads, *mut f32, *mut u8) + Sync,
 ) -> Vec<f32> {
-    let (mut output, mut shared) = (vec![f32::NAN; floats], vec![u8::MAX; shared_bytes]);
+    let mut output = vec![f32::NAN; floats];
+    let mut shared = vec![u8::MAX; shared_bytes];
     let addresses = (output.as_mut_ptr() as usize, shared.as_mut_ptr() as usize);
-    let (tasks, barrier, compute) = (&AtomicUsize::new(0), &Barrier::new(size), &compute);
+    let tasks = &AtomicUsize::new(0);
+    let barrier = &Barrier::new(size);
+    let compute = &compute;
     std::thread::scope(|scope| {
         for rank in 0..size {
             let team = Threads { rank, size, tasks, barrier };

@@ -95,7 +95,8 @@ impl Graph {
         signal: Tensor<'a>,
         stride: i32,
     ) -> Tensor<'a> {
-        let ([taps, inputs, outputs, _], kind) = (kernel.description().ne, sys::GGML_TYPE_F32);
+        let [taps, inputs, outputs, _] = kernel.description().ne;
+        let kind = sys::GGML_TYPE_F32;
         let padding = taps as i32 / 2;
         let windows =
             node!(self, ggml_im2col(kernel.0, signal.0, stride, 0, padding, 0, 1, 0, false, kind));
@@ -103,7 +104,8 @@ impl Graph {
     }
 
     pub fn rows<'a>(&'a self, x: Tensor<'a>, rows: Range<usize>) -> Tensor<'a> {
-        let (width, stride) = (x.description().ne[0], x.description().nb[1]);
+        let width = x.description().ne[0];
+        let stride = x.description().nb[1];
         node!(self, ggml_view_2d(x.0, width, rows.len() as i64, stride, rows.start * stride))
     }
 
@@ -133,7 +135,8 @@ impl Graph {
     ) -> Tensor<'a> {
         let [width, tokens, ..] = inputs[0].description().ne;
         let [queries, keys, values] = inputs.map(|x| {
-            let (sys::ggml_tensor { ne, nb, .. }, head) = (x.description(), width as usize / heads);
+            let sys::ggml_tensor { ne, nb, .. } = x.description();
+            let head = width as usize / heads;
             node!(self, ggml_view_3d(x.0, head as i64, ne[1], heads as i64, nb[1], head * nb[0], 0))
         });
         // Not every device's flash attention takes a bias for each head, or heads of any width.
@@ -147,8 +150,8 @@ impl Graph {
                 return node!(self, ggml_reshape_2d(fused.0, width, tokens));
             }
         }
-        let (scores, bias) =
-            (self.precise_product(keys, queries), bias.map_or(null_mut(), |bias| bias.0));
+        let scores = self.precise_product(keys, queries);
+        let bias = bias.map_or(null_mut(), |bias| bias.0);
         let shares = node!(self, ggml_soft_max_ext(scores.0, bias, scale, 0.0));
         let mixed = self.precise_product(self.transposed(values), shares);
         let by_token = node!(self, ggml_permute(mixed.0, 0, 2, 1, 3));

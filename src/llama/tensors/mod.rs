@@ -83,7 +83,8 @@ impl Precision {
 
     /// `None` unless a row of that width is made of whole blocks.
     pub fn row_bytes(self, width: usize) -> Option<usize> {
-        let (block, block_bytes) = (self.traits().blck_size as usize, self.traits().type_size);
+        let block = self.traits().blck_size as usize;
+        let block_bytes = self.traits().type_size;
         width.is_multiple_of(block).then(|| (width / block).checked_mul(block_bytes))?
     }
 
@@ -101,7 +102,9 @@ impl Precision {
 
     pub fn narrow(self, row: &[f32]) -> Vec<u8> {
         let mut stored = vec![0; self.row_bytes(row.len()).expect("a row is whole blocks")];
-        let (from, to, width) = (row.as_ptr(), stored.as_mut_ptr().cast(), row.len() as i64);
+        let from = row.as_ptr();
+        let to = stored.as_mut_ptr().cast();
+        let width = row.len() as i64;
         // SAFETY: it reads one row, and writes that row's bytes.
         unsafe { sys::ggml_quantize_chunk(self.0, from, to, 0, 1, width, std::ptr::null()) };
         stored

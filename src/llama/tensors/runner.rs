@@ -30,7 +30,8 @@ impl Runner {
 
     /// The buffer that a graph would need.
     pub fn bytes_for(device: Device, graph: &Graph) -> u64 {
-        let (buffer, mut bytes) = (Buffer::new(device), 0);
+        let buffer = Buffer::new(device);
+        let mut bytes = 0;
         // SAFETY: it writes one size, for the allocator's one buffer, and allocates nothing.
         unsafe {
             sys::ggml_gallocr_reserve_n_size(buffer.0, graph.nodes, null(), null(), &mut bytes)

@@ -25,7 +25,8 @@ impl Tensors {
     ) -> Result<Self> {
         let arena = Arena::new(shapes.len(), 0);
         let tensors: Vec<_> = shapes.map(|(kind, shape)| arena.tensor(kind.0, shape).0).collect();
-        let (all, memory) = (arena.0.as_ptr(), device.memory());
+        let all = arena.0.as_ptr();
+        let memory = device.memory();
         // SAFETY: the arena is alive.
         let bytes =
             unsafe { sys::ggml_backend_alloc_ctx_tensors_from_buft_size(all, memory) } as u64;

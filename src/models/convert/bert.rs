@@ -40,7 +40,8 @@ pub fn recipe(folder: &Path, config: &Json) -> Result<Recipe> {
         json!({"hidden_act": "gelu", "position_embedding_type": "absolute", "is_decoder": false});
     check_settings(config, usual)?;
     let sizes = Sizes::deserialize(config).context("in config.json")?;
-    let (pooling, layers) = (pooling(folder, config)?, sizes.num_hidden_layers as usize);
+    let pooling = pooling(folder, config)?;
+    let layers = sizes.num_hidden_layers as usize;
     check_layers(layers)?;
     let settings = [
         ("general.architecture", Value::Text("bert".into())),
@@ -57,7 +58,8 @@ pub fn recipe(folder: &Path, config: &Json) -> Result<Recipe> {
     ];
     let mut metadata = Vec::from(settings.map(|(key, value)| (key.into(), value)));
     metadata.extend(wordpiece::metadata(folder, sizes.vocab_size as usize)?);
-    let (tensors, ranks) = (tensors(&sizes, pooling), pooling == Pooling::Rank);
+    let tensors = tensors(&sizes, pooling);
+    let ranks = pooling == Pooling::Rank;
     Ok(Recipe {
         metadata,
         layers,
@@ -68,7 +70,8 @@ pub fn recipe(folder: &Path, config: &Json) -> Result<Recipe> {
 }
 
 fn tensors(sizes: &Sizes, pooling: Pooling) -> Vec<Expected> {
-    let (width, wide) = (sizes.hidden_size as usize, sizes.intermediate_size as usize);
+    let width = sizes.hidden_size as usize;
+    let wide = sizes.intermediate_size as usize;
     let tables = [
         ("word", "token_embd", sizes.vocab_size),
         ("token_type", "token_types", sizes.type_vocab_size),

@@ -48,8 +48,8 @@ impl Dna {
 
 /// They follow the last token of text.
 fn add_carbons(folder: &Path, tokens: &mut [(String, Kind)]) -> Result<()> {
-    let (tags, config) =
-        (["<dna>", "</dna>", "<oov>"], files::read_optional_json(&folder.join(DNA_CONFIG))?);
+    let tags = ["<dna>", "</dna>", "<oov>"];
+    let config = files::read_optional_json(&folder.join(DNA_CONFIG))?;
     let first = tokens
         .iter()
         .rposition(|(_, kind)| !matches!(kind, Kind::Unused))
@@ -78,7 +78,8 @@ fn add_carbons(folder: &Path, tokens: &mut [(String, Kind)]) -> Result<()> {
 fn generator(folder: &Path, size: usize) -> Result<Metadata> {
     let length = tokenizer::settings(folder)?["k"].as_u64().unwrap_or(6);
     ensure!((1..=10).contains(&length), "its k-mers have {length} bases");
-    let (list, length) = (folder.join(WORD_LIST), length as usize);
+    let list = folder.join(WORD_LIST);
+    let length = length as usize;
     let tags: Vec<_> = match list.exists() {
         true => files::read_text(&list)?
             .lines()

@@ -158,8 +158,8 @@ pub fn codegen(folder: &Path, config: &Json) -> Result<Recipe> {
     check_settings(config, usual)?;
     let sizes = Sizes::read(config)?;
     let [vocab, width, wide, layers, _] = sizes.counts();
-    let (head, turned) =
-        (width / sizes.n_head as usize, config["rotary_dim"].as_u64().unwrap_or(64) as usize);
+    let head = width / sizes.n_head as usize;
+    let turned = config["rotary_dim"].as_u64().unwrap_or(64) as usize;
     ensure!(
         sizes.n_head.is_multiple_of(4),
         "it has {} heads, which four shards cannot share",
@@ -206,8 +206,11 @@ pub fn codegen(folder: &Path, config: &Json) -> Result<Recipe> {
 /// queries, values and keys; and it turns neighbours together where Phi-2 turns the two halves of a
 /// head's first `turned` rows.
 fn codegen_row(row: usize, width: usize, head: usize, turned: usize) -> usize {
-    let (part, row, shard) = (row / width, row % width, width / 4);
-    let (place, half) = (row % head, turned / 2);
+    let part = row / width;
+    let row = row % width;
+    let shard = width / 4;
+    let place = row % head;
+    let half = turned / 2;
     let row = if part < 2 && place < turned {
         row - place + 2 * (place % half) + place / half
     } else {

@@ -51,7 +51,8 @@ pub fn recipe(folder: &Path, mut config: serde_json::Value) -> Result<Recipe> {
     let mut tensors =
         vec![of("model.", "", &TensorRule::new("embed_tokens", "token_embd", &[Vocab, Width]))];
     for layer in 0..config.layers {
-        let (from, to) = (format!("model.layers.{layer}."), format!("blk.{layer}."));
+        let from = format!("model.layers.{layer}.");
+        let to = format!("blk.{layer}.");
         tensors.extend(
             ATTENTION
                 .iter()

@@ -78,7 +78,8 @@ fn write(mut recipe: Recipe, folder: &Path, quant: Quant, to: &Path) -> Result<(
         file_type.for_each(|(_, value)| *value = Value::U32(quant as u32));
         let storage = |tensor: &Tensor| quant.storage(tensor, &tensors, recipe.layers);
         let encode = |tensor: &Tensor, row: &[f32]| {
-            let (plain, wanted) = (tensor.encode(row)?, storage(tensor));
+            let plain = tensor.encode(row)?;
+            let wanted = storage(tensor);
             let precision = Precision::with_id(wanted.id).filter(|_| wanted.block_values > 1);
             Ok(precision.map_or(plain, |precision| precision.narrow(row)))
         };

@@ -75,7 +75,8 @@ impl Expected {
     }
 
     fn named(kind: &str, from: &str, to: &str, shape: &[usize]) -> Self {
-        let (from, to) = (format!("{from}.{kind}"), format!("{to}.{kind}"));
+        let from = format!("{from}.{kind}");
+        let to = format!("{to}.{kind}");
         Self { from, to, shape: shape.into(), layout: Layout::Same, factor: 1.0, is_exact: false }
     }
 }

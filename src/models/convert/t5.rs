@@ -73,7 +73,8 @@ fn side(sizes: &Sizes, (from, to): (&str, &str), layers: u32, is_gated: bool) ->
     let [width, wide, heads, buckets] =
         [sizes.d_model, sizes.d_ff, sizes.num_heads, sizes.relative_attention_num_buckets]
             .map(|size| size as usize);
-    let (inner, mut parts) = (heads * sizes.d_kv as usize, Vec::new());
+    let inner = heads * sizes.d_kv as usize;
+    let mut parts = Vec::new();
     let attentions = [("SelfAttention", "attn"), ("EncDecAttention", "cross_attn")];
     let attentions = &attentions[..if to == "dec" { 2 } else { 1 }];
     for (at, (own, gguf)) in attentions.iter().enumerate() {

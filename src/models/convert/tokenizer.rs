@@ -97,7 +97,8 @@ pub fn extended(
     kind: &str,
     extend: impl FnOnce(&mut [(String, Kind)]) -> Result<()>,
 ) -> Result<Metadata> {
-    let (tokenizer, settings) = (Tokenizer::read(folder)?, settings(folder)?);
+    let tokenizer = Tokenizer::read(folder)?;
+    let settings = settings(folder)?;
     // Carbon's words are Qwen's, which compose their accents first. llama.cpp leaves that out.
     let is_tolerated = kind != PLAIN && tokenizer.normalizer["type"] == "NFC";
     ensure!(
@@ -167,7 +168,9 @@ pub fn prefixed<'a>(settings: impl IntoIterator<Item = (&'a str, Value)>) -> Met
 
 impl Added {
     pub fn ignore_spaces(&mut self) {
-        (self.single_word, self.lstrip, self.rstrip) = (false, false, false);
+        self.single_word = false;
+        self.lstrip = false;
+        self.rstrip = false;
     }
 }
 

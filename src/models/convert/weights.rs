@@ -56,7 +56,8 @@ pub fn outlines(recipe: &Recipe) -> Result<Vec<Tensor<'static>>> {
 pub fn tensors(recipe: &mut Recipe, folder: &Path) -> Result<Vec<Tensor<'static>>> {
     let renamed = |(name, stored): (String, _)| Some(((recipe.rename)(&name)?, stored));
     let all: HashMap<_, _> = read_headers(folder)?.into_iter().filter_map(renamed).collect();
-    let (mut unused, mut tensors) = (BTreeSet::from_iter(all.keys()), Vec::new());
+    let mut unused = BTreeSet::from_iter(all.keys());
+    let mut tensors = Vec::new();
     for Expected { from, to, shape, layout, factor, is_exact } in
         std::mem::take(&mut recipe.tensors)
     {
@@ -164,7 +165,8 @@ impl Stored {
             _ => return None,
         };
         let row_bytes = shape[shape.len() - 1] * dtype.bitsize() / 8;
-        let (shard, start) = (Rc::clone(&self.shard), self.data_offset + data_offsets.0);
+        let shard = Rc::clone(&self.shard);
+        let start = self.data_offset + data_offsets.0;
         // Read and not mapped, since mapped pages would count as this process's memory until the end.
         Some(Box::new(move |row| {
             let mut bytes = vec![0; row_bytes];

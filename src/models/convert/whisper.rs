@@ -61,7 +61,8 @@ pub fn recipe(folder: &Path, config: &Json) -> Result<Recipe> {
 fn tensors(sizes: &Sizes) -> Vec<Expected> {
     let [width, wide, mels] =
         [sizes.d_model, sizes.encoder_ffn_dim, sizes.num_mel_bins].map(|size| size as usize);
-    let (vector, square) = (&[width][..], &[width, width][..]);
+    let vector = &[width][..];
+    let square = &[width, width][..];
     let parts: [LayerPart; 13] = [
         ("final_layer_norm", "ffn_norm", vector),
         ("fc1", "ffn_up", &[wide, width]),

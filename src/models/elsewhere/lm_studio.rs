@@ -20,8 +20,10 @@ pub fn list() -> Vec<Foreign> {
     });
     for path in firsts {
         let [publisher, repo, file] = path.splitn(3, '/').collect::<Vec<_>>()[..] else { continue };
-        let (quant, lower) = (select::quant_of(file), repo.to_lowercase());
-        let (full, key) = (format!("{publisher}/{repo}"), lower.trim_end_matches("-gguf"));
+        let quant = select::quant_of(file);
+        let lower = repo.to_lowercase();
+        let full = format!("{publisher}/{repo}");
+        let key = lower.trim_end_matches("-gguf");
         // Its own API calls a model by the key, with `@quant` where there are several.
         let mut aliases = vec![path.clone(), select::without_part_suffix(file)];
         for name in [&full, &format!("{publisher}/{key}"), repo, key] {

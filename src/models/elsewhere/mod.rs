@@ -58,7 +58,8 @@ pub fn find(name: &str) -> Option<Foreign> {
 
 /// LM Studio keeps the hub's files under the hub's names.
 pub fn copy_of(reference: &Reference) -> Option<Vec<PathBuf>> {
-    let (source, quant) = (reference.source(), reference.quant.as_deref());
+    let source = reference.source();
+    let quant = reference.quant.as_deref();
     let is_it = |model: &Foreign| {
         select::split_quant(&model.name).0.eq_ignore_ascii_case(&source)
             && quant.is_none_or(|quant| {

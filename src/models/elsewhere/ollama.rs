@@ -61,12 +61,14 @@ fn model(path: &str, manifest: &Path) -> Option<Foreign> {
     let short = full.trim_start_matches("registry.ollama.ai/").trim_start_matches("library/");
     let mut aliases = vec![format!("{full}:{tag}")];
     aliases.extend((tag == "latest").then(|| short.to_owned()));
-    let (name, file) = (format!("{short}:{tag}"), manifest.into());
+    let name = format!("{short}:{tag}");
+    let file = manifest.into();
     is_model.then_some(Foreign { store: Store::Ollama, name, aliases, file })
 }
 
 pub fn read(model: &Foreign) -> Result<(Vec<PathBuf>, Vec<Flag>)> {
-    let (name, manifest) = (&model.name, files::read_json::<Manifest>(&model.file)?);
+    let name = &model.name;
+    let manifest = files::read_json::<Manifest>(&model.file)?;
     let blobs = model.file.ancestors().nth(5).context("a manifest lies in a store")?.join("blobs");
     let layer = |kind: &str| {
         let kind = format!("application/vnd.ollama.image.{kind}");

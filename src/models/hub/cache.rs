@@ -76,7 +76,8 @@ impl CachedRepo {
 
     /// Deletes a link, and its blob if that was the last. Returns the bytes that this has freed.
     pub fn unlink(&self, link: &Path, hash: &str) -> Result<Option<u64>> {
-        let (_lock, snapshots) = (self.lock(hash)?, self.folder.join("snapshots"));
+        let _lock = self.lock(hash)?;
+        let snapshots = self.folder.join("snapshots");
         fs::remove_file(link)?;
         let emptied = link.ancestors().skip(1).take_while(|&folder| folder != snapshots);
         emptied.for_each(|folder| _ = fs::remove_dir(folder));

@@ -98,7 +98,8 @@ impl Client {
             .proxy(proxy)
             .timeout_connect(Some(Duration::from_secs(30)))
             .timeout_per_read(Some(Duration::from_secs(patience.unwrap_or(120u32).max(1).into())));
-        let (token, agent) = (Token::from_env(), config.build().into());
+        let token = Token::from_env();
+        let agent = config.build().into();
         Ok(Self { endpoint, token, is_token_stale: false.into(), agent, route })
     }
 

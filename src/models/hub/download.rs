@@ -34,7 +34,8 @@ pub fn missing_bytes(repo: &Repo, file: &RemoteFile) -> u64 {
 }
 
 pub fn fetch(repo: &Repo, file: &RemoteFile, witness: &impl Witness) -> Result<()> {
-    let (blob, _lock) = (repo.cache.blob(file.hash()), repo.cache.lock(file.hash())?);
+    let blob = repo.cache.blob(file.hash());
+    let _lock = repo.cache.lock(file.hash())?;
     if !fs::metadata(&blob).is_ok_and(|blob| blob.len() == file.size) {
         let partial = blob.with_extension("incomplete");
         files::create_parent(&blob)?;
@@ -64,7 +65,8 @@ pub fn copy(repo: &Repo, file: &RemoteFile, bytes: Range<u64>, to: &mut impl Wri
 
 fn complete(repo: &Repo, file: &RemoteFile, partial: &Path, witness: &impl Witness) -> Result<()> {
     let partial = File::options().create(true).append(true).open(partial)?;
-    let (mut furthest, mut fruitless) = (partial.metadata()?.len(), 0);
+    let mut furthest = partial.metadata()?.len();
+    let mut fruitless = 0;
     if file.lfs.is_some() {
         let resumed =
             if furthest > 0 { format!(", from {}", ByteSize(furthest)) } else { String::new() };

@@ -61,7 +61,8 @@ impl Repo {
         struct Revision {
             sha: String,
         }
-        let (client, api) = (Client::from_env()?, format!("/api/models/{}", reference.repo));
+        let client = Client::from_env()?;
+        let api = format!("/api/models/{}", reference.repo);
         let revision = format!("{api}/revision/{}", reference.revision.replace('/', "%2F"));
         let revision = client.get(&revision, None)?.body_mut().read_json();
         let Revision { sha: commit } = revision.context("the hub's answer names no commit")?;
@@ -87,7 +88,8 @@ impl Repo {
                 file.path
             );
         }
-        let (name, cache) = (reference.repo.clone(), CachedRepo::of(&reference.repo)?);
+        let name = reference.repo.clone();
+        let cache = CachedRepo::of(&reference.repo)?;
         Ok(Self { name, client, cache, commit, files })
     }
 

@@ -79,7 +79,8 @@ impl Job for Answer {
 
     /// Lookup sees the prompt before the reply, and so can copy from it.
     fn draft_request(&self, slot: usize) -> Option<DraftRequest<'_>> {
-        let (sequence, reply) = (&self.sequence, self.tokens.len() - 1);
+        let sequence = &self.sequence;
+        let reply = self.tokens.len() - 1;
         let remaining = sequence.limit - sequence.prompt.len();
         (reply > 0).then(|| DraftRequest {
             slot,

@@ -34,9 +34,11 @@ pub(in crate::worker) fn load(
     settings: &Settings,
     machine: &Machine,
 ) -> Result<Started> {
-    let (plan, sizes) = (plan(file, settings)?, Sizes::of(file)?);
+    let plan = plan(file, settings)?;
+    let sizes = Sizes::of(file)?;
     let network = |file| Network::load(file, plan.device, plan.capacity, settings.compute.threads);
-    let (target, mode) = (network(file)?, settings.speculation.mode);
+    let target = network(file)?;
+    let mode = settings.speculation.mode;
     let mut drafters: Vec<Box<dyn Drafter<Network>>> = Vec::new();
     if matches!(mode, Speculate::Auto | Speculate::Lookup) {
         drafters.push(Box::new(Copier::new(true)));
@@ -48,7 +50,8 @@ pub(in crate::worker) fn load(
     let speculator = Speculator::new(drafters, settings.speculation.length);
     let info = describe(file, sizes, &plan, settings);
     if file.is_whisper {
-        let (whisper, (transcriber, inbox)) = (Whisper::new(file, sizes), mpsc::channel());
+        let whisper = Whisper::new(file, sizes);
+        let (transcriber, inbox) = mpsc::channel();
         let whisper = whisper.with_context(|| format!("cannot load {}", file.path.display()))?;
         let backend =
             start(Seq2Seq::new(target, speculator), inbox, |job| vec![job], settings, machine);
@@ -56,12 +59,14 @@ pub(in crate::worker) fn load(
         return Ok(Started { info, reception, backends: vec![backend], cache: None });
     }
     let (intake, inbox) = intake(file, sizes, info, settings)?;
-    let (first, per_token) = (file.start_token, Network::kv_bytes_per_token(sizes));
+    let first = file.start_token;
+    let per_token = Network::kv_bytes_per_token(sizes);
     let answers = move |choices: Vec<_>| {
         choices.into_iter().map(|choice| Answer::new(choice, first, per_token)).collect()
     };
     let backend = start(Seq2Seq::new(target, speculator), inbox, answers, settings, machine);
-    let (info, reception) = (intake.info.clone(), Reception::Text(Box::new(intake)));
+    let info = intake.info.clone();
+    let reception = Reception::Text(Box::new(intake));
     Ok(Started { info, reception, backends: vec![backend], cache: None })
 }
 
@@ -76,7 +81,8 @@ fn plan(file: &WeightsFile, settings: &Settings) -> Result<Seq2SeqPlan> {
         }
     }
     plan.check()?;
-    let (usage, slots) = (&plan.usage, plan.capacity.slots);
+    let usage = &plan.usage;
+    let slots = plan.capacity.slots;
     info!(
         "{}: {} of weights, and {} of KV for each of up to {slots} requests at once",
         usage.name,
@@ -94,7 +100,9 @@ fn start<J: Job<Event: serde::Serialize + Progress> + 'static, Arrival: 'static>
     settings: &Settings,
     machine: &Machine,
 ) -> Box<dyn Backend> {
-    let (jobs_of, machine, patience) = (Box::new(jobs_of), machine.clone(), Patience::default());
+    let jobs_of = Box::new(jobs_of);
+    let machine = machine.clone();
+    let patience = Patience::default();
     let backend = EncoderDecoder {
         engine,
         inbox,
@@ -117,7 +125,8 @@ fn intake(
     let model = Arc::new(Model::open(&file.path, &Placement::default(), Reading::DryRun, false)?);
     ensure!(model.vocab().size() == sizes.vocab, "its vocabulary does not match its weights");
     let template = settings.chat_template.as_deref().unwrap_or(PLAIN_TEMPLATE);
-    (info.chat_template, info.boundary_tokens) = (template.into(), model.vocab().boundaries());
+    info.chat_template = template.into();
+    info.boundary_tokens = model.vocab().boundaries();
     let (decoder, inbox) = mpsc::channel();
     let tokenizer = Tokenizer::new(model, Some(template), false, None)?;
     let intake = Intake {

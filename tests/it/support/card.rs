@@ -100,7 +100,8 @@ impl Home {
         let sets = if items(&plan["devices"]).len() > 2 { 4 } else { 1 };
         let activation_bytes = sets * ubatch_size * 128 * 4;
         for (at, planned) in items(&plan["devices"])[1..].iter().enumerate() {
-            let (held, card) = (&ledger["devices"][1 + at], self.card(at));
+            let held = &ledger["devices"][1 + at];
+            let card = self.card(at);
             let parts = ["weights_bytes", "kv_bytes", "draft_bytes", "compute_bytes"];
             let [actual, expected] = [held, planned].map(|on| parts.map(|part| number(&on[part])));
             let buffers = actual.iter().sum::<u64>()

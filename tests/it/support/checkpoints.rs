@@ -15,7 +15,8 @@ pub static FAMILIES: LazyLock<Value> =
 impl Home {
     /// Writes it into a folder of the family's name, with the files that its publisher has.
     pub fn write_checkpoint(&self, family: &str) {
-        let (model, file) = (&FAMILIES["tiny"][family], |name: &str| format!("{family}/{name}"));
+        let model = &FAMILIES["tiny"][family];
+        let file = |name: &str| format!("{family}/{name}");
         self.write(&file("config.json"), model["config"].to_string());
         self.write(&file("model.safetensors"), weights(&model["shapes"], |_| 1.0));
         let ids: Value = vocab::names(&[]).into_iter().zip(0..).collect();

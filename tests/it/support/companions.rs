@@ -62,7 +62,8 @@ pub fn change(seed: u64, name: &str, row: usize, width: usize) -> Vec<f32> {
 }
 
 pub fn write_projector(model: &Tiny, sight: Sight, path: &Path) {
-    let (width, count) = (VISION_WIDTH, |count: usize| Value::U32(count as u32));
+    let width = VISION_WIDTH;
+    let count = |count: usize| Value::U32(count as u32);
     let kind = if sight == Sight::Gemma { "gemma3" } else { "qwen2vl_merger" };
     let halves = || Value::List([0.5; 3].map(Value::F32).into());
     let metadata = [
@@ -113,7 +114,8 @@ pub fn write_projector(model: &Tiny, sight: Sight, path: &Path) {
 }
 
 fn random(seed: u64, name: &str, shape: &[usize]) -> Tensor<'static> {
-    let (key, width) = (name.to_owned(), shape[shape.len() - 1]);
+    let key = name.to_owned();
+    let width = shape[shape.len() - 1];
     Tensor {
         is_exact: false,
         name: name.into(),

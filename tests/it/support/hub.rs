@@ -70,9 +70,11 @@ impl State {
         self.requests.push((path.to_owned(), from));
 
         let file = path.strip_prefix("/owner/repo/resolve/").and_then(|rest| rest.split_once('/'));
-        let (token, is_throttled) = (header("authorization: Bearer "), self.throttled > 0);
+        let token = header("authorization: Bearer ");
+        let is_throttled = self.throttled > 0;
         self.throttled = self.throttled.saturating_sub(1);
-        let (mut unsent, mut more) = (0, "");
+        let mut unsent = 0;
+        let mut more = "";
         let revision = |commit: &str| (200, json!({"sha": commit}).to_string().into());
         let (status, body) = match file.and_then(|(_, file)| self.files.get(file)) {
             _ if is_throttled => {
@@ -86,10 +88,8 @@ impl State {
             }
             Some(content) => {
                 unsent = self.breaks_at.map_or(0, |at| content.len().saturating_sub(at));
-                let (damage, wanted) = (
-                    u8::from(self.corrupts),
-                    &content[from..last.map_or(content.len(), |last| last + 1)],
-                );
+                let damage = u8::from(self.corrupts);
+                let wanted = &content[from..last.map_or(content.len(), |last| last + 1)];
                 (
                     if range.is_some() { 206 } else { 200 },
                     wanted.iter().map(|b| b ^ damage).collect(),

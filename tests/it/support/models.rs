@@ -290,8 +290,8 @@ impl Tiny {
     }
 
     fn parts(&self) -> Vec<Part> {
-        let (tokens, width) =
-            (vocab::names_with(&self.script, self.markup.as_ref()).len(), self.width);
+        let tokens = vocab::names_with(&self.script, self.markup.as_ref()).len();
+        let width = self.width;
         let last_norm =
             if self.family == Family::Hybrid { "token_embd_norm" } else { "output_norm" };
         let mut parts =
@@ -340,7 +340,9 @@ impl Tiny {
 
     /// What carries information between tokens.
     fn mixer(&self, layer: usize) -> Vec<Part> {
-        let (width, head, inner) = (self.width, self.head(), 2 * self.width);
+        let width = self.width;
+        let head = self.head();
+        let inner = 2 * self.width;
         match self.family {
             Family::Assistant => vec![
                 matrix("attn_q", &[self.heads * head, width]),
@@ -400,7 +402,8 @@ impl Tiny {
     }
 
     fn rest(&self, layer: usize) -> Vec<Part> {
-        let (width, wide) = (self.width, self.feed_forward);
+        let width = self.width;
+        let wide = self.feed_forward;
         let norms: &[&str] = match self.family {
             Family::Recurrent => return vec![norm("attn_norm", width)],
             Family::Encoder => {

@@ -123,7 +123,8 @@ impl Server {
 
     #[track_caller]
     pub fn assert_scores_the_same_afresh(&self, actual: &Value) {
-        let (choice, generated) = (&actual["choices"][0], generated(actual));
+        let choice = &actual["choices"][0];
+        let generated = generated(actual);
         let text = [items(&choice["prompt_token_ids"]), items(&choice["token_ids"])].concat();
         let scored = self.post(
             COMPLETIONS,
@@ -165,7 +166,8 @@ fn parting(tolerance: f64, actual: &Value, expected: &Value) -> Option<usize> {
         let all = items(&token["top_logprobs"]).iter().chain([token]);
         all.map(|token| token["logprob"].as_f64().unwrap()).collect()
     };
-    let (actual, expected) = (generated(actual), generated(expected));
+    let actual = generated(actual);
+    let expected = generated(expected);
     assert!(!actual.is_empty() && actual.len() == expected.len());
     for (at, (actual, expected)) in actual.iter().zip(expected).enumerate() {
         for (a, b) in logprobs(actual).into_iter().zip(logprobs(expected)) {

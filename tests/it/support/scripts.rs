@@ -16,7 +16,8 @@ impl Tiny {
             once.fold(text.to_owned(), |text, token| text.replace(token, &format!("\0{token}\0")));
         let mut script = Vec::<Vec<u8>>::new();
         for run in apart.split('\0') {
-            let (mut piece, begun) = (Vec::new(), script.len());
+            let mut piece = Vec::new();
+            let begun = script.len();
             for byte in run.bytes() {
                 piece.push(byte);
                 if piece.len() > 1 && !script.contains(&piece) && !markup.contains(&run) {

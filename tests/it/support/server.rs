@@ -67,8 +67,8 @@ impl Server {
     pub fn start_within(patience: Duration, mut command: Command) -> Self {
         let mut child = command.stderr(Stdio::piped()).spawn().unwrap();
         let log = Arc::new(Mutex::new(String::new()));
-        let (lines, sink) =
-            (BufReader::new(child.stderr.take().unwrap()).lines(), Arc::clone(&log));
+        let lines = BufReader::new(child.stderr.take().unwrap()).lines();
+        let sink = Arc::clone(&log);
         std::thread::spawn(move || {
             lines.map_while(Result::ok).for_each(|line| *sink.lock().unwrap() += &(line + "\n"));
         });

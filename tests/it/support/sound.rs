@@ -33,7 +33,8 @@ pub fn sentence(seconds: usize) -> Vec<i16> {
 
 pub fn wav(samples: &[i16], rate: usize, channels: usize) -> Vec<u8> {
     let data = (2 * samples.len()) as u32;
-    let (rate, frame) = (rate as u32, 2 * channels as u32);
+    let rate = rate as u32;
+    let frame = 2 * channels as u32;
     let format = [16, 1 | (channels as u32) << 16, rate, rate * frame, frame | 16 << 16];
     let mut file = [&b"RIFF"[..], &(36 + data).to_le_bytes(), b"WAVEfmt "].concat();
     file.extend(format.iter().flat_map(|number| number.to_le_bytes()));

@@ -52,7 +52,8 @@ impl Prefetch {
         }
         self.offset += LINE_BYTES;
         if self.offset >= self.bytes {
-            (self.cell, self.offset) = (self.cell + 1, 0);
+            self.cell += 1;
+            self.offset = 0;
         }
     }
 }

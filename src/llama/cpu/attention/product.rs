@@ -90,7 +90,8 @@ pub unsafe fn by_transposed_tile<V: Vector>(product: &mut Product, right: Tile) 
 
 #[inline(always)]
 unsafe fn squares<V: Vector, const ROWS: usize>(right: Tile, product: &mut Product) {
-    let (left, left_stride) = (product.left.0.as_ptr(), product.left.1);
+    let left = product.left.0.as_ptr();
+    let left_stride = product.left.1;
     for first in (0..TILE).step_by(V::LANES) {
         let starts = right.starts::<V>(first);
         let mut sums = [V::splat(0.0); ROWS];
@@ -157,7 +158,8 @@ unsafe fn patch<V: Vector, const ROWS: usize, const WIDTH: usize>(
     row: usize,
     column: usize,
 ) {
-    let (left_stride, stride) = (product.left.1, product.result.1);
+    let left_stride = product.left.1;
+    let stride = product.result.1;
     let left = product.left.0.as_ptr().add(row * left_stride);
     let result = product.result.0.as_mut_ptr().add(row * stride + column);
 

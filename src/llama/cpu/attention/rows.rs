@@ -141,7 +141,8 @@ pub unsafe fn widen_transposed<V: Vector>(tile: Tile, to: &mut [f32]) {
 unsafe fn widen_rows<V: Vector>(tile: Tile, to: &mut [f32]) {
     let width = tile.rows.width;
     for at in 0..TILE {
-        let (row, to) = (tile.row(at), to.as_mut_ptr().add(at * padded(width)));
+        let row = tile.row(at);
+        let to = to.as_mut_ptr().add(at * padded(width));
         for item in (0..width).step_by(V::LANES) {
             tile.encoding.load::<V>(row, item).store(to.add(item));
         }

@@ -55,11 +55,13 @@ impl Attention {
         // The last tokens see the most, so they go first.
         let runs: Vec<_> = self.token_runs().rev().collect();
         for task in team.tasks(runs.len() * self.kv_heads) {
-            let (kv_head, tokens) = (task / runs.len(), runs[task % runs.len()].clone());
+            let kv_head = task / runs.len();
+            let tokens = runs[task % runs.len()].clone();
             for group in &self.groups(tokens) {
                 let pass = Pass { attention: self, kernels, group, kv_heads: kv_head..kv_head + 1 };
                 let size = pass.query_count() * tally_size(width);
-                let (totals, tallies) = (totals.floats(size), tallies.floats(size));
+                let totals = totals.floats(size);
+                let tallies = tallies.floats(size);
                 softmax::clear(totals, width);
                 pass.load_queries(scratch);
                 for segment in segments(group.cells.len()) {
@@ -82,7 +84,8 @@ impl Attention {
         workspace: &mut Workspace,
         shared: *mut f32,
     ) {
-        let (width, size) = (self.values.width, tally_size(self.values.width));
+        let width = self.values.width;
+        let size = tally_size(self.values.width);
         let tallies_at = |segment: usize, group: &Group, query: usize| {
             shared.add(((segment * self.tokens + group.tokens.start) * self.heads + query) * size)
         };

@@ -55,7 +55,8 @@ pub struct Scores<'a> {
 pub unsafe fn weigh<V: Vector>(Scores { scores, masks, soft_cap }: Scores, tallies: &mut [f32]) {
     if let Some(cap) = soft_cap {
         for scores in scores.as_flattened_mut().chunks_exact_mut(V::LANES) {
-            let (grown, one) = (exp2(V::splat(60.0).min(V::load(scores.as_ptr()))), V::splat(1.0));
+            let grown = exp2(V::splat(60.0).min(V::load(scores.as_ptr())));
+            let one = V::splat(1.0);
             let tanh = grown.sub(one).div(grown.add(one));
             tanh.mul(V::splat(cap * LOG2_E)).store(scores.as_mut_ptr());
         }
@@ -68,7 +69,8 @@ pub unsafe fn weigh<V: Vector>(Scores { scores, masks, soft_cap }: Scores, talli
     }
     let size = tallies.len() / scores.len();
     for (scores, tally) in scores.iter_mut().zip(tallies.chunks_exact_mut(size)) {
-        let ((sums, level), scores) = (parts(tally), scores.as_mut_ptr());
+        let (sums, level) = parts(tally);
+        let scores = scores.as_mut_ptr();
         let mut highest = V::load(scores);
         for part in 1..TILE / V::LANES {
             highest = highest.max(V::load(scores.add(part * V::LANES)));
@@ -78,7 +80,8 @@ pub unsafe fn weigh<V: Vector>(Scores { scores, masks, soft_cap }: Scores, talli
             raise(sums, level, highest.ceil());
         }
         let weights = sums.last_chunk_mut::<LINE>().expect("a tally has weights").as_mut_ptr();
-        let (mut total, level) = (V::load(weights), V::splat(*level));
+        let mut total = V::load(weights);
+        let level = V::splat(*level);
         for part in 0..TILE / V::LANES {
             let weight = exp2(V::load(scores.add(part * V::LANES)).sub(level));
             weight.store(scores.add(part * V::LANES));
@@ -93,7 +96,8 @@ pub unsafe fn weigh<V: Vector>(Scores { scores, masks, soft_cap }: Scores, talli
 pub fn merge(totals: &mut [f32], later: &[f32], width: usize) {
     let size = tally_size(width);
     for (total, later) in totals.chunks_exact_mut(size).zip(later.chunks_exact(size)) {
-        let ((sums, level), later_level) = (parts(total), later[size - LINE]);
+        let (sums, level) = parts(total);
+        let later_level = later[size - LINE];
         let higher = level.max(later_level);
         let factors = (two_to(*level - higher), two_to(later_level - higher));
         for (sum, later) in sums.iter_mut().zip(later) {
@@ -131,7 +135,8 @@ fn two_to(power: f32) -> f32 {
 #[inline(always)]
 unsafe fn exp2<V: Vector>(power: V) -> V {
     let whole = power.floor();
-    let (fraction, mut sum) = (power.sub(whole), V::splat(EXP2_TERMS[0]));
+    let fraction = power.sub(whole);
+    let mut sum = V::splat(EXP2_TERMS[0]);
     for &term in &EXP2_TERMS[1..] {
         sum = sum.mul_add(fraction, V::splat(term));
     }

@@ -21,7 +21,8 @@ impl Cache {
             0 => random.pick(&[Encoding::F16, Encoding::Q8_0, Encoding::Q4_0]),
             _ => Encoding::F16,
         };
-        let (mut stored, mut meant) = (Vec::new(), Vec::new());
+        let mut stored = Vec::new();
+        let mut meant = Vec::new();
         while meant.len() < rows * width {
             let (power, pairs) = match encoding {
                 Encoding::F16 => (1, 0),
@@ -80,10 +81,12 @@ impl Case {
             2 | 3 => (140, 300, &[16, 32]),
             _ => (12, 700, &[16, 32, 48, 64]),
         };
-        let (tokens, kv_heads) = (1 + random.below(max_tokens), 1 + random.below(3));
-        let (cells, heads) =
-            (tokens + random.below(max_cells), kv_heads * random.pick(&[1, 2, 3, 4, 7]));
-        let (key_width, value_width) = (random.pick(widths), random.pick(widths));
+        let tokens = 1 + random.below(max_tokens);
+        let kv_heads = 1 + random.below(3);
+        let cells = tokens + random.below(max_cells);
+        let heads = kv_heads * random.pick(&[1, 2, 3, 4, 7]);
+        let key_width = random.pick(widths);
+        let value_width = random.pick(widths);
         // From even attention to scores that lie a hundred apart.
         let sharpness = random.pick(&[0.1, 2.0, 8.0, 40.0]);
         Self {
@@ -103,7 +106,8 @@ impl Case {
 
     /// The tokens are the last cells. Sequences may share a prefix, and lie in runs of any length.
     fn with_sequences(self, count: usize, window: usize, random: &mut Random) -> Self {
-        let (prefix, run) = (random.below(self.cells), random.pick(&[1, 5, 100]));
+        let prefix = random.below(self.cells);
+        let run = random.pick(&[1, 5, 100]);
         let owners: Vec<_> = (0..=self.cells / run).map(|_| random.below(count)).collect();
         self.with_mask(|own, cell| {
             let is_ours = cell < prefix || owners[cell / run] == owners[own / run];
@@ -125,7 +129,8 @@ impl Case {
     fn defined(&self) -> Vec<f64> {
         let mut output = Vec::new();
         for (at, query) in self.queries.chunks(self.keys.width).enumerate() {
-            let (token, head) = (at / self.heads, at % self.heads);
+            let token = at / self.heads;
+            let head = at % self.heads;
             let row = |cell| cell * self.kv_heads + head / (self.heads / self.kv_heads);
             let weight = |cell: usize| {
                 let terms = query.iter().zip(self.keys.row(row(cell)));
@@ -253,7 +258,8 @@ fn a_token_gets_the_same_bits_in_any_batch_and_cells_and_on_any_threads() {
         let cold = Case::new(random).with_sequences(1, usize::MAX, random);
         let resumed = cold.resumed(1 + random.below(cold.tokens), random);
         for kernels in Kernels::available() {
-            let (cold, resumed) = (cold.computed(&kernels, 1), resumed.computed(&kernels, 3));
+            let cold = cold.computed(&kernels, 1);
+            let resumed = resumed.computed(&kernels, 3);
             assert!(cold.ends_with(&resumed), "{}, seed {seed}", kernels.instructions.name());
         }
     }

@@ -85,8 +85,10 @@ impl Pass<'_> {
     ) {
         let Attention { keys, values, key_encoding, value_encoding, soft_cap, .. } =
             *self.attention;
-        let (kernels, count) = (self.kernels, self.queries_per_kv_head());
-        let (query_size, tally_size) = (padded(keys.width), tally_size(values.width));
+        let kernels = self.kernels;
+        let count = self.queries_per_kv_head();
+        let query_size = padded(keys.width);
+        let tally_size = tally_size(values.width);
         let queries = scratch.queries.floats(self.query_count() * query_size);
         let widened = scratch.widened.floats(padded(TILE) * padded(keys.width.max(values.width)));
         let scores = scratch.scores.floats(count * TILE);
@@ -148,7 +150,8 @@ impl Pass<'_> {
         let is_plain = cells.len() == TILE && !self.group.masks_any(cells);
         masks.resize(if is_plain { 0 } else { self.group.tokens.len() }, [0.0; TILE]);
         for (widened, token) in masks.iter_mut().zip(self.group.tokens.clone()) {
-            let (mask, mut halves) = (self.attention.mask_of(token), [HIDDEN; TILE]);
+            let mask = self.attention.mask_of(token);
+            let mut halves = [HIDDEN; TILE];
             for (half, &cell) in halves.iter_mut().zip(cells) {
                 *half = mask.map_or(0, |mask| mask[cell as usize]);
             }

@@ -86,7 +86,8 @@ impl Vector for Avx2 {
     #[inline(always)]
     unsafe fn transpose(square: &mut [Self]) {
         for at in 0..4 {
-            let (upper, lower) = (square[at], square[at + 4]);
+            let upper = square[at];
+            let lower = square[at + 4];
             square[at] = _mm256_permute2f128_ps::<0x20>(upper, lower);
             square[at + 4] = _mm256_permute2f128_ps::<0x31>(upper, lower);
         }
