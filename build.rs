@@ -5,7 +5,7 @@ use std::{env, fs};
 
 use sha2::{Digest, Sha256};
 
-const SHIM: &str = "src/llama/shim";
+const SHIM: &str = "src/shared/llama/shim";
 
 fn main() {
     let source = llama_source();

@@ -4,7 +4,7 @@
 
 // The rest of the program uses what this does not.
 #[allow(dead_code, unused_imports)]
-#[path = "../src/chat/parser/mod.rs"]
+#[path = "../src/worker/chat/parser/mod.rs"]
 mod parser;
 
 libfuzzer_sys::fuzz_target!(|script: &[u8]| parser::trial::assert_loses_nothing(script));

@@ -1,31 +1,13 @@
 //! longwick serves GGUF models through llama.cpp. docs/architecture.md is the map.
+//!
+//! It runs as two kinds of process. The `server` speaks HTTP, and starts a `worker` for each model,
+//! which computes. Both use what is in `shared`. `cli` reads the command line and starts either, or
+//! one of the measurements in `bench` and `tune`.
 
 mod bench;
-mod cache;
-mod chat;
 mod cli;
-mod cores;
-mod device;
-mod engine;
-mod files;
-mod http;
-mod kv;
-mod llama;
-mod log;
-mod models;
-mod paths;
-mod plan;
-mod pool;
-mod progress;
-mod protocol;
-mod report;
-mod sampling;
-mod seq2seq;
-mod signals;
-mod speculate;
-mod speech;
-#[cfg(test)]
-mod testing;
+mod server;
+mod shared;
 mod tune;
 mod worker;
 

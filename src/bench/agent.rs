@@ -11,13 +11,13 @@ use anyhow::{Context as _, Result, ensure};
 use tracing::info;
 
 use super::text;
-use crate::cache::Store;
-use crate::pool::Worker;
-use crate::protocol::{
+use crate::server::pool::Worker;
+use crate::shared::cache::Store;
+use crate::shared::protocol::{
     CacheSettings, Chat, Event, Ledger, Message, Piece, PromptInput, Request, Role, Settings,
     Token, Usage, common_prefix,
 };
-use crate::report::{Cell, Table};
+use crate::shared::report::{Cell, Table};
 
 const REPLY_TOKENS: usize = 48;
 const TURNS_FOR_A_SIDE_REQUEST: usize = 10;

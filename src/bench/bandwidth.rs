@@ -5,9 +5,9 @@ use std::collections::BTreeMap;
 use anyhow::Result;
 use tracing::warn;
 
-use crate::protocol::HOST;
-use crate::report::{Cell, Table};
-use crate::{device, llama};
+use crate::shared::protocol::HOST;
+use crate::shared::report::{Cell, Table};
+use crate::shared::{device, llama};
 
 /// Several times any cache, so that it is the memory that is measured.
 const BLOCK_BYTES: u64 = 512 << 20;

@@ -11,9 +11,9 @@ use tracing::info;
 
 use super::plot::{self, Line, Panel};
 use super::{Spread, describe_run, text};
-use crate::pool::Worker;
-use crate::protocol::{CacheSettings, PromptInput, Request, Settings, Token, millis};
-use crate::report::{self, Cell, Format, Table};
+use crate::server::pool::Worker;
+use crate::shared::protocol::{CacheSettings, PromptInput, Request, Settings, Token, millis};
+use crate::shared::report::{self, Cell, Format, Table};
 
 const COLUMNS: [&str; 7] = [
     "prompt_tokens",

@@ -7,13 +7,13 @@ use anyhow::{Context as _, Result, ensure};
 use serde_json::{Value, json};
 
 use super::{Spread, text};
-use crate::cache::Notes;
-use crate::chat::{Conversations, Encoded, Guide, LengthLimit, Output, Recent, ReplyText};
-use crate::llama::{Model, Placement, Reading};
-use crate::protocol::{
+use crate::shared::cache::Notes;
+use crate::shared::llama::{Model, Placement, Reading};
+use crate::shared::protocol::{
     Chat, Logits, Message, Role, Settings, Thinking, Token, ToolCall, common_prefix, millis,
 };
-use crate::report::{Cell, Table};
+use crate::shared::report::{Cell, Table};
+use crate::worker::chat::{Conversations, Encoded, Guide, LengthLimit, Output, Recent, ReplyText};
 
 /// So many tokens are timed together at each end of a reply.
 const WINDOW: usize = 20;

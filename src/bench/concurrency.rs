@@ -10,7 +10,7 @@ use tracing::info;
 use super::client::{Answer, Failure, Target, nonce};
 use super::plot::{self, Line, Panel};
 use super::{Spread, alternating, fasta, speedup_cells, text};
-use crate::report::{Cell, Table};
+use crate::shared::report::{Cell, Table};
 
 const DNA_TAG: &str = "<dna>";
 
@@ -89,7 +89,7 @@ fn body(prompts: &Prompts, opening: &str, seed: usize) -> Value {
         Prompts::Text(prompt) => json!({"prompt": prompt}),
         Prompts::Dna(all) => json!({"prompt": format!("{opening}{}", all[seed % all.len()])}),
     };
-    crate::report::merge(&mut body, json!({"ignore_eos": true, "cache_prompt": false}));
+    crate::shared::report::merge(&mut body, json!({"ignore_eos": true, "cache_prompt": false}));
     body
 }
 

@@ -23,10 +23,10 @@ use anyhow::Result;
 use clap::ValueEnum;
 use serde_json::{Value, json};
 
-use crate::pool::{Replies, Worker};
-use crate::protocol::{Progress, Request, Settings, Usage};
-use crate::report::{self, Cell, Format, Table};
-use crate::{device, llama};
+use crate::server::pool::{Replies, Worker};
+use crate::shared::protocol::{Progress, Request, Settings, Usage};
+use crate::shared::report::{self, Cell, Format, Table};
+use crate::shared::{device, llama};
 
 /// Repeated measurements of one figure.
 #[derive(Debug, Clone, Copy, serde::Serialize)]

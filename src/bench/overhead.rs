@@ -9,12 +9,12 @@ use anyhow::Result;
 use serde_json::json;
 
 use super::{Spread, text};
-use crate::pool::Worker;
-use crate::protocol::{
+use crate::server::pool::Worker;
+use crate::shared::protocol::{
     CacheSettings, Chat, Constraint, Message, PromptInput, Request, Role, Rules, Sampling,
     Settings, Usage, millis,
 };
-use crate::report::{Cell, Table};
+use crate::shared::report::{Cell, Table};
 
 pub async fn run(
     settings: Settings,

@@ -5,10 +5,10 @@ use std::sync::Arc;
 use anyhow::{Context as _, Result, ensure};
 use tracing::warn;
 
-use crate::pool::Worker;
-use crate::progress;
-use crate::protocol::{Event, KvType, PromptInput, Request, Settings, Speculate, Token};
-use crate::report::{Cell, Table};
+use crate::server::pool::Worker;
+use crate::shared::progress;
+use crate::shared::protocol::{Event, KvType, PromptInput, Request, Settings, Speculate, Token};
+use crate::shared::report::{Cell, Table};
 
 /// A token's logprob, and the token that the model would have chosen in its place.
 type Score = (f64, Token);

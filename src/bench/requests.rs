@@ -7,7 +7,7 @@ use tracing::info;
 
 use super::client::{Answer, Failure, Target, nonce};
 use super::{Spread, alternating, name, speedup_cells, text};
-use crate::report::{self, Cell, Format, Table};
+use crate::shared::report::{self, Cell, Format, Table};
 
 const AGENT_TURNS: usize = 6;
 const AGENT_WORDS_A_TURN: usize = 96;
@@ -194,7 +194,7 @@ impl Report {
 fn rows(case: Case, target: &Target, run: &Run) -> Vec<Value> {
     let row = |mut row: Value, status: &str, turn: usize| {
         let style = name(case).split('-').next().map(String::from);
-        crate::report::merge(
+        crate::shared::report::merge(
             &mut row,
             json!({"case": name(case), "style": style, "words": case.words(), "nonce": run.nonce,
             "turn": turn, "status": status, "model": target.model, "base_url": target.base_url}),

@@ -10,12 +10,12 @@ use tracing::info;
 use super::client::ServerFlags;
 use super::connection::{Connection, only_model};
 use super::flags::{CacheFolder, EngineFlags, MODEL_HELP, Output};
-use crate::cache::{Listed, Store};
-use crate::files::read_json;
-use crate::models::Fetching;
-use crate::paths::Paths;
-use crate::protocol::ConversationId;
-use crate::report::{self, Cell, Table};
+use crate::shared::cache::{Listed, Store};
+use crate::shared::files::read_json;
+use crate::shared::models::Fetching;
+use crate::shared::paths::Paths;
+use crate::shared::protocol::ConversationId;
+use crate::shared::report::{self, Cell, Table};
 
 #[derive(clap::Args)]
 pub struct Args {

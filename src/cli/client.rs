@@ -11,7 +11,7 @@ use ureq::typestate::WithBody;
 use ureq::{Agent, Body, RequestBuilder, SendBody};
 
 use super::servers;
-use crate::paths::Paths;
+use crate::shared::paths::Paths;
 
 /// For an answer that needs no model.
 const PATIENCE: Duration = Duration::from_secs(20);

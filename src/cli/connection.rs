@@ -11,9 +11,10 @@ use super::client::{Client, ServerFlags};
 use super::flags::{EngineFlags, library};
 use super::local::Local;
 use super::models::installed_models;
-use crate::models::Fetching;
-use crate::paths::Paths;
-use crate::{http, signals};
+use crate::server::http;
+use crate::shared::models::Fetching;
+use crate::shared::paths::Paths;
+use crate::shared::signals;
 
 /// The flags that change a model's replies or where its prompts are kept, and that no request can carry.
 const OWN_COPY_FLAGS: [&str; 9] = [

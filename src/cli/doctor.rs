@@ -7,12 +7,12 @@ use anyhow::{Result, ensure};
 use bytesize::ByteSize;
 
 use super::flags::{BackendModules, TemplateFile, library, read_template};
-use crate::chat::{Conversations, WAY_OUT};
-use crate::llama::{Model, Placement, Reading, WeightsFile};
-use crate::models::Fetching;
-use crate::paths::Paths;
-use crate::protocol::KvTier;
-use crate::{device, llama, report};
+use crate::shared::llama::{Model, Placement, Reading, WeightsFile};
+use crate::shared::models::Fetching;
+use crate::shared::paths::Paths;
+use crate::shared::protocol::KvTier;
+use crate::shared::{device, llama, report};
+use crate::worker::chat::{Conversations, WAY_OUT};
 
 #[derive(clap::Args)]
 pub struct Args {

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 
-use crate::files::read_text;
+use crate::shared::files::read_text;
 
 #[derive(clap::Args)]
 pub struct KeyFlags {

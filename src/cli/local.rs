@@ -6,10 +6,10 @@ use std::time::Duration;
 use anyhow::Result;
 use tokio::net::TcpListener;
 
-use crate::cache::Store;
-use crate::http::{self, Access, Keys};
-use crate::pool::{Policy, Pool};
-use crate::protocol::Settings;
+use crate::server::http::{self, Access, Keys};
+use crate::server::pool::{Policy, Pool};
+use crate::shared::cache::Store;
+use crate::shared::protocol::Settings;
 
 pub struct Local {
     pub url: String,

@@ -6,7 +6,7 @@ use anyhow::{Context as _, Result};
 use clap::CommandFactory;
 
 use super::Cli;
-use crate::report;
+use crate::shared::report;
 
 pub fn completions(shell: clap_complete::Shell) -> Result<()> {
     let mut script = Vec::new();

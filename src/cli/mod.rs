@@ -32,8 +32,8 @@ use anyhow::Result;
 use clap::{Parser, Subcommand};
 use tracing::info;
 
-use crate::paths::Paths;
-use crate::{device, llama, log};
+use crate::shared::paths::Paths;
+use crate::shared::{device, llama, log};
 
 #[derive(Parser)]
 #[command(

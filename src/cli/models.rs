@@ -9,10 +9,10 @@ use tracing::{info, warn};
 
 use super::client::{Client, ServerFlags};
 use super::flags::{MODEL_HELP, Output, library};
-use crate::models::{Fetching, elsewhere};
-use crate::paths::Paths;
-use crate::report::{self, Cell, Table};
-use crate::{llama, progress};
+use crate::shared::models::{Fetching, elsewhere};
+use crate::shared::paths::Paths;
+use crate::shared::report::{self, Cell, Table};
+use crate::shared::{llama, progress};
 
 #[derive(clap::Args)]
 pub struct Names {

@@ -7,7 +7,7 @@ use tracing::{info, warn};
 
 use super::flags::BackendModules;
 use super::values::count;
-use crate::llama;
+use crate::shared::llama;
 
 #[derive(clap::Args)]
 pub struct Args {

@@ -3,11 +3,11 @@
 use anyhow::{Context as _, Result, ensure};
 
 use super::flags::{EngineFlags, MODEL_HELP, Output};
-use crate::kv::oracle::{self, Finding, TOLERANCE};
-use crate::llama::Reading;
-use crate::paths::Paths;
-use crate::plan::{Budget, Models, Plan};
-use crate::report::{Cell, Table};
+use crate::shared::llama::Reading;
+use crate::shared::paths::Paths;
+use crate::shared::report::{Cell, Table};
+use crate::worker::kv::oracle::{self, Finding, TOLERANCE};
+use crate::worker::plan::{Budget, Models, Plan};
 
 #[derive(clap::Args)]
 pub struct Args {

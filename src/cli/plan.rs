@@ -6,12 +6,12 @@ use serde_json::{Value, json};
 
 use super::flags::{EngineFlags, MODEL_HELP, Output, library};
 use super::values::card_memory;
-use crate::llama::WeightsFile;
-use crate::models::Fetching;
-use crate::paths::Paths;
-use crate::plan::{Budget, Fit, Plan, Seq2SeqPlan};
-use crate::protocol::{Compute, DeviceUsage, KvType, Settings};
-use crate::report::{self, Cell, Format, Table};
+use crate::shared::llama::WeightsFile;
+use crate::shared::models::Fetching;
+use crate::shared::paths::Paths;
+use crate::shared::protocol::{Compute, DeviceUsage, KvType, Settings};
+use crate::shared::report::{self, Cell, Format, Table};
+use crate::worker::plan::{Budget, Fit, Plan, Seq2SeqPlan};
 
 #[derive(clap::Args)]
 pub struct Args {

@@ -7,10 +7,11 @@ use anyhow::{Result, ensure};
 use tracing::warn;
 
 use super::flags::{EngineFlags, library};
-use crate::models::{Fetching, Library, elsewhere};
-use crate::paths::Paths;
-use crate::protocol::Settings;
-use crate::{files, pool};
+use crate::server::pool;
+use crate::shared::files;
+use crate::shared::models::{Fetching, Library, elsewhere};
+use crate::shared::paths::Paths;
+use crate::shared::protocol::Settings;
 
 type Stamps = Vec<(PathBuf, Option<(u64, SystemTime)>)>;
 

@@ -11,10 +11,10 @@ use tracing::info;
 use super::client::ServerFlags;
 use super::connection::{Connection, context_of};
 use super::flags::{EngineFlags, MODEL_HELP, Output};
-use crate::models::Fetching;
-use crate::paths::Paths;
-use crate::protocol::did_you_mean;
-use crate::report::{self, Cell, Format, Table};
+use crate::shared::models::Fetching;
+use crate::shared::paths::Paths;
+use crate::shared::protocol::did_you_mean;
+use crate::shared::report::{self, Cell, Format, Table};
 
 /// The API has no word for never, and gives a date that is far off.
 const NEVER: Duration = Duration::from_secs(50 * 365 * 86_400);

@@ -17,14 +17,14 @@ use super::roster::Roster;
 use super::servers;
 use super::values::{count, duration, plot_path, seconds};
 use crate::bench::sweep::{self, Frontiers};
-use crate::cache::Store;
-use crate::http::{self, Access, Keys};
-use crate::models::Fetching;
-use crate::paths::Paths;
-use crate::pool::{Policy, Pool};
-use crate::protocol::Settings;
-use crate::report::Format;
-use crate::signals;
+use crate::server::http::{self, Access, Keys};
+use crate::server::pool::{Policy, Pool};
+use crate::shared::cache::Store;
+use crate::shared::models::Fetching;
+use crate::shared::paths::Paths;
+use crate::shared::protocol::Settings;
+use crate::shared::report::Format;
+use crate::shared::signals;
 
 /// How long a client that has stopped reading can delay the exit.
 const GRACE: Duration = Duration::from_secs(2);

@@ -7,8 +7,8 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use anyhow::Result;
 use tempfile::NamedTempFile;
 
-use crate::files;
-use crate::paths::Paths;
+use crate::shared::files;
+use crate::shared::paths::Paths;
 
 /// The file goes when the result is dropped.
 pub fn announce(mut address: SocketAddr, paths: &Paths) -> Result<NamedTempFile> {

@@ -10,9 +10,9 @@ use clap::ValueEnum;
 use super::client::{self, ServerFlags};
 use super::connection::Connection;
 use super::flags::{EngineFlags, MODEL_HELP};
-use crate::models::Fetching;
-use crate::paths::Paths;
-use crate::{log, report};
+use crate::shared::models::Fetching;
+use crate::shared::paths::Paths;
+use crate::shared::{log, report};
 
 #[derive(clap::Args)]
 pub struct Args {

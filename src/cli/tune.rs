@@ -8,7 +8,7 @@ use tracing::{info, warn};
 use super::flags::{EngineFlags, MAX_TOKENS, MODEL_HELP, Output};
 use super::values::{count, seconds};
 use crate::bench;
-use crate::paths::Paths;
+use crate::shared::paths::Paths;
 use crate::tune::{self, Tuning};
 
 #[derive(clap::Args)]

@@ -6,8 +6,8 @@ use std::time::Duration;
 use bytesize::ByteSize;
 use clap::builder::RangedU64ValueParser;
 
-use crate::paths::expand;
-use crate::protocol::AdapterFile;
+use crate::shared::paths::expand;
+use crate::shared::protocol::AdapterFile;
 
 /// `None` is as many as fit.
 #[derive(Clone, Copy)]

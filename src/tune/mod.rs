@@ -12,11 +12,11 @@ use tracing::info;
 use self::contest::{Outcome, contest};
 pub use self::stored::Tuning;
 use self::trial::{Rig, SHALLOW};
-use crate::cache::Store;
-use crate::llama::Reading;
-use crate::plan::{Budget, Models, Plan};
-use crate::protocol::{Compute, FlashAttention, KvType, Settings};
-use crate::report::{Cell, Table};
+use crate::shared::cache::Store;
+use crate::shared::llama::Reading;
+use crate::shared::protocol::{Compute, FlashAttention, KvType, Settings};
+use crate::shared::report::{Cell, Table};
+use crate::worker::plan::{Budget, Models, Plan};
 
 pub struct Options {
     pub time: Duration,

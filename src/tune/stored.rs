@@ -6,8 +6,8 @@ use anyhow::Result;
 use serde::{Deserialize, Serialize};
 use tracing::warn;
 
-use crate::protocol::{Compute, FlashAttention, KvType};
-use crate::{device, files};
+use crate::shared::protocol::{Compute, FlashAttention, KvType};
+use crate::shared::{device, files};
 
 /// The settings that differ from the defaults; or, from the command line, those that flags give.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]

@@ -7,9 +7,9 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 
 use crate::bench::text;
-use crate::kv::{Slots, Snapshot};
-use crate::llama::{Context, Model, Shape};
-use crate::protocol::{Compute, FlashAttention, Token};
+use crate::shared::llama::{Context, Model, Shape};
+use crate::shared::protocol::{Compute, FlashAttention, Token};
+use crate::worker::kv::{Slots, Snapshot};
 
 pub const LONGEST_PREFILL: usize = 2048;
 const STEPS: usize = 8;

@@ -11,8 +11,8 @@ use tracing::info;
 use super::machine::Machine;
 use super::outbox::Outbox;
 use super::pulse::Pulse;
-use crate::engine::Pace;
-use crate::kv::Patience;
+use crate::worker::engine::Pace;
+use crate::worker::kv::Patience;
 
 /// So that a backend notices when what it waits for is overdue.
 const LONGEST_SLEEP: Duration = Duration::from_secs(2);

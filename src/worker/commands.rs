@@ -11,12 +11,12 @@ use super::intake::Reception;
 use super::machine::Machine;
 use super::outbox::Outbox;
 use super::pulse::Pulses;
-use crate::cache::PromptCache;
-use crate::protocol::{
+use crate::shared::cache::PromptCache;
+use crate::shared::protocol::{
     Call, Cancellation, Command, Detokenize, Error, ErrorKind, ReadLedger, Request, RequestId,
     Tokenize, Transcribe,
 };
-use crate::speech::Transcriber;
+use crate::worker::speech::Transcriber;
 
 const MAX_THREADS: usize = 4;
 /// llama.cpp follows a schema's references by recursion. This is ample for the largest one allowed.

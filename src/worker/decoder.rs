@@ -9,9 +9,9 @@ use tracing::info;
 use super::backend::Backend;
 use super::generator::TextGenerator;
 use super::outbox::Outbox;
-use crate::engine::{Engine, Pace, Sequence};
-use crate::llama::Context;
-use crate::protocol::{Error, Progress, RequestId, Usage, per_second};
+use crate::shared::llama::Context;
+use crate::shared::protocol::{Error, Progress, RequestId, Usage, per_second};
+use crate::worker::engine::{Engine, Pace, Sequence};
 
 /// Another model that has been given the experts' memory has taken it well within this.
 const TIME_TO_TAKE_MEMORY: Duration = Duration::from_secs(15);

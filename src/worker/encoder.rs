@@ -9,11 +9,13 @@ use anyhow::Result;
 use super::backend::Backend;
 use super::ledgers::Ledgers;
 use super::outbox::Outbox;
-use crate::device;
-use crate::engine::Pace;
-use crate::kv::Patience;
-use crate::llama::{Embedder, Model, Passage, Pooled};
-use crate::protocol::{Cancellation, Compute, DeviceUsage, Embedding, Error, ErrorKind, RequestId};
+use crate::shared::device;
+use crate::shared::llama::{Embedder, Model, Passage, Pooled};
+use crate::shared::protocol::{
+    Cancellation, Compute, DeviceUsage, Embedding, Error, ErrorKind, RequestId,
+};
+use crate::worker::engine::Pace;
+use crate::worker::kv::Patience;
 
 pub struct EmbeddingJob {
     pub id: RequestId,

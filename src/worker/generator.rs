@@ -4,10 +4,12 @@ use std::collections::{HashSet, VecDeque};
 use std::sync::Arc;
 use std::time::Instant;
 
-use crate::chat::{Encoded, Event, Guide, Lexicon, Output, ReplyText, Sampled};
-use crate::engine::{Generated, Generator, Origin};
-use crate::protocol::{Error, ErrorKind, FinishReason, Logits, Piece, Token, TokenLogprobs};
-use crate::sampling::{Guesser, Sampler, logprobs};
+use crate::shared::protocol::{
+    Error, ErrorKind, FinishReason, Logits, Piece, Token, TokenLogprobs,
+};
+use crate::worker::chat::{Encoded, Event, Guide, Lexicon, Output, ReplyText, Sampled};
+use crate::worker::engine::{Generated, Generator, Origin};
+use crate::worker::sampling::{Guesser, Sampler, logprobs};
 
 /// A model, with the tokens that it treats specially when it generates.
 pub struct SpecialTokens {

@@ -8,14 +8,14 @@ use std::time::Instant;
 use super::decoder::Choices;
 use super::encoder::EmbeddingJob;
 use super::generator::{SpecialTokens, TextGenerator};
-use crate::chat::{Encoded, LengthLimit, Tokenizer};
-use crate::engine::{Origin, Sequence};
-use crate::llama::Passage;
-use crate::protocol::{
+use crate::shared::llama::Passage;
+use crate::shared::protocol::{
     Accepted, Cancellation, Conversation, Defaults, Embed, Error, Label, ModelInfo, Namespace,
     Partition, Prompt, PromptInput, Request, RequestId, Token, opening_of,
 };
-use crate::speech::{Transcriber, Whisper};
+use crate::worker::chat::{Encoded, LengthLimit, Tokenizer};
+use crate::worker::engine::{Origin, Sequence};
+use crate::worker::speech::{Transcriber, Whisper};
 
 /// Of a prompt's tokens and their alternatives, in all choices together. A reply that is not
 /// streamed holds them all at once.

@@ -2,8 +2,8 @@
 
 use std::sync::{Arc, Mutex, MutexGuard};
 
-use crate::protocol::{DeviceUsage, Ledger};
-use crate::{device, llama};
+use crate::shared::protocol::{DeviceUsage, Ledger};
+use crate::shared::{device, llama};
 
 #[derive(Clone, Default)]
 pub struct Ledgers(Arc<Mutex<Published>>);

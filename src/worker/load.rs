@@ -12,16 +12,18 @@ use super::encoder::Encoder;
 use super::generator::SpecialTokens;
 use super::intake::Intake;
 use super::machine::Machine;
-use crate::cache::{self, Key, KvFormat, Memory, PromptCache, Store, StoreWriter, content_hash};
-use crate::chat::Tokenizer;
-use crate::engine::{Engine, Limits};
-use crate::kv::{Disk, KvManager, Patience, Rates, first_shape, validate_stored};
-use crate::llama::{self, Context, Head, Model, Pinned, Reading, Shape};
-use crate::plan::{Assistant, Budget, Fit, Models, Plan};
-use crate::protocol::{
+use crate::shared::cache::{
+    self, Key, KvFormat, Memory, PromptCache, Store, StoreWriter, content_hash,
+};
+use crate::shared::llama::{self, Context, Head, Model, Pinned, Reading, Shape};
+use crate::shared::protocol::{
     Compute, DeviceUsage, HOST, Ledger, ModelInfo, Sampling, Settings, Speculate,
 };
-use crate::speculate::{self, Copier, DraftHead, DraftModel, Drafter, Speculator};
+use crate::worker::chat::Tokenizer;
+use crate::worker::engine::{Engine, Limits};
+use crate::worker::kv::{Disk, KvManager, Patience, Rates, first_shape, validate_stored};
+use crate::worker::plan::{Assistant, Budget, Fit, Models, Plan};
+use crate::worker::speculate::{self, Copier, DraftHead, DraftModel, Drafter, Speculator};
 
 /// A CPU takes about as long over this many prompt tokens as a reader will wait for the next word.
 const CPU_PREFILL_BESIDE_DECODE: usize = 128;

@@ -5,9 +5,9 @@ use std::time::{Duration, Instant};
 
 use super::ledgers::Ledgers;
 use super::outbox::Outbox;
-use crate::kv::Devices;
-use crate::protocol::{Claim, DeviceUsage, HOST, Report, RequestId, Settings};
-use crate::{device, llama};
+use crate::shared::protocol::{Claim, DeviceUsage, HOST, Report, RequestId, Settings};
+use crate::shared::{device, llama};
+use crate::worker::kv::Devices;
 
 /// Another model may have to save its sequences and leave.
 const LONGEST_ANSWER: Duration = Duration::from_secs(60);

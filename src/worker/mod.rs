@@ -6,17 +6,25 @@
 //! ```
 
 mod backend;
+pub mod chat;
 mod commands;
 mod decoder;
 mod encoder;
+pub mod engine;
 mod generator;
 mod intake;
+pub mod kv;
 mod ledgers;
 mod load;
 mod machine;
+pub mod networks;
 mod outbox;
+pub mod plan;
 mod pulse;
+pub mod sampling;
 mod seq2seq;
+pub mod speculate;
+pub mod speech;
 mod weights;
 
 use std::io::{self, BufRead, BufReader};
@@ -40,10 +48,10 @@ pub use self::machine::Machine;
 use self::outbox::Outbox;
 use self::pulse::Pulses;
 use self::weights::Weights;
-use crate::cache::{PromptCache, Store};
-use crate::llama::WeightsFile;
-use crate::protocol::{ModelInfo, Report, Settings};
-use crate::{llama, log, signals, speech};
+use crate::shared::cache::{PromptCache, Store};
+use crate::shared::llama::WeightsFile;
+use crate::shared::protocol::{ModelInfo, Report, Settings};
+use crate::shared::{llama, log, signals};
 
 /// At the end, a write that takes longer than this is taken to be stuck.
 const LONGEST_WRITE: Duration = Duration::from_secs(5);

@@ -9,7 +9,7 @@ use std::time::Duration;
 use serde::Serialize;
 
 use super::weights::Weights;
-use crate::protocol::{Error, Report, RequestId};
+use crate::shared::protocol::{Error, Report, RequestId};
 
 enum Item {
     Lines(Vec<u8>),

@@ -8,8 +8,8 @@ use std::time::Duration;
 
 use super::ledgers::Ledgers;
 use super::outbox::Outbox;
-use crate::llama;
-use crate::protocol::{Heartbeat, Report};
+use crate::shared::llama;
+use crate::shared::protocol::{Heartbeat, Report};
 
 /// Rises when a thread takes up a piece of work and when it ends it, so it is odd in between.
 #[derive(Clone, Default)]

@@ -5,7 +5,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 use std::sync::{Mutex, OnceLock};
 
-use crate::cache::{Key, Store, content_hash, hash_file};
+use crate::shared::cache::{Key, Store, content_hash, hash_file};
 
 /// Without a prompt cache, nothing else has to read all of a file, and only a small one is hashed.
 const QUICKLY_HASHED: u64 = 256 << 20;

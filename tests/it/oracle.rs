@@ -59,7 +59,7 @@ fn the_manual_lists_every_architecture_of_the_pin_once() {
     let mut listed_ones = [listed("fast"), listed("base")].concat();
     listed_ones.sort_unstable();
     assert_eq!(listed_ones, all);
-    let fast = include_str!("../../src/llama/fast_tier.txt");
+    let fast = include_str!("../../src/shared/llama/fast_tier.txt");
     assert_eq!(listed("fast"), fast.lines().collect::<Vec<_>>());
 }
 

@@ -10,7 +10,7 @@ use serde_json::Value;
 
 pub use self::shapes::Agent;
 use self::shapes::{Session, Wish};
-use crate::report::{Cell, Table};
+use crate::shared::report::{Cell, Table};
 
 const FILES: usize = 20;
 const KINDS: [&str; 7] =

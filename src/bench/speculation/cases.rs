@@ -5,8 +5,8 @@ use clap::ValueEnum;
 use serde_json::{Value, json};
 
 use crate::bench::text;
-use crate::llama::{Header, WeightsFile};
-use crate::protocol::{Chat, Message, PromptInput, Role, Rules, Settings};
+use crate::shared::llama::{Header, WeightsFile};
+use crate::shared::protocol::{Chat, Message, PromptInput, Role, Rules, Settings};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, ValueEnum)]
 pub enum Case {

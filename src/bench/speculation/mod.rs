@@ -16,12 +16,12 @@ use tracing::info;
 pub use self::cases::Case;
 use self::cases::Kind;
 use super::{Spread, alternating, name, speedup_cells, text};
-use crate::plan::Assistant;
-use crate::pool::Worker;
-use crate::protocol::{
+use crate::server::pool::Worker;
+use crate::shared::protocol::{
     Constraint, Defaults, PromptInput, Request, Sampling, Settings, Speculate, Transcribe, Usage,
 };
-use crate::report::{Cell, Table};
+use crate::shared::report::{Cell, Table};
+use crate::worker::plan::Assistant;
 
 pub struct Options<'a> {
     /// If there are none, all that suit the model.

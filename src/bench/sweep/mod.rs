@@ -21,15 +21,15 @@ use self::sample::Sample;
 use self::series::Series;
 pub use self::variant::Variant;
 use super::{alternating, text};
-use crate::chat::Encoded;
-use crate::engine::{Origin, Pace};
-use crate::kv::{Patience, kv_bytes};
-use crate::plan::{Budget, Plan};
-use crate::protocol::{
+use crate::shared::protocol::{
     DeviceUsage, Event, PromptInput, Request, Sampling, Settings, Token, millis,
 };
+use crate::shared::{files, progress};
+use crate::worker::chat::Encoded;
+use crate::worker::engine::{Origin, Pace};
+use crate::worker::kv::{Patience, kv_bytes};
+use crate::worker::plan::{Budget, Plan};
 use crate::worker::{self, Intake, LlamaEngine, Machine};
-use crate::{files, progress};
 
 const WARM_UP_TOKENS: usize = 64;
 

@@ -8,8 +8,8 @@ use indicatif::ProgressBar;
 use serde::{Deserialize, Serialize};
 
 use super::{Frontiers, Options, Run, Subject, Variant, visit};
-use crate::protocol::{Settings, Speculate};
-use crate::{log, report};
+use crate::shared::protocol::{Settings, Speculate};
+use crate::shared::{log, report};
 
 #[derive(Serialize, Deserialize)]
 pub struct Order {

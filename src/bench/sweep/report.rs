@@ -10,7 +10,7 @@ use super::sample::Sample;
 use super::series::{self, Row, Series};
 use crate::bench::bandwidth::Bandwidths;
 use crate::bench::{Spread, describe_run};
-use crate::report::{self, Cell, Format, Table};
+use crate::shared::report::{self, Cell, Format, Table};
 
 /// Exactly those of ds4-bench, so that its plots and tables compare.
 const COLUMNS: [&str; 9] = [

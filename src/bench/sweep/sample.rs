@@ -1,6 +1,6 @@
 //! What one visit to one frontier measures.
 
-use crate::protocol::{ExpertCache, Stats, per_second};
+use crate::shared::protocol::{ExpertCache, Stats, per_second};
 
 pub struct Sample {
     pub stats: Stats,

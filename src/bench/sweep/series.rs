@@ -7,8 +7,8 @@ use serde::Deserialize;
 
 use super::Variant;
 use crate::bench::plot::{self, Line, Panel};
-use crate::files;
-use crate::protocol::{FlashAttention, KvType};
+use crate::shared::files;
+use crate::shared::protocol::{FlashAttention, KvType};
 
 pub struct Series {
     /// Where it comes from.

@@ -3,8 +3,8 @@
 use std::fmt;
 
 use crate::bench::name;
-use crate::protocol::{FlashAttention, KvType};
-use crate::report::Cell;
+use crate::shared::protocol::{FlashAttention, KvType};
+use crate::shared::report::Cell;
 
 /// A setting is `None` if it is the same throughout the sweep.
 #[derive(Debug, Clone, Copy, Default, PartialEq)]

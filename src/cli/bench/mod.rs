@@ -11,9 +11,10 @@ use anyhow::{Result, anyhow, ensure};
 use super::flags::{BackendModules, EngineFlags, MAX_TOKENS, MODEL_HELP, Output};
 use super::models::installed_models;
 use super::values::{count, plot_path, seconds};
+use crate::bench;
 use crate::bench::speculation;
-use crate::paths::Paths;
-use crate::{bench, files, llama, signals};
+use crate::shared::paths::Paths;
+use crate::shared::{files, llama, signals};
 
 #[derive(clap::Subcommand)]
 pub enum Command {

@@ -6,12 +6,13 @@ use anyhow::Result;
 use serde_json::Value;
 use tokio::runtime::Runtime;
 
+use crate::bench;
 use crate::bench::replay::{self, Agent, Server};
 use crate::cli::client::Client;
 use crate::cli::local::Local;
-use crate::protocol::{CacheSettings, Settings};
-use crate::report::Table;
-use crate::{bench, signals};
+use crate::shared::protocol::{CacheSettings, Settings};
+use crate::shared::report::Table;
+use crate::shared::signals;
 
 struct Own {
     runtime: Runtime,

@@ -14,8 +14,8 @@ use crate::bench::{self, concurrency, fasta, requests};
 use crate::cli::flags::{EngineFlags, MAX_TOKENS, MODEL_HELP, Output};
 use crate::cli::local::Local;
 use crate::cli::values::{count, plot_path};
-use crate::files;
-use crate::paths::Paths;
+use crate::shared::files;
+use crate::shared::paths::Paths;
 
 #[derive(clap::Args)]
 struct Subjects {

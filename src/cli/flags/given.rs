@@ -12,8 +12,8 @@ use clap::parser::ValueSource;
 use clap::{Arg, ArgMatches, Args, Command, FromArgMatches, ValueHint};
 
 use super::EngineFlags;
-use crate::models::Flag;
-use crate::protocol::did_you_mean;
+use crate::shared::models::Flag;
+use crate::shared::protocol::did_you_mean;
 
 const FIELDS: [&str; 9] =
     ["name", "aliases", "repo", "path", "from", "quant", "about", "sampling", "gpu_gb"];

@@ -15,13 +15,13 @@ use self::replies::ReplyFlags;
 use super::values::{
     Layers, adapter, count, layers, memory, memory_or_off, seconds, share, size, tensor_override,
 };
-use crate::chat::CHATML;
-use crate::models::{Catalogue, Library, ModelsFolder};
-use crate::paths::Paths;
-use crate::protocol::{AdapterFile, FlashAttention, KvType, RopeScaling, Speculate};
-use crate::report::Format;
-use crate::speculate::LONGEST_DRAFT;
-use crate::{files, llama};
+use crate::shared::models::{Catalogue, Library, ModelsFolder};
+use crate::shared::paths::Paths;
+use crate::shared::protocol::{AdapterFile, FlashAttention, KvType, RopeScaling, Speculate};
+use crate::shared::report::Format;
+use crate::shared::{files, llama};
+use crate::worker::chat::CHATML;
+use crate::worker::speculate::LONGEST_DRAFT;
 
 pub const MODEL_HELP: &str = "A name from `longwick list`, a .gguf file, owner/repo[@revision][:quant], or a safetensors folder";
 
@@ -58,7 +58,7 @@ pub struct EngineFlags {
     ram_budget: Option<u64>,
     /// How the KV is handled; an architecture that has not passed the oracle always has base
     #[arg(long, value_enum, ignore_case = true, default_value = "fast")]
-    kv_tier: crate::protocol::KvTier,
+    kv_tier: crate::shared::protocol::KvTier,
     /// KV that is allocated at the start and never given back
     #[arg(long, value_name = "TOKENS", default_value_t = 512, value_parser = count(1, MAX_TOKENS))]
     kv_reserve: usize,

@@ -4,7 +4,7 @@ use clap::builder::NonEmptyStringValueParser;
 use clap::{Args, ValueEnum};
 use serde_json::{Map, Value};
 
-use crate::protocol::{Defaults, Sampling, Thinking};
+use crate::shared::protocol::{Defaults, Sampling, Thinking};
 
 #[derive(Clone, Args)]
 #[command(next_help_heading = "Replies, unless a request says otherwise")]

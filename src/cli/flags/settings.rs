@@ -9,16 +9,16 @@ use tracing::{info, warn};
 
 use super::{EngineFlags, library};
 use crate::bench::sweep::Variant;
-use crate::cache::Store;
 use crate::cli::values::Layers;
-use crate::models::{Fetching, Library, Resolved};
-use crate::paths::Paths;
-use crate::protocol::{
+use crate::shared::cache::Store;
+use crate::shared::models::{Fetching, Library, Resolved};
+use crate::shared::paths::Paths;
+use crate::shared::protocol::{
     CacheSettings, Compute, FlashAttention, GivenSizes, KvType, Loading, ProjectorFile, Settings,
     Speculate, Speculation,
 };
+use crate::shared::{device, llama};
 use crate::tune::Tuning;
-use crate::{device, llama};
 
 const DEFAULT_CACHE_BYTES: u64 = 20_000_000_000;
 

@@ -10,7 +10,7 @@ use serde_json::{Map, Value};
 use tempfile::NamedTempFile;
 
 use super::Target;
-use crate::files::{read_json, read_optional_json};
+use crate::shared::files::{read_json, read_optional_json};
 
 /// It compacts a conversation once less than this and its longest reply are left of the context.
 const HELD_BACK: u64 = 13_000;

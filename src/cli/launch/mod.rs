@@ -20,10 +20,10 @@ use ureq::http::Uri;
 use super::client::ServerFlags;
 use super::connection::{Connection, context_of, only_model};
 use super::flags::{EngineFlags, MODEL_HELP};
-use crate::log;
-use crate::models::Fetching;
-use crate::paths::Paths;
-use crate::plan::AGENT_CONTEXT;
+use crate::shared::log;
+use crate::shared::models::Fetching;
+use crate::shared::paths::Paths;
+use crate::worker::plan::AGENT_CONTEXT;
 
 const PROXY_EXCEPTIONS: [&str; 2] = ["NO_PROXY", "no_proxy"];
 

@@ -17,10 +17,10 @@ use tracing::info;
 use super::client::ServerFlags;
 use super::connection::Connection;
 use super::flags::{EngineFlags, MODEL_HELP};
-use crate::models::Fetching;
-use crate::paths::Paths;
-use crate::protocol::{Defaults, Thinking};
-use crate::{log, report};
+use crate::shared::models::Fetching;
+use crate::shared::paths::Paths;
+use crate::shared::protocol::{Defaults, Thinking};
+use crate::shared::{log, report};
 
 const QUOTES: &str = r#"""""#;
 const HELP: &str = r#"/system TEXT  sets the system prompt; alone, it shows it

@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 use tokio::sync::mpsc;
 
 use crate::cli::client::Client;
-use crate::{progress, report};
+use crate::shared::{progress, report};
 
 /// Reasoning goes to standard error. Returns the text, as far as it came before any Ctrl-C.
 pub async fn print(client: &Client, request: Value) -> Result<String> {

@@ -3,13 +3,13 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use crate::engine::{Generator, Job, Sequence};
-use crate::protocol::{
+use crate::shared::protocol::{
     Cancellation, Error, Event, FinishReason, Partition, RequestId, Token, Usage,
 };
-use crate::seq2seq::Source;
-use crate::speculate::DraftRequest;
+use crate::worker::engine::{Generator, Job, Sequence};
 use crate::worker::generator::TextGenerator;
+use crate::worker::networks::Source;
+use crate::worker::speculate::DraftRequest;
 
 pub struct Answer {
     sequence: Sequence<TextGenerator>,

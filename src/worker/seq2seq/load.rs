@@ -9,22 +9,22 @@ use tracing::{info, warn};
 
 use super::EncoderDecoder;
 use super::answer::Answer;
-use crate::chat::Tokenizer;
-use crate::engine::{Job, Seq2Seq};
-use crate::kv::Patience;
-use crate::llama::{Model, Placement, Reading, WeightsFile};
-use crate::plan::{Budget, Fit, Seq2SeqPlan};
-use crate::protocol::{ModelInfo, Progress, Sampling, Settings, Speculate};
-use crate::seq2seq::{Network, Sizes};
-use crate::speculate::{Assistant, Copier, DraftNetwork, Drafter, Speculator};
-use crate::speech::Whisper;
+use crate::shared::llama::{Model, Placement, Reading, WeightsFile};
+use crate::shared::protocol::{ModelInfo, Progress, Sampling, Settings, Speculate};
 use crate::worker::Started;
 use crate::worker::backend::Backend;
+use crate::worker::chat::Tokenizer;
 use crate::worker::decoder::Choices;
+use crate::worker::engine::{Job, Seq2Seq};
 use crate::worker::generator::SpecialTokens;
 use crate::worker::intake::{Intake, Reception};
+use crate::worker::kv::Patience;
 use crate::worker::load::NeedsRoom;
 use crate::worker::machine::Machine;
+use crate::worker::networks::{Network, Sizes};
+use crate::worker::plan::{Budget, Fit, Seq2SeqPlan};
+use crate::worker::speculate::{Assistant, Copier, DraftNetwork, Drafter, Speculator};
+use crate::worker::speech::Whisper;
 
 /// T5 knows no roles: it reads a chat's messages as one text.
 const PLAIN_TEMPLATE: &str = "{% for message in messages %}{{ message.content }}{% if not loop.last %}{{ '\\n\\n' }}{% endif %}{% endfor %}";

@@ -13,10 +13,10 @@ use super::backend::Backend;
 use super::decoder::log_requests;
 use super::machine::Machine;
 use super::outbox::Outbox;
-use crate::engine::{Job, Pace, Seq2Seq};
-use crate::kv::{Devices, Patience};
-use crate::llama::OutOfMemory;
-use crate::protocol::{Error, ErrorKind, Progress};
+use crate::shared::llama::OutOfMemory;
+use crate::shared::protocol::{Error, ErrorKind, Progress};
+use crate::worker::engine::{Job, Pace, Seq2Seq};
+use crate::worker::kv::{Devices, Patience};
 
 struct EncoderDecoder<J: Job, Arrival> {
     engine: Seq2Seq<J>,

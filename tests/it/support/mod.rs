@@ -5,7 +5,7 @@ pub mod card;
 pub mod checkpoints;
 pub mod companions;
 #[allow(dead_code, reason = "the tests write no lists of bytes")]
-#[path = "../../../src/models/gguf.rs"]
+#[path = "../../../src/shared/models/gguf.rs"]
 mod gguf;
 pub mod heads;
 mod home;

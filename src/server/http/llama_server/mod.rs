@@ -1,0 +1,108 @@
+//! llama-server's own routes, which editors' plug-ins and front ends use.
+
+mod reply;
+
+use std::time::Duration;
+
+use axum::Json;
+use axum::extract::Query;
+use axum::response::Response;
+use serde_json::{Value, json};
+
+use self::reply::{Reply, Shape};
+use super::app::{Peer, Shared};
+use super::body::Body;
+use super::fields::{MAX_ALTERNATIVES, Own};
+use super::generation::Generation;
+use super::tokens::Which;
+use super::transcript::{each, text};
+use super::{dialect, fields, openai};
+use crate::server::pool::Chosen;
+use crate::shared::protocol::{Error, Infill, PromptInput};
+
+pub async fn completion(app: Shared, peer: Peer, mut body: Body) -> Result<Response, Error> {
+    let model = app.model(&mut body)?;
+    let prompts = fields::prompts(&mut body, "prompt")?;
+    answer(app, peer, &model, body, prompts).await
+}
+
+/// `/completions` is llama-server's own route, and also OpenAI's without its `/v1`.
+pub async fn either_completion(app: Shared, peer: Peer, body: Body) -> Result<Response, Error> {
+    match body.has("n_predict") || !body.has("model") {
+        true => completion(app, peer, body).await,
+        false => openai::completions(app, peer, body).await,
+    }
+}
+
+pub async fn infill(app: Shared, peer: Peer, mut body: Body) -> Result<Response, Error> {
+    let model = app.model(&mut body)?;
+    let extra = body.value("input_extra");
+    let file = |(file, field): (&Value, String)| {
+        let name = text(&file["filename"]).unwrap_or_default();
+        text(&file["text"])
+            .map(|text| (name, text))
+            .ok_or_else(|| Error::invalid(&field, "needs a text"))
+    };
+    let infill = Infill {
+        prefix: body.require::<String>("input_prefix")?
+            + &body.take::<String>("prompt")?.unwrap_or_default(),
+        suffix: body.require("input_suffix")?,
+        files: each(&extra, "input_extra")?.map(file).collect::<Result<_, _>>()?,
+    };
+    answer(app, peer, &model, body, vec![PromptInput::Infill(infill)]).await
+}
+
+async fn answer(
+    app: Shared,
+    peer: Peer,
+    model: &Chosen,
+    mut body: Body,
+    prompts: Vec<PromptInput>,
+) -> Result<Response, Error> {
+    let own = Own { limits: &["n_predict", "max_tokens"], stop: "stop", constraint: None };
+    let mut request = fields::request(&mut body, prompts, *peer, own)?;
+    request.replies = fields::replies(&mut body, &["n_cmpl", "n"], request.prompts.len())?;
+    request.logprobs = body.count("n_probs", MAX_ALTERNATIVES)?.filter(|&count| count > 0);
+    request.min_indent = body.count("n_indent", i64::MAX)?.unwrap_or(0);
+    let limit_ms = body.bounded("t_max_predict_ms", -1..=i64::MAX)?.filter(|&limit| limit > 0);
+    request.time_limit = limit_ms.map(|limit| Duration::from_millis(limit as u64));
+    let shape = Shape {
+        streams: body.flag("stream", false)?,
+        has_tokens: body.flag("return_tokens", false)?,
+        fields: body.take("response_fields")?.unwrap_or_default(),
+    };
+    let streams = shape.streams;
+    let reply = Reply::new(&model.name, request.choices(), shape);
+    dialect::respond(&app, Generation::start(&app, model, request).await?, reply, streams).await
+}
+
+pub async fn apply_template(app: Shared, mut body: Body) -> Result<Json<Value>, Error> {
+    let model = app.model(&mut body)?;
+    let chat = openai::read_chat(&mut body)?;
+    let lease = app.pool.lease(&model).await?;
+    let mut tokens =
+        lease.worker.tokenize_in(super::caller::partition(), PromptInput::Chat(chat)).await?;
+    tokens.retain(|&token| token >= 0);
+    // `/completion` adds the token that begins every text, so it must not be here too.
+    let start =
+        lease.worker.tokenize(PromptInput::Text { text: String::new(), add_special: true }).await?;
+    let skipped = usize::from(!start.is_empty() && start.first() == tokens.first());
+    Ok(Json(json!({"prompt": lease.worker.detokenize(tokens[skipped..].to_vec()).await?})))
+}
+
+pub async fn properties(app: Shared, which: Query<Which>) -> Result<Json<Value>, Error> {
+    let model = app.pool.find(which.model.as_deref())?;
+    let info = app.info(&model).await?;
+    let [start, end, _] = &info.boundary_tokens;
+    Ok(Json(json!({
+        "default_generation_settings": {"n_ctx": info.context_tokens, "params": info.sampling},
+        "total_slots": info.parallel,
+        "model_alias": model.name,
+        "model_path": model.settings.weights[0].file_name().unwrap_or_default().to_string_lossy(),
+        "modalities": {"vision": model.sees(), "audio": false},
+        "chat_template": info.chat_template,
+        "bos_token": start,
+        "eos_token": end,
+        "build_info": concat!("longwick ", env!("CARGO_PKG_VERSION")),
+    })))
+}

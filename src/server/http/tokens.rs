@@ -1,0 +1,51 @@
+//! `/tokenize`, `/detokenize` and `/tokenizer_info`, in vLLM's form. llama-server's names work too.
+
+use axum::Json;
+use axum::extract::Query;
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use super::app::Shared;
+use super::body::Body;
+use super::{caller, openai};
+use crate::shared::protocol::{Error, PromptInput};
+
+#[derive(Deserialize)]
+pub struct Which {
+    pub model: Option<String>,
+}
+
+pub async fn tokenize(app: Shared, mut body: Body) -> Result<Json<Value>, Error> {
+    let model = app.model(&mut body)?;
+    let prompt = match (body.take("prompt")?, body.take("content")?) {
+        (Some(text), _) => {
+            PromptInput::Text { text, add_special: body.flag("add_special_tokens", true)? }
+        }
+        (_, Some(text)) => {
+            PromptInput::Text { text, add_special: body.flag("add_special", false)? }
+        }
+        _ if body.has("messages") => PromptInput::Chat(openai::read_chat(&mut body)?),
+        _ => return Err(Error::invalid("prompt", "is required, unless `messages` is given")),
+    };
+    let tokens =
+        app.pool.lease(&model).await?.worker.tokenize_in(caller::partition(), prompt).await?;
+    let context = app.info(&model).await?.context_tokens;
+    Ok(Json(json!({"count": tokens.len(), "max_model_len": context, "tokens": tokens})))
+}
+
+pub async fn detokenize(app: Shared, mut body: Body) -> Result<Json<Value>, Error> {
+    let model = app.model(&mut body)?;
+    let tokens = body.require("tokens")?;
+    let text = app.pool.lease(&model).await?.worker.detokenize(tokens).await?;
+    Ok(Json(json!({"prompt": text, "content": text})))
+}
+
+pub async fn info(app: Shared, which: Query<Which>) -> Result<Json<Value>, Error> {
+    let model = app.pool.find(which.model.as_deref())?;
+    let info = app.info(&model).await?;
+    let [start, end, padding] = &info.boundary_tokens;
+    Ok(Json(
+        json!({"tokenizer_class": "GGUF", "bos_token": start, "eos_token": end, "pad_token": padding,
+        "chat_template": info.chat_template, "model_max_length": info.context_tokens}),
+    ))
+}

@@ -1,0 +1,4 @@
+//! The server process. It answers HTTP and looks after the workers, and computes nothing itself.
+
+pub mod http;
+pub mod pool;

@@ -1,0 +1,293 @@
+//! Loaded weights.
+
+use std::ffi::CString;
+use std::path::Path;
+
+use anyhow::{Context as _, Result};
+use llama_cpp_2::model::LlamaModel;
+use llama_cpp_2::model::params::LlamaModelParams;
+use llama_cpp_sys_2 as sys;
+
+use super::attachments::{Adapter, TakenExperts};
+use super::backend::{IS_PLANNING, MODEL_FILE, backend, explained};
+use super::dna::{Dna, KMER_LENGTH_KEY};
+use super::{Gpu, Projector, Vocab, shim};
+use crate::shared::protocol::{DeviceUsage, Loading, Token};
+
+/// Which weights go to which device.
+#[derive(Debug, Clone, Default)]
+pub struct Placement {
+    pub gpus: Vec<Gpu>,
+    /// Layers on GPUs, counted from the last. The output is one of them.
+    pub gpu_layers: u32,
+    /// The experts of this many first layers stay in RAM.
+    pub cpu_moe_layers: u32,
+    /// Without it, llama.cpp computes the experts that are in RAM in its own way.
+    pub expert_caching: Option<ExpertCaching>,
+    /// Each GPU's share of the layers.
+    pub shares: Vec<f32>,
+    pub loading: Loading,
+}
+
+#[derive(Debug, Clone, Copy)]
+pub struct ExpertCaching {
+    /// With a cap that the user has set, it is used whether or not it pays.
+    pub most_bytes: Option<u64>,
+    /// Of each card.
+    pub kept_free_share: f64,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Reading {
+    Whole,
+    /// Reads no weights and allocates nothing: its contexts only tell what they would take.
+    DryRun,
+}
+
+pub struct Model {
+    // They are dropped before the weights that they point to.
+    pub(super) adapters: Vec<Adapter>,
+    pub(super) experts: Option<TakenExperts>,
+    pub(super) projector: Option<Projector>,
+    /// With its compute buffers.
+    pub(super) projector_usage: Option<DeviceUsage>,
+    weights: LlamaModel,
+    reading: Reading,
+    has_own_head: bool,
+    side_head: Option<Box<Model>>,
+    dna: Option<Dna>,
+}
+
+impl Model {
+    /// Without `with_head`, an MTP head in the file is left unread.
+    pub fn open(
+        path: &Path,
+        placement: &Placement,
+        reading: Reading,
+        with_head: bool,
+    ) -> Result<Self> {
+        let params = LlamaModelParams::default()
+            .with_no_alloc(reading == Reading::DryRun)
+            .with_load_mtp(with_head);
+        backend();
+        MODEL_FILE.set(Some(path.to_owned()));
+        IS_PLANNING.set(reading == Reading::DryRun);
+        let layers: Vec<_> = (0..placement.cpu_moe_layers).map(|layer| layer.to_string()).collect();
+        let experts = format!(r"blk\.({})\.ffn_(up|down|gate|gate_up)_(ch|)exps", layers.join("|"));
+        let Loading { avoids_mapping, is_locked, cpu_tensors } = &placement.loading;
+        let in_ram = cpu_tensors.iter().cloned().chain((!layers.is_empty()).then_some(experts));
+        let in_ram = in_ram.map(CString::new).collect::<Result<Vec<_>, _>>()?;
+        let devices: Vec<_> = placement.gpus.iter().map(|gpu| gpu.index).collect();
+
+        let mut params = params.with_n_gpu_layers(placement.gpu_layers);
+        if *avoids_mapping {
+            params = params.with_use_mmap(false);
+        }
+        if *is_locked && reading == Reading::Whole {
+            params = params.with_use_mlock(true);
+        }
+        if !placement.shares.is_empty() {
+            params = params.with_tensor_split(&placement.shares)?;
+        }
+        let mut params = Box::pin(params.with_devices(&devices)?);
+        in_ram.iter().for_each(|pattern| params.as_mut().add_cpu_buft_override(pattern));
+        explained(|| LlamaModel::load_from_file(backend(), path, &params).ok())
+            .map(|weights| Self {
+                adapters: Vec::new(),
+                experts: None,
+                projector: None,
+                projector_usage: None,
+                weights,
+                reading,
+                has_own_head: with_head,
+                side_head: None,
+                dna: None,
+            })
+            .map(Self::with_dna)
+            .with_context(|| format!("cannot load {}", path.display()))
+    }
+
+    fn with_dna(self) -> Self {
+        let vocab = self.vocab();
+        let texts = || (0..vocab.size() as Token).map(|token| vocab.text(token).into()).collect();
+        Self { dna: Dna::of(&self.tokenizer_kind(), self.metadata(KMER_LENGTH_KEY), texts), ..self }
+    }
+
+    pub(super) fn as_ptr(&self) -> *mut sys::llama_model {
+        const { assert!(size_of::<LlamaModel>() == size_of::<*mut sys::llama_model>()) };
+        // SAFETY: in the pinned release `LlamaModel` is a transparent wrapper of this pointer.
+        unsafe { std::mem::transmute_copy(&self.weights) }
+    }
+
+    pub(super) fn reading(&self) -> Reading {
+        self.reading
+    }
+
+    pub fn vocab(&self) -> Vocab<'_> {
+        Vocab(self.weights.vocab(), self.dna.as_ref())
+    }
+
+    /// A scalar from the GGUF's metadata.
+    pub fn metadata<T: std::str::FromStr>(&self, key: &str) -> Option<T> {
+        self.weights.meta_val_str(key).ok()?.parse().ok()
+    }
+
+    pub fn trained_context(&self) -> usize {
+        self.weights.n_ctx_train() as usize
+    }
+
+    /// How many layers can be placed, the output included.
+    pub fn layers(&self) -> u32 {
+        // SAFETY: the model is alive.
+        self.weights.n_layer() + unsafe { sys::llama_model_n_layer_nextn(self.as_ptr()) } as u32 + 1
+    }
+
+    pub fn architecture(&self) -> String {
+        self.metadata("general.architecture").unwrap_or_default()
+    }
+
+    /// A scalar from the metadata of the model's architecture.
+    pub(super) fn setting<T: std::str::FromStr>(&self, key: &str) -> Option<T> {
+        self.metadata(&format!("{}.{key}", self.architecture()))
+    }
+
+    pub fn has_experts(&self) -> bool {
+        self.setting::<u32>("expert_count") > Some(1)
+    }
+
+    pub(super) fn pooling(&self) -> Option<sys::llama_pooling_type> {
+        self.setting("pooling_type").filter(|&pooling| pooling > 0)
+    }
+
+    pub(super) fn classifier(&self) -> shim::lw_classifier {
+        // SAFETY: the model is alive.
+        unsafe { shim::lw_classifier_of(self.as_ptr()) }
+    }
+
+    /// Those with RoBERTa's tokenizer may have the rows for them, but were trained without.
+    pub(super) fn has_segments(&self) -> bool {
+        self.classifier().has_segments && self.tokenizer_kind() == "bert"
+    }
+
+    pub fn tokenizer_kind(&self) -> String {
+        self.metadata("tokenizer.ggml.model").unwrap_or_default()
+    }
+
+    /// Many rerankers' files name no pooling, and show what they are only by their head.
+    pub fn ranks(&self) -> bool {
+        let shim::lw_classifier { has_pooler, has_output, .. } = self.classifier();
+        (has_pooler || has_output)
+            && !self.generates()
+            && (self.pooling().is_none() || !self.embeds())
+    }
+
+    pub fn embeds(&self) -> bool {
+        self.pooling() != Some(sys::LLAMA_POOLING_TYPE_RANK)
+    }
+
+    /// llama.cpp's own converter drops it from a BERT cross-encoder, whose scores are then wrong.
+    pub fn lacks_pooler(&self) -> bool {
+        self.ranks() && self.architecture() == "bert" && !self.classifier().has_pooler
+    }
+
+    pub(super) fn input_width(&self) -> usize {
+        // SAFETY: the model is alive.
+        unsafe { sys::llama_model_n_embd_inp(self.as_ptr()) as usize }
+    }
+
+    /// False for a model that is made for embedding.
+    pub fn generates(&self) -> bool {
+        // SAFETY: the model is alive.
+        let is_diffusion = unsafe { sys::llama_model_is_diffusion(self.as_ptr()) };
+        !is_diffusion && self.pooling().is_none() && self.is_causal()
+    }
+
+    /// Whether each token sees only those before it.
+    pub fn is_causal(&self) -> bool {
+        // SAFETY: the model is alive.
+        let is_masked = unsafe { shim::lw_is_causal(self.as_ptr()) };
+        is_masked && !self.has_encoder()
+    }
+
+    pub fn has_encoder(&self) -> bool {
+        // SAFETY: the model is alive.
+        unsafe { sys::llama_model_has_encoder(self.as_ptr()) }
+    }
+
+    pub fn embedding_width(&self) -> usize {
+        // SAFETY: the model is alive.
+        unsafe { sys::llama_model_n_embd_out(self.as_ptr()) as usize }
+    }
+
+    pub fn parameters(&self) -> u64 {
+        self.weights.n_params()
+    }
+
+    /// How many heads of queries share one of keys.
+    pub fn queries_per_key(&self) -> u32 {
+        (self.weights.n_head() / self.weights.n_head_kv().max(1)).max(1)
+    }
+
+    /// Gemma 4's keys and values have outliers, which even eight bits spoil.
+    pub fn bears_quantised_kv(&self) -> bool {
+        !self.architecture().starts_with("gemma4")
+    }
+
+    /// With more than one slot, llama.cpp gives up MiniMax M3's sparse attention, which it was trained with.
+    pub fn bears_several_slots(&self) -> bool {
+        self.architecture() != "minimax-m3"
+    }
+
+    pub fn is_quantised(&self) -> bool {
+        self.weights.size() < self.parameters() * 3 / 2
+    }
+
+    /// Whether each sequence costs memory even while it is empty.
+    pub fn has_state_per_sequence(&self) -> bool {
+        self.window() > 0 || self.has_recurrent_state()
+    }
+
+    pub(super) fn has_recurrent_state(&self) -> bool {
+        self.weights.is_recurrent() || self.weights.is_hybrid()
+    }
+
+    pub fn shares_vocabulary_with(&self, other: &Self) -> bool {
+        // SAFETY: both models are alive.
+        unsafe { shim::lw_vocabularies_match(self.as_ptr(), other.as_ptr()) }
+    }
+
+    /// Every context of this model then has the head beside it.
+    pub fn attach_head(&mut self, head: Self) {
+        self.side_head = Some(Box::new(head));
+    }
+
+    pub(super) fn has_own_head(&self) -> bool {
+        self.has_own_head
+    }
+
+    pub(super) fn head(&self) -> Option<&Self> {
+        self.side_head.as_deref().or(self.has_own_head.then_some(self))
+    }
+
+    /// A LongRoPE model rotates its keys differently in any context with more cells than this.
+    pub fn short_rope_cells(&self) -> Option<usize> {
+        // SAFETY: the model is alive.
+        Some(unsafe { shim::lw_short_rope_cells(self.as_ptr()) } as usize)
+            .filter(|&cells| cells > 0)
+    }
+
+    /// A model such as GPT-2 has a row of weights for each position, and so none beyond this many.
+    pub fn max_positions(&self) -> usize {
+        // SAFETY: the model is alive.
+        match unsafe { shim::lw_learned_positions(self.as_ptr()) } {
+            0 => usize::MAX,
+            positions => positions as usize,
+        }
+    }
+
+    /// The width of the sliding window, or zero.
+    pub fn window(&self) -> usize {
+        // SAFETY: the model is alive.
+        unsafe { sys::llama_model_n_swa(self.as_ptr()) as usize }
+    }
+}

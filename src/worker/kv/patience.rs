@@ -1,0 +1,53 @@
+//! How often to ask again for memory that a device refuses.
+
+use std::time::{Duration, Instant};
+
+use tracing::warn;
+
+use crate::shared::llama::OutOfMemory;
+
+/// Whoever asks again pauses first. It counts those pauses too, so it runs out in a simulation that
+/// makes none.
+#[derive(Default)]
+pub struct Patience {
+    first_refusal: Option<Instant>,
+    refusals: u32,
+}
+
+impl Patience {
+    pub const PAUSE: Duration = Duration::from_millis(20);
+    /// A browser or a desktop takes a card's memory in bursts, which are over well within this.
+    const LONGEST_WAIT: Duration = Duration::from_secs(30);
+
+    /// True for the one refusal with which its pauses have come to so many seconds.
+    pub fn has_lasted(&self, seconds: u64) -> bool {
+        Self::PAUSE * self.refusals == Duration::from_secs(seconds)
+    }
+
+    /// Whether `error` is a refusal that is worth another try.
+    pub fn allows_retry(&mut self, error: &anyhow::Error) -> bool {
+        if !error.is::<OutOfMemory>() {
+            return false;
+        }
+        let first_refusal = self.first_refusal.get_or_insert_with(|| {
+            warn!("waiting up to {:?} for memory: {error:#}", Self::LONGEST_WAIT);
+            Instant::now()
+        });
+        self.refusals += 1;
+        first_refusal.elapsed().max(Self::PAUSE * self.refusals) < Self::LONGEST_WAIT
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn slow_attempts_use_it_up_too() {
+        let refusal = OutOfMemory("refused".into()).into();
+        let mut patience = Patience::default();
+        assert!(patience.allows_retry(&refusal));
+        patience.first_refusal = Some(Instant::now() - Patience::LONGEST_WAIT);
+        assert!(!patience.allows_retry(&refusal));
+    }
+}
