@@ -13,7 +13,7 @@ from random_models.shapes import Shape
 from .rig import Finding, Rig, letters
 from .server import Json, Server
 
-UNCUT = {"temperature": 1, "top_k": 40, "top_p": 1, "min_p": 0}
+UNCUT: dict[str, object] = {"temperature": 1, "top_k": 40, "top_p": 1, "min_p": 0}
 RIGHT_AT_TIMES = f"right {dice.ACCEPTANCE:.0%}"
 # A drafter does not know a request's bias.
 SAMPLERS: dict[str, dict[str, object]] = {
