@@ -13,7 +13,7 @@ use crate::shared::protocol::{
     Chat, Logits, Message, Role, Settings, Thinking, Token, ToolCall, common_prefix, millis,
 };
 use crate::shared::report::{Cell, Table};
-use crate::worker::chat::{Conversations, Encoded, Guide, LengthLimit, Output, Recent, ReplyText};
+use crate::worker::chat::{ChatEncoder, Encoded, Guide, LengthLimit, Output, Recent, ReplyText};
 
 /// So many tokens are timed together at each end of a reply.
 const WINDOW: usize = 20;
@@ -22,10 +22,10 @@ const REPEAT: usize = 9;
 pub fn run(settings: &Settings, tools: usize, tokens: usize) -> Result<Table> {
     let model = Model::open(&settings.weights[0], &Placement::default(), Reading::DryRun, false)?;
     let template = settings.chat_template.as_deref();
-    let conversations = Conversations::new(Arc::new(model), template, false)?;
-    let recent = Recent::new(&conversations.lexicon.model.vocab(), Notes::default());
+    let chats = ChatEncoder::new(Arc::new(model), template, false)?;
+    let recent = Recent::new(&chats.lexicon.model.vocab(), Notes::default());
     let encode = |chat: &Chat| {
-        conversations.encode(chat, None, LengthLimit::UNLIMITED, &recent, &Default::default())
+        chats.encode(chat, None, LengthLimit::UNLIMITED, &recent, &Default::default())
     };
     let question = Chat {
         messages: vec![Message::new(Role::User, "Go on.")],
@@ -59,7 +59,7 @@ pub fn run(settings: &Settings, tools: usize, tokens: usize) -> Result<Table> {
         let written = &written[common_prefix(&prompt.tokens, &written)..];
         let written =
             written.get(..tokens).context("the template has not written the whole reply")?;
-        let runs = (0..REPEAT).map(|_| follow(&conversations, &prompt, written, case != "answer"));
+        let runs = (0..REPEAT).map(|_| follow(&chats, &prompt, written, case != "answer"));
         let runs = runs.collect::<Result<Vec<_>>>()?;
         let micros = |part: &dyn Fn(&[Duration]) -> &[Duration]| {
             let mean = |times: &[Duration]| 1e3 * millis(times.iter().sum()) / times.len() as f64;
@@ -78,12 +78,12 @@ pub fn run(settings: &Settings, tools: usize, tokens: usize) -> Result<Table> {
 
 /// The time of each token, for all that the engine does with it but sampling.
 fn follow(
-    conversations: &Conversations,
+    chats: &ChatEncoder,
     prompt: &Encoded,
     reply: &[Token],
     is_call: bool,
 ) -> Result<Vec<Duration>> {
-    let lexicon = Arc::clone(&conversations.lexicon);
+    let lexicon = Arc::clone(&chats.lexicon);
     let logits = vec![0.0; lexicon.model.vocab().size()];
     let mut guide = Guide::new(lexicon, Arc::clone(&prompt.guidance), None);
     let mut output = Output::new(&prompt.guidance, ReplyText::default());

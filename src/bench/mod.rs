@@ -23,8 +23,8 @@ use anyhow::Result;
 use clap::ValueEnum;
 use serde_json::{Value, json};
 
-use crate::server::pool::{Replies, Worker};
-use crate::shared::protocol::{Progress, Request, Settings, Usage};
+use crate::server::pool::{ReplyStream, Worker};
+use crate::shared::protocol::{Request, Settings, StreamEvent, Usage};
 use crate::shared::report::{self, Cell, Format, Table};
 use crate::shared::{device, llama};
 
@@ -84,7 +84,7 @@ async fn finish(worker: &Arc<Worker>, request: Request) -> Result<Usage> {
     last_of(worker.generate(rand::random(), request).await?.1).await
 }
 
-async fn last_of<T: Progress>(mut events: Replies<T>) -> Result<Usage> {
+async fn last_of<T: StreamEvent>(mut events: ReplyStream<T>) -> Result<Usage> {
     loop {
         if let Some(usage) = events.next().await?.final_usage() {
             return Ok(usage.clone());

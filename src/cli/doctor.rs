@@ -12,7 +12,7 @@ use crate::shared::models::Fetching;
 use crate::shared::paths::Paths;
 use crate::shared::protocol::KvTier;
 use crate::shared::{device, llama, report};
-use crate::worker::chat::{Conversations, WAY_OUT};
+use crate::worker::chat::{ChatEncoder, WAY_OUT};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -70,14 +70,14 @@ fn of_model(
         Some(_) => "It is the one that --chat-template gives.",
         None => "It is the model's own.",
     };
-    let conversations = match Conversations::new(Arc::new(model), template, false) {
+    let chats = match ChatEncoder::new(Arc::new(model), template, false) {
         Err(error) if template.is_none() => {
             let refusal = format!("Chats are refused: {error:#}; {WAY_OUT}.");
             return Ok([lines, vec![("template", refusal)]].concat());
         }
         made => made?,
     };
-    Ok([lines, vec![("template", source.into())], conversations.report()?].concat())
+    Ok([lines, vec![("template", source.into())], chats.report()?].concat())
 }
 
 fn of_machine(paths: &Paths) -> Vec<(&'static str, String)> {

@@ -43,7 +43,7 @@ impl Local {
                 is_loopback: true,
             },
             max_queue: 1 << 20,
-            keep_alive: Duration::from_secs(2),
+            heartbeat_interval: Duration::from_secs(2),
             client_timeout: Duration::from_secs(60),
             store,
             uploads,

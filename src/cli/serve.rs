@@ -189,7 +189,7 @@ async fn serve(
         has_started: Arc::clone(&has_started),
         access: Access { keys, origins: flags.allow_origin, hosts: flags.allow_host, is_loopback },
         max_queue: flags.max_queue,
-        keep_alive: flags.stream_keep_alive,
+        heartbeat_interval: flags.stream_keep_alive,
         client_timeout: flags.client_timeout,
         store,
         uploads: models[0].scratch_folder(),

@@ -1,4 +1,5 @@
-//! What the server, the workers and the commands all use.
+//! What more than one kind of process uses. The server opens the store and reads models' headers
+//! with it, but computes nothing: `llama`'s contexts and `kernels` run only where an engine does.
 
 pub mod cache;
 pub mod cores;

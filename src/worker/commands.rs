@@ -90,14 +90,18 @@ impl Commands {
                     let (accepted, sequences) = intake.sequences(id, *request, cancellation)?;
                     // The server must hear of it before it hears from the engine.
                     answer::<Request>(outbox, id, accepted);
-                    Ok(_ = intake.decoder.send(sequences))
+                    Ok(_ = intake.generation_queue.send(sequences))
                 });
             }
             Command::Embed(embed) => {
                 let cancellation = self.track(id);
                 self.hand_over(id, move |reception, _| {
                     let intake = reception.text()?;
-                    Ok(_ = intake.encoder.send(intake.embedding_job(id, &embed, cancellation)?))
+                    Ok(_ = intake.embedding_queue.send(intake.embedding_job(
+                        id,
+                        &embed,
+                        cancellation,
+                    )?))
                 });
             }
             Command::Transcribe(request) => {

@@ -10,7 +10,7 @@ use super::backend::Backend;
 use super::generator::TextGenerator;
 use super::outbox::Outbox;
 use crate::shared::llama::Context;
-use crate::shared::protocol::{Error, Progress, RequestId, Usage, per_second};
+use crate::shared::protocol::{Error, RequestId, StreamEvent, Usage, per_second};
 use crate::worker::engine::{Engine, Pace, Sequence};
 
 /// Another model that has been given the experts' memory has taken it well within this.
@@ -73,12 +73,12 @@ impl Backend for Decoder {
 }
 
 /// A line for each that has finished.
-pub(super) fn log_requests(events: &[(RequestId, Result<impl Progress, Error>)]) {
+pub(super) fn log_requests(events: &[(RequestId, Result<impl StreamEvent, Error>)]) {
     for (id, event) in events {
         event
             .as_ref()
             .ok()
-            .and_then(Progress::final_usage)
+            .and_then(StreamEvent::final_usage)
             .inspect(|usage| log_request(*id, usage));
     }
 }

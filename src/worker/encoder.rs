@@ -99,7 +99,7 @@ impl Backend for Encoder {
                 }
                 self.queue.extend((!job.texts.is_empty()).then_some(job));
             }
-            Err(error) if self.patience.allows_retry(&error) => {
+            Err(error) if self.patience.count_refusal(&error) => {
                 self.queue.push_front(job);
                 return Ok(Pace::Retry);
             }

@@ -7,7 +7,7 @@ use std::time::Instant;
 use crate::shared::protocol::{
     Error, ErrorKind, FinishReason, Logits, Piece, Token, TokenLogprobs,
 };
-use crate::worker::chat::{Encoded, Event, Guide, Lexicon, Output, ReplyText, Sampled};
+use crate::worker::chat::{Encoded, Guide, Lexicon, Output, ParseEvent, ReplyText, Sampled};
 use crate::worker::engine::{Generated, Generator, Origin};
 use crate::worker::sampling::{Guesser, Sampler, logprobs};
 
@@ -79,8 +79,8 @@ impl TextGenerator {
     }
 
     /// Whether its text has come to one of the ends that the request set, or to a limit.
-    fn is_cut(&mut self) -> bool {
-        let taken = self.first_token_at.get_or_insert_with(Instant::now).elapsed();
+    fn is_cut(&self) -> bool {
+        let taken = self.first_token_at.map(|at| at.elapsed()).unwrap_or_default();
         let is_late = self.origin.request.time_limit.is_some_and(|limit| taken > limit);
         let answer = &self.output.answer;
         answer.has_ended() || (is_late && answer.has_line_break) || self.guide.is_too_deep()
@@ -123,6 +123,7 @@ impl Generator for TextGenerator {
 
     fn accept(&mut self, tokens: &[Token], at_limit: Option<FinishReason>) -> Result<bool, Error> {
         let token = tokens[tokens.len() - 1];
+        self.first_token_at.get_or_insert_with(Instant::now);
         self.sampler.accept(token);
         let is_end =
             self.special.end.contains(&token) || self.origin.request.stop_tokens.contains(&token);
@@ -130,7 +131,7 @@ impl Generator for TextGenerator {
         let is_first = tokens.len() == self.prompt.tokens.len() + 1;
         if is_first
             && self.special.drops_first_space
-            && let Some(Event::Answer(text)) = events.first_mut()
+            && let Some(ParseEvent::Answer(text)) = events.first_mut()
             && text.starts_with(b" ")
         {
             text.remove(0);
@@ -146,7 +147,7 @@ impl Generator for TextGenerator {
         Ok(is_last)
     }
 
-    fn write(&mut self, tokens: &[Token]) -> Generated {
+    fn take_output(&mut self, tokens: &[Token]) -> Generated {
         let Unwritten { pieces, end } = self.unwritten.pop_front().expect("a token was accepted");
         let ending = end.map(|(is_end, at_limit)| self.conclude(tokens, is_end, at_limit));
         Generated { pieces, ending, reasoning_tokens: self.guide.thinking_tokens }

@@ -35,8 +35,8 @@ pub struct Intake {
     pub defaults: Defaults,
     /// Of each adapter.
     pub namespaces: Vec<Namespace>,
-    pub decoder: Sender<Choices>,
-    pub encoder: Sender<EmbeddingJob>,
+    pub generation_queue: Sender<Choices>,
+    pub embedding_queue: Sender<EmbeddingJob>,
 }
 
 impl Reception {
@@ -69,7 +69,7 @@ impl Intake {
             ));
         }
         // Before the defaults, so that the server can tell a conversation's id too.
-        let removals_seen = self.tokenizer.removals_so_far();
+        let removals_seen = self.tokenizer.follow_removals();
         let label = |input| self.label(input, &request, removals_seen);
         let labels: Vec<_> = request.prompts.iter().map(label).collect();
         self.defaults.fill(&mut request);

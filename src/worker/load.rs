@@ -77,7 +77,7 @@ pub(super) fn patiently<T>(plan_and_load: impl Fn() -> Result<T>) -> Result<T> {
     let mut patience = Patience::default();
     loop {
         match plan_and_load() {
-            Err(error) if patience.allows_retry(&error) => thread::sleep(Patience::PAUSE),
+            Err(error) if patience.count_refusal(&error) => thread::sleep(Patience::PAUSE),
             loaded => return loaded,
         }
     }
@@ -156,8 +156,8 @@ fn load_as_decided(
             info,
             defaults: settings.defaults.clone(),
             namespaces: model.adapter_namespaces(),
-            decoder: to_decoder,
-            encoder: to_encoder,
+            generation_queue: to_decoder,
+            embedding_queue: to_encoder,
         },
         decoder: engine.map(|engine| Decoder { engine, inbox: sequences, logs_requests }),
         encoder,
@@ -334,10 +334,10 @@ fn describe(
         embeds: model.embeds(),
         ranks: model.ranks(),
         sees: model.projector().is_some(),
-        thinks: tokenizer.conversations.as_ref().is_ok_and(|it| it.probe.frame.thinking.is_some()),
+        thinks: tokenizer.chats.as_ref().is_ok_and(|it| it.probe.frame.thinking.is_some()),
         infills: model.vocab().infill_marks().is_some(),
         chat_template: tokenizer
-            .conversations
+            .chats
             .as_ref()
             .map(|it| it.template.source.clone())
             .unwrap_or_default(),
@@ -347,7 +347,7 @@ fn describe(
 }
 
 fn warn_without_template(tokenizer: &Tokenizer, settings: &Settings) {
-    if let Err(why) = &tokenizer.conversations {
+    if let Err(why) = &tokenizer.chats {
         let whose =
             if settings.is_ollamas { " (Ollama keeps its own apart, in Go's syntax)" } else { "" };
         warn!("chats will be refused: {why}{whose}");

@@ -25,7 +25,7 @@ pub struct Options {
     /// Requests that may wait beyond those being decoded.
     pub max_queue: usize,
     /// The longest silence on a stream.
-    pub keep_alive: Duration,
+    pub heartbeat_interval: Duration,
     pub client_timeout: Duration,
     pub store: Option<Store>,
     /// Where a recording lies until its worker has opened it. The system's own may be in RAM.
@@ -51,8 +51,8 @@ pub type Shared = axum::extract::State<Arc<App>>;
 pub type Peer = axum::extract::ConnectInfo<SocketAddr>;
 
 impl App {
-    /// The one that the request names, which stays loaded for as long as that says.
-    pub fn model(&self, body: &mut Body) -> Result<Chosen, Error> {
+    /// Finds the model that the request names, and keeps it loaded for as long as the request asks.
+    pub fn select_model(&self, body: &mut Body) -> Result<Chosen, Error> {
         let model = self.pool.find(body.take::<String>("model")?.as_deref())?;
         body.may_have_images = model.sees();
         model.keep_alive_for(keep_alive(body)?);

@@ -16,7 +16,7 @@ pub const LIMIT: usize = 32 << 20;
 /// Null counts as absent.
 pub struct Body {
     fields: Map<String, Value>,
-    /// Its model sees.
+    /// The selected model accepts images.
     pub may_have_images: bool,
     pub retention: Duration,
 }
@@ -109,8 +109,8 @@ impl Body {
         })
     }
 
-    /// Null if it is absent.
-    pub fn value(&mut self, field: &str) -> Value {
+    /// Removes a field from the body. An absent one is null.
+    pub fn take_value(&mut self, field: &str) -> Value {
         self.fields.swap_remove(field).unwrap_or_default()
     }
 

@@ -19,7 +19,7 @@ pub fn read(body: &mut Body, own: Option<Constraint>) -> Result<Option<Constrain
         ("guided_choice", "choice"),
         ("guided_grammar", "grammar"),
     ] {
-        given.extend(of_kind(kind, body.value(field), field)?);
+        given.extend(of_kind(kind, body.take_value(field), field)?);
     }
     for (kind, value) in body.take::<Map<_, _>>("structured_outputs")?.unwrap_or_default() {
         given.extend(of_kind(&kind, value, &format!("structured_outputs.{kind:.40}"))?);

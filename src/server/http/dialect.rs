@@ -31,7 +31,7 @@ pub trait Writer: Send + 'static {
         async { Vec::new() }
     }
     /// After a silence. It is a real chunk, since some clients choke on SSE comments.
-    fn keep_alive(&mut self) -> Self::Chunk;
+    fn heartbeat(&mut self) -> Self::Chunk;
     fn fail(&mut self, error: &Error) -> impl Serialize;
     /// The reply in one piece, after its last event.
     fn whole(self) -> impl Serialize;
@@ -87,10 +87,10 @@ pub async fn respond<W: Writer>(
     let frames = |chunks: Vec<W::Chunk>| {
         chunks.iter().map(|chunk| W::FRAMING.frame(chunk)).collect::<String>()
     };
-    let keep_alive = app.options.keep_alive;
+    let heartbeat_interval = app.options.heartbeat_interval;
     let rest = stream::unfold(Some((generation, writer)), move |state| async move {
         let (mut generation, mut writer) = state?;
-        Some(match next_chunks(&mut generation, &mut writer, keep_alive).await {
+        Some(match next_chunks(&mut generation, &mut writer, heartbeat_interval).await {
             Ok(chunks) if !generation.is_complete() => (frames(chunks), Some((generation, writer))),
             Ok(last) if W::FRAMING == Framing::EventsThenDone => {
                 (frames(last) + "data: [DONE]\n\n", None)
@@ -107,12 +107,12 @@ pub async fn respond<W: Writer>(
 async fn next_chunks<W: Writer>(
     generation: &mut Generation,
     writer: &mut W,
-    keep_alive: Duration,
+    heartbeat_interval: Duration,
 ) -> Result<Vec<W::Chunk>, Error> {
-    let deadline = tokio::time::Instant::now() + keep_alive;
+    let deadline = tokio::time::Instant::now() + heartbeat_interval;
     loop {
         let Ok(event) = tokio::time::timeout_at(deadline, generation.next()).await else {
-            return Ok(vec![writer.keep_alive()]);
+            return Ok(vec![writer.heartbeat()]);
         };
         let mut chunks = writer.event(event?.expect("a stream ends with its last choice"));
         if generation.is_complete() {

@@ -6,23 +6,23 @@ use std::time::Instant;
 
 use super::app::App;
 use super::{caller, error, refusals, request_id};
-use crate::server::pool::{Chosen, Lease, Replies, Served, Worker};
+use crate::server::pool::{Chosen, Lease, ReplyStream, Served, Worker};
 use crate::shared::protocol::{
-    Accepted, Embed, Embedding, Error, ErrorKind, Event, Partition, Progress, PromptInput, Request,
-    Token, Transcribe, Transcribed, Usage, millis,
+    Accepted, Embed, Embedding, Error, ErrorKind, Event, Partition, PromptInput, Request,
+    StreamEvent, Token, Transcribe, Transcribed, Usage, millis,
 };
 
 /// Dropping it, as axum does when the client leaves, stops the work.
 pub struct Generation {
     pub prompts: Vec<Vec<Token>>,
-    events: Replies<Event>,
+    events: ReplyStream<Event>,
     place: Place,
     lease: Lease,
 }
 
 /// Dropping it stops the work too.
 pub struct Transcription {
-    events: Replies<Transcribed>,
+    events: ReplyStream<Transcribed>,
     place: Place,
     _lease: Lease,
 }
@@ -41,7 +41,7 @@ struct Place {
 
 impl Place {
     async fn take(app: &Arc<App>, model: &Arc<Served>) -> Result<(Self, Lease), Error> {
-        refusals::has_reached_a_model();
+        refusals::note_that_a_model_is_reached();
         let ahead = model.in_flight.fetch_add(1, Ordering::Relaxed);
         let arrived = Instant::now();
         let mut place = Self {
@@ -70,7 +70,7 @@ impl Place {
         millis(self.leased.unwrap_or_else(Instant::now) - self.arrived)
     }
 
-    async fn follow<T: Progress>(&mut self, events: &mut Replies<T>) -> Result<T, Error> {
+    async fn follow<T: StreamEvent>(&mut self, events: &mut ReplyStream<T>) -> Result<T, Error> {
         let event = events.next().await;
         let event = self.note(event)?;
         if let Some(usage) = event.final_usage() {

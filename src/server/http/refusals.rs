@@ -17,7 +17,7 @@ tokio::task_local! {
     static HAS_MODEL: Cell<bool>;
 }
 
-pub fn has_reached_a_model() {
+pub fn note_that_a_model_is_reached() {
     HAS_MODEL.try_with(|has_model| has_model.set(true)).ok();
 }
 

@@ -22,7 +22,7 @@ pub async fn assign(request: Request, next: Next) -> Response {
     response
 }
 
-/// Once a stream has begun, it is a new one.
+/// The id of the request whose handler is running. Outside a handler, it is a new one each time.
 pub fn current() -> RequestId {
     CURRENT.try_with(|id| *id).unwrap_or_else(|_| rand::random())
 }

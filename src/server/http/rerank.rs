@@ -20,7 +20,7 @@ enum Document {
 }
 
 pub async fn rerank(app: Shared, mut body: Body) -> Result<Json<Value>, Error> {
-    let model = app.model(&mut body)?;
+    let model = app.select_model(&mut body)?;
     let query = body.require::<String>("query")?;
     let documents = body.require::<Vec<Document>>("documents")?.into_iter();
     let documents: Vec<_> =

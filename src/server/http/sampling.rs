@@ -80,7 +80,7 @@ pub fn bias(body: &mut Body) -> Result<Vec<(Token, f32)>, Error> {
         let bias = number.or((bias == false).then_some(f32::MIN));
         token.parse().ok().zip(bias).ok_or_else(|| Error::invalid("logit_bias", problem()))
     };
-    match body.value("logit_bias") {
+    match body.take_value("logit_bias") {
         Value::Null => Ok(Vec::new()),
         Value::Object(all) => all.iter().map(|(token, bias)| read(token, bias)).collect(),
         Value::Array(pairs) => {

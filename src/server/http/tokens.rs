@@ -16,7 +16,7 @@ pub struct Which {
 }
 
 pub async fn tokenize(app: Shared, mut body: Body) -> Result<Json<Value>, Error> {
-    let model = app.model(&mut body)?;
+    let model = app.select_model(&mut body)?;
     let prompt = match (body.take("prompt")?, body.take("content")?) {
         (Some(text), _) => {
             PromptInput::Text { text, add_special: body.flag("add_special_tokens", true)? }
@@ -34,7 +34,7 @@ pub async fn tokenize(app: Shared, mut body: Body) -> Result<Json<Value>, Error>
 }
 
 pub async fn detokenize(app: Shared, mut body: Body) -> Result<Json<Value>, Error> {
-    let model = app.model(&mut body)?;
+    let model = app.select_model(&mut body)?;
     let tokens = body.require("tokens")?;
     let text = app.pool.lease(&model).await?.worker.detokenize(tokens).await?;
     Ok(Json(json!({"prompt": text, "content": text})))

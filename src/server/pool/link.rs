@@ -40,11 +40,11 @@ pub(super) struct Link {
     pub is_unresponsive: AtomicBool,
     /// From the latest heartbeat.
     pub ledger: watch::Sender<Option<Ledger>>,
-    routes: Mutex<HashMap<RequestId, mpsc::Sender<Delivery>>>,
+    channels: Mutex<HashMap<RequestId, mpsc::Sender<Delivery>>>,
 }
 
 impl Connection {
-    /// If the process has ended, its supervisor is about to end every route.
+    /// If the process has ended, its supervisor is about to end every channel.
     pub(super) fn send(&self, id: RequestId, command: Arc<str>) {
         _ = self.0.send((id, command));
     }
@@ -60,7 +60,7 @@ pub(super) fn encode(command: &Command) -> Arc<str> {
 
 impl Link {
     pub fn new() -> Self {
-        let (stop, wants_room, restarts, is_unresponsive, ledger, routes) = Default::default();
+        let (stop, wants_room, restarts, is_unresponsive, ledger, channels) = Default::default();
         Self {
             status: watch::Sender::new(Status::Loading),
             stop,
@@ -68,40 +68,40 @@ impl Link {
             restarts,
             is_unresponsive,
             ledger,
-            routes,
+            channels,
         }
     }
 
-    pub fn open_route(&self, id: RequestId) -> mpsc::Receiver<Delivery> {
+    pub fn open_channel(&self, id: RequestId) -> mpsc::Receiver<Delivery> {
         let (sender, receiver) = mpsc::channel(BACKLOG);
-        self.routes().insert(id, sender);
+        self.channels().insert(id, sender);
         receiver
     }
 
-    pub fn close_route(&self, id: RequestId) {
-        self.routes().remove(&id);
+    pub fn close_channel(&self, id: RequestId) {
+        self.channels().remove(&id);
     }
 
     /// Hands a reply to its request. Returns false if that has fallen too far behind to go on.
     pub fn deliver(&self, id: RequestId, reply: Result<Box<RawValue>, Error>) -> bool {
-        let mut routes = self.routes();
-        let Some(route) = routes.get(&id) else { return true };
-        if route.capacity() > 1 {
-            _ = route.try_send(reply.map_or_else(Delivery::Failure, Delivery::Reply));
+        let mut channels = self.channels();
+        let Some(channel) = channels.get(&id) else { return true };
+        if channel.capacity() > 1 {
+            _ = channel.try_send(reply.map_or_else(Delivery::Failure, Delivery::Reply));
             return true;
         }
         let message =
             format!("the client left {BACKLOG} tokens unread, so its request was stopped");
-        _ = route.try_send(Delivery::Failure(Error::new(ErrorKind::TooSlow, message)));
-        routes.remove(&id);
+        _ = channel.try_send(Delivery::Failure(Error::new(ErrorKind::TooSlow, message)));
+        channels.remove(&id);
         false
     }
 
-    pub fn end_all_routes(&self, last: impl Fn() -> Delivery) {
-        self.routes().drain().for_each(|(_, route)| _ = route.try_send(last()));
+    pub fn end_all_channels(&self, last: impl Fn() -> Delivery) {
+        self.channels().drain().for_each(|(_, channel)| _ = channel.try_send(last()));
     }
 
-    fn routes(&self) -> MutexGuard<'_, HashMap<RequestId, mpsc::Sender<Delivery>>> {
-        self.routes.lock().expect("nothing panics while holding the routes")
+    fn channels(&self) -> MutexGuard<'_, HashMap<RequestId, mpsc::Sender<Delivery>>> {
+        self.channels.lock().expect("nothing panics while holding the channels")
     }
 }

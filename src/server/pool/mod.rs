@@ -19,7 +19,7 @@ pub use self::process::own_program;
 use self::roster::Models;
 pub use self::roster::{Chosen, Roster};
 pub use self::served::{Lease, Served};
-pub use self::worker::{Replies, Worker};
+pub use self::worker::{ReplyStream, Worker};
 use crate::shared::protocol::{Error, ErrorKind, Settings};
 
 const IDLE_CHECK: Duration = Duration::from_millis(500);

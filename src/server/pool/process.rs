@@ -60,7 +60,7 @@ pub(super) async fn supervise(link: Arc<Link>, settings: Settings) {
                 );
                 link.restarts.fetch_add(1, Ordering::Relaxed);
                 link.status.send_replace(Status::Loading);
-                link.end_all_routes(|| Delivery::Reloading);
+                link.end_all_channels(|| Delivery::Reloading);
             }
             Ending::Died(reason) => {
                 let message =
@@ -68,7 +68,7 @@ pub(super) async fn supervise(link: Arc<Link>, settings: Settings) {
                 error!("{name}: {message}");
                 link.restarts.fetch_add(1, Ordering::Relaxed);
                 link.status.send_replace(Status::Loading);
-                link.end_all_routes(|| {
+                link.end_all_channels(|| {
                     Delivery::Failure(Error::new(ErrorKind::WorkerDied, &message))
                 });
             }
@@ -89,7 +89,7 @@ pub(super) async fn supervise(link: Arc<Link>, settings: Settings) {
             break;
         }
     }
-    link.end_all_routes(|| Delivery::Failure(Error::shutting_down()));
+    link.end_all_channels(|| Delivery::Failure(Error::shutting_down()));
     link.status.send_replace(Status::Stopped);
 }
 
@@ -111,7 +111,7 @@ async fn run(link: &Link, settings: &Settings) -> io::Result<Ending> {
                 Some(Ok(report)) => run.hear(report, link, &connection),
                 _ => break false,
             },
-            _ = ticks.tick() => if run.is_overdue(link, settings) {
+            _ = ticks.tick() => if run.tick_watchdog(link, settings) {
                 break true;
             },
             () = link.stop.notified() => {
@@ -158,7 +158,7 @@ impl Run {
     }
 
     /// Counts a tick, and returns whether it is time to kill the process.
-    fn is_overdue(&mut self, link: &Link, settings: &Settings) -> bool {
+    fn tick_watchdog(&mut self, link: &Link, settings: &Settings) -> bool {
         self.watchdog.tick();
         let verdict = self.watchdog.verdict();
         link.is_unresponsive.store(verdict != Verdict::Well, Ordering::Relaxed);

@@ -50,7 +50,7 @@ impl Pool {
 
     /// For as long as the worker runs.
     pub(super) async fn answer_wants(self: Arc<Self>, model: Arc<Served>, worker: Arc<Worker>) {
-        while worker.wants_room().await {
+        while worker.wait_for_want_of_room().await {
             // Another model's requests may be waiting for this one's memory in turn.
             let was_made = self.make_room_for(&model, false).await;
             self.tell_of_neighbours(&model).await;

@@ -1,4 +1,4 @@
-//! Runs a model in a worker process, and starts another if it dies or hangs.
+//! The server's handle on a worker process. process.rs starts that, and another if it dies or hangs.
 //!
 //! llama.cpp aborts on a failed assertion or a GPU error. In a process of its own, that costs only
 //! the requests in flight.
@@ -15,8 +15,8 @@ use super::link::{self, Connection, Delivery, Link, Status};
 use super::process;
 use crate::shared::protocol::{
     Accepted, Call, Command, Detokenize, Embed, Embedding, Error, ErrorKind, Event, GiveBack,
-    Ledger, ModelInfo, Partition, Progress, PromptInput, ReadLedger, Request, RequestId, Settings,
-    Token, Tokenize, Transcribe, Transcribed,
+    Ledger, ModelInfo, Partition, PromptInput, ReadLedger, Request, RequestId, Settings,
+    StreamEvent, Token, Tokenize, Transcribe, Transcribed,
 };
 
 /// A worker that takes longer over its ledger is shown as it was at its last heartbeat.
@@ -27,7 +27,7 @@ pub struct Worker {
 }
 
 /// The replies to one command. Dropping it stops work that is still under way.
-pub struct Replies<T> {
+pub struct ReplyStream<T> {
     id: RequestId,
     receiver: mpsc::Receiver<Delivery>,
     /// How many choices, or texts, have yet to end.
@@ -67,7 +67,7 @@ impl Worker {
         &self,
         id: RequestId,
         request: Request,
-    ) -> Result<(Accepted, Replies<Event>), Error> {
+    ) -> Result<(Accepted, ReplyStream<Event>), Error> {
         let choices = request.choices();
         self.call(id, request, choices).await
     }
@@ -88,7 +88,7 @@ impl Worker {
         &self,
         id: RequestId,
         request: Transcribe,
-    ) -> Result<Replies<Transcribed>, Error> {
+    ) -> Result<ReplyStream<Transcribed>, Error> {
         self.call(id, request, 1).await.map(|((), replies)| replies)
     }
 
@@ -123,7 +123,7 @@ impl Worker {
     }
 
     /// Waits until its KV needs other models' memory. Returns false if it has stopped instead.
-    pub async fn wants_room(&self) -> bool {
+    pub async fn wait_for_want_of_room(&self) -> bool {
         tokio::select! {
             () = self.link.wants_room.notified() => true,
             () = self.stopped() => false,
@@ -157,20 +157,20 @@ impl Worker {
         id: RequestId,
         call: C,
         unfinished: usize,
-    ) -> Result<(C::Reply, Replies<T>), Error> {
+    ) -> Result<(C::Reply, ReplyStream<T>), Error> {
         let command = link::encode(&call.into_command());
         loop {
             let (_, connection) = self.connection().await?;
             let link = Arc::clone(&self.link);
-            let receiver = link.open_route(id);
-            // A process that has just been replaced would leave this route open for ever.
+            let receiver = link.open_channel(id);
+            // A process that has just been replaced would leave this channel open for ever.
             if !matches!(self.status(), Status::Ready(_, current) if current.0.same_channel(&connection.0))
             {
-                link.close_route(id);
+                link.close_channel(id);
                 continue;
             }
             connection.send(id, Arc::clone(&command));
-            let mut replies = Replies {
+            let mut replies = ReplyStream {
                 id,
                 receiver,
                 unfinished: unfinished + 1,
@@ -195,7 +195,7 @@ impl Worker {
     }
 }
 
-impl<T> Replies<T> {
+impl<T> ReplyStream<T> {
     /// Whether nothing more will come.
     pub fn is_complete(&self) -> bool {
         self.unfinished == 0
@@ -218,7 +218,7 @@ impl<T> Replies<T> {
     }
 }
 
-impl<T: Progress> Replies<T> {
+impl<T: StreamEvent> ReplyStream<T> {
     pub async fn next(&mut self) -> Result<T, Error> {
         let event: T = self.receive().await?.ok_or_else(weights_changed)?;
         self.unfinished -= usize::from(event.final_usage().is_some());
@@ -226,9 +226,9 @@ impl<T: Progress> Replies<T> {
     }
 }
 
-impl<T> Drop for Replies<T> {
+impl<T> Drop for ReplyStream<T> {
     fn drop(&mut self) {
-        self.link.close_route(self.id);
+        self.link.close_channel(self.id);
         if !self.is_complete() {
             self.connection.cancel(self.id);
         }

@@ -13,7 +13,7 @@ use super::key::{Chain, GRID};
 use super::lookup::{self, Hit, Tree};
 use super::prompt_cache::PromptCache;
 use super::queue::{Overlay, Unwritten};
-use super::storage::{Change, Piece};
+use super::storage::{Change, CheckpointPart};
 use crate::shared::protocol::{Payload, Prompt};
 
 /// How far reading gets ahead of an engine that is busy with a batch.
@@ -33,7 +33,7 @@ pub enum Fetched {
     /// The rows of the tokens up to the record's `end`, and perhaps of more.
     Block(Record, Payload),
     /// Its entries and what they hold, by rising position.
-    Checkpoint(Vec<Record>, Vec<Piece>),
+    Checkpoint(Vec<Record>, Vec<CheckpointPart>),
     /// It is being dropped from the store, and the fetch does without.
     Corrupt(Record),
 }
@@ -70,7 +70,7 @@ struct Reading {
     /// The entries of each, by rising length. The last that can be read is the one that is used.
     checkpoints: Vec<Vec<Record>>,
     /// The last of them, which is read beside the blocks.
-    checkpoint_under_way: Option<JoinHandle<Result<Vec<Piece>, Lost>>>,
+    checkpoint_under_way: Option<JoinHandle<Result<Vec<CheckpointPart>, Lost>>>,
 }
 
 type Lost = (Record, ReadError);
@@ -184,12 +184,12 @@ impl Reader {
         })
     }
 
-    fn read_checkpoint(&self, entries: &[Record]) -> Result<Vec<Piece>, Lost> {
-        let piece = |&entry: &Record| match self.read(&entry) {
-            Ok(state) => Ok(Piece { range: entry.start..entry.end, state }),
+    fn read_checkpoint(&self, entries: &[Record]) -> Result<Vec<CheckpointPart>, Lost> {
+        let part = |&entry: &Record| match self.read(&entry) {
+            Ok(state) => Ok(CheckpointPart { range: entry.start..entry.end, state }),
             Err(error) => Err((entry, error)),
         };
-        entries.iter().map(piece).collect()
+        entries.iter().map(part).collect()
     }
 }
 
@@ -222,11 +222,11 @@ impl Iterator for Reading {
             }
             None => {
                 let entries = self.checkpoints.last()?;
-                let pieces = match self.checkpoint_under_way.take() {
+                let parts = match self.checkpoint_under_way.take() {
                     Some(thread) => thread.join().expect("reading an entry does not panic"),
                     None => self.reader.read_checkpoint(entries),
                 };
-                pieces.map(|pieces| Fetched::Checkpoint(entries.clone(), pieces))
+                parts.map(|parts| Fetched::Checkpoint(entries.clone(), parts))
             }
         };
         match fetched {

@@ -42,6 +42,6 @@ pub use self::prompt_cache::PromptCache;
 pub use self::provenance::{Provenance, Sample};
 pub use self::queue::Urgency;
 pub use self::responses::NewResponse;
-pub use self::storage::Piece;
+pub use self::storage::CheckpointPart;
 pub use self::store::Store;
 pub use self::writer::StoreWriter;

@@ -14,7 +14,7 @@ use super::key::{Chain, Key};
 use super::lookup::StoredPrefix;
 use super::queue::WriteQueue;
 use super::removals::Removals;
-use super::storage::{Change, Piece, Storage};
+use super::storage::{Change, CheckpointPart, Storage};
 use super::store::Store;
 use crate::shared::protocol::{CacheSettings, Label, Payload, Prompt};
 
@@ -135,12 +135,12 @@ impl PromptCache {
         prefix.blocks.push(self.put(header, rows));
     }
 
-    /// `prefix` must already reach the end of the piece.
+    /// `prefix` must already reach the end of the part.
     pub fn add_checkpoint(
         &self,
         prefix: &mut StoredPrefix,
         chain: &Chain,
-        Piece { range, state }: Piece,
+        CheckpointPart { range, state }: CheckpointPart,
         window: usize,
         shared: bool,
     ) {

@@ -14,7 +14,7 @@ use crate::shared::protocol::{Label, Payload};
 
 /// A checkpoint, or a part of one.
 #[derive(Clone)]
-pub struct Piece {
+pub struct CheckpointPart {
     /// The tokens whose rows of a sliding window it has. For a whole checkpoint it is empty, and lies
     /// at its length.
     pub range: Range<usize>,

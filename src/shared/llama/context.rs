@@ -24,6 +24,13 @@ impl Shape {
     pub const CELL_STEP: usize = 256;
 }
 
+/// Packing is not tried again at once for sequences for which it has found nothing to move.
+#[derive(Default)]
+pub(super) struct PackingBackoff {
+    pub sequences: Vec<i32>,
+    pub tokens_left: usize,
+}
+
 pub struct Context {
     // Fields are dropped in this order, and each points into those after it.
     pub(super) head: Option<Head>,
@@ -31,8 +38,7 @@ pub struct Context {
     pub(super) model: Arc<Model>,
     pub(super) layout: Layout,
     pub(super) compute: Compute,
-    /// Sequences for which packing has found nothing to move, and for how many more tokens it is skipped.
-    pub(super) hopeless: (Vec<i32>, usize),
+    pub(super) packing_backoff: PackingBackoff,
     pub(super) is_in_ram: bool,
     /// From `launch` until `finish`.
     pub(super) launched: Option<Batch>,
@@ -70,7 +76,7 @@ impl Context {
             model: Arc::clone(model),
             layout,
             compute: compute.clone(),
-            hopeless: Default::default(),
+            packing_backoff: PackingBackoff::default(),
             is_in_ram: false,
             launched: None,
             uploading: None,

@@ -9,7 +9,7 @@ use anyhow::{Context as _, Result, ensure};
 use llama_cpp_sys_2 as sys;
 
 use super::backend::explained;
-use super::tiles::{Image, Layout, Picture, Piece, Pixels, Tile, Tiles, locked};
+use super::tiles::{Image, ImagePart, Layout, Picture, Pixels, Tile, Tiles, locked};
 use crate::shared::protocol::{Token, medium_cells};
 
 pub struct Projector {
@@ -40,15 +40,15 @@ impl Projector {
         size: [u32; 2],
         pixels: Pixels,
     ) -> Result<Picture> {
-        let pieces = self.lay_out(size, None)?.pieces();
-        let last = pieces.iter().rposition(|piece| matches!(piece, Piece::Tile { .. }));
+        let parts = self.lay_out(size, None)?.parts();
+        let last = parts.iter().rposition(|part| matches!(part, ImagePart::Tile { .. }));
         let image = Arc::new(Image { size, pixels, layout: Mutex::default() });
         let mut tokens = Vec::new();
         let mut tiles = Vec::new();
-        for (index, piece) in pieces.into_iter().enumerate() {
-            let (angles, advance) = match piece {
-                Piece::Tile { angles, advance } => (angles, advance),
-                Piece::Text(text) => {
+        for (index, part) in parts.into_iter().enumerate() {
+            let (angles, advance) = match part {
+                ImagePart::Tile { angles, advance } => (angles, advance),
+                ImagePart::Text(text) => {
                     tokens.extend(text);
                     continue;
                 }
@@ -172,9 +172,9 @@ impl Projector {
         })
     }
 
-    /// The rows of the tile that is piece `index`, each `width` long.
+    /// The rows of the tile that is part `index`, each `width` long.
     pub(super) fn encode(&self, layout: &Layout, index: usize, width: usize) -> Result<Vec<f32>> {
-        // SAFETY: a piece that does not exist is null, and mtmd has checked that the model's rows are as wide as its own.
+        // SAFETY: a part that does not exist is null, and mtmd has checked that the model's rows are as wide as its own.
         let rows = self.with_handle(|handle| unsafe {
             let tile = sys::mtmd_input_chunks_get(layout.0.as_ptr(), index);
             (!tile.is_null() && sys::mtmd_encode_chunk(handle, tile) == 0).then(|| {

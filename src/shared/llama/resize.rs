@@ -68,16 +68,18 @@ impl Context {
     }
 
     /// Whether a step of `incoming` tokens for the `running` sequences would attend over many rows
-    /// of the others, and `pack` is worth a try.
-    pub fn needs_packing(&mut self, running: &[usize], incoming: usize) -> bool {
+    /// of the others, and `pack` is worth a try. Each call counts as a step of the back-off.
+    pub fn poll_packing(&mut self, running: &[usize], incoming: usize) -> bool {
         let running = self.ids(running);
         // SAFETY: the handle is alive, and `ids` has checked the sequences.
         let is_scattered = |handle: &Handle| unsafe {
             shim::lw_is_scattered(handle.as_ptr(), running.as_ptr(), running.len(), incoming as u32)
         };
-        if self.hopeless.0 == running {
-            self.hopeless.1 = self.hopeless.1.saturating_sub(incoming.div_ceil(running.len()));
-            if self.hopeless.1 > 0 {
+        let backoff = &mut self.packing_backoff;
+        if backoff.sequences == running {
+            let each = incoming.div_ceil(running.len());
+            backoff.tokens_left = backoff.tokens_left.saturating_sub(each);
+            if backoff.tokens_left > 0 {
                 return false;
             }
         }
@@ -93,7 +95,9 @@ impl Context {
             shim::lw_pack(handle.as_ptr(), running.as_ptr(), count, incoming as u32, max_bytes as _)
         };
         let has_moved = pack(&self.handle) | self.head.iter().any(|head| pack(&head.context));
-        self.hopeless = (running, if has_moved { 0 } else { TOKENS_BETWEEN_SEARCHES });
+        let tokens_left = if has_moved { 0 } else { TOKENS_BETWEEN_SEARCHES };
+        self.packing_backoff.sequences = running;
+        self.packing_backoff.tokens_left = tokens_left;
     }
 
     fn ids(&self, sequences: &[usize]) -> Vec<i32> {

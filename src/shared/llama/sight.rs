@@ -104,7 +104,7 @@ fn needs(path: &Path, name: &CString) -> Result<shim::lw_projector_needs> {
 impl Context {
     /// For a batch that is the end of one sequence, which has these tokens. If it is of a tile, it
     /// holds nothing else.
-    pub fn launch_with_images(&mut self, mut batch: Batch, tokens: &[Token]) -> Result<()> {
+    pub fn launch_one_sequence(&mut self, mut batch: Batch, tokens: &[Token]) -> Result<()> {
         let model = Arc::clone(&self.model);
         let start = tokens.len() - batch.tokens.len();
         let is_tile = tokens[start] < 0;

@@ -27,7 +27,7 @@ pub(super) struct Tile {
     pub(super) angles: Vec<[i32; 4]>,
     pub(super) advance: usize,
     pub(super) image: Arc<Image>,
-    /// Among the image's pieces.
+    /// Among the image's parts.
     pub(super) index: usize,
     pub(super) is_last: bool,
     /// While some of its cells are computed, and some are not.
@@ -44,7 +44,7 @@ pub(super) struct Image {
 /// An image as mtmd lays it out: tiles, and the tokens around them.
 pub(super) struct Layout(pub NonNull<sys::mtmd_input_chunks>);
 
-pub(super) enum Piece {
+pub(super) enum ImagePart {
     Text(Vec<Token>),
     /// Each cell's M-RoPE position from the tile's start, and how far the tile advances the position.
     Tile {
@@ -57,24 +57,24 @@ pub(super) enum Piece {
 unsafe impl Send for Layout {}
 
 impl Layout {
-    pub fn pieces(&self) -> Vec<Piece> {
-        // SAFETY: the indexes are in range, and each piece is asked only for what its kind has.
+    pub fn parts(&self) -> Vec<ImagePart> {
+        // SAFETY: the indexes are in range, and each part is asked only for what its kind has.
         unsafe {
             let describe = |index| {
-                let piece = sys::mtmd_input_chunks_get(self.0.as_ptr(), index);
-                let image = sys::mtmd_input_chunk_get_tokens_image(piece);
+                let part = sys::mtmd_input_chunks_get(self.0.as_ptr(), index);
+                let image = sys::mtmd_input_chunk_get_tokens_image(part);
                 let mut length = 0;
                 if image.is_null() {
-                    let tokens = sys::mtmd_input_chunk_get_tokens_text(piece, &raw mut length);
-                    return Piece::Text((0..length).map(|at| *tokens.add(at)).collect());
+                    let tokens = sys::mtmd_input_chunk_get_tokens_text(part, &raw mut length);
+                    return ImagePart::Text((0..length).map(|at| *tokens.add(at)).collect());
                 }
                 let angle = |cell| {
                     let sys::mtmd_decoder_pos { t, x, y, z } =
                         sys::mtmd_image_tokens_get_decoder_pos(image, 0, cell);
                     [t, y, x, z].map(|section| section as i32)
                 };
-                let angles = (0..sys::mtmd_input_chunk_get_n_tokens(piece)).map(angle).collect();
-                Piece::Tile { angles, advance: sys::mtmd_input_chunk_get_n_pos(piece) as usize }
+                let angles = (0..sys::mtmd_input_chunk_get_n_tokens(part)).map(angle).collect();
+                ImagePart::Tile { angles, advance: sys::mtmd_input_chunk_get_n_pos(part) as usize }
             };
             (0..sys::mtmd_input_chunks_size(self.0.as_ptr())).map(describe).collect()
         }

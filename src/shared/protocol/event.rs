@@ -37,12 +37,12 @@ pub struct ModelInfo {
 }
 
 /// What a request reports as it goes.
-pub trait Progress: DeserializeOwned {
+pub trait StreamEvent: DeserializeOwned {
     /// If this is the last of a choice, or of a recording.
     fn final_usage(&self) -> Option<&Usage>;
 }
 
-impl Progress for Event {
+impl StreamEvent for Event {
     fn final_usage(&self) -> Option<&Usage> {
         if let Self::Finished { usage, .. } = self { Some(usage) } else { None }
     }

@@ -28,7 +28,9 @@ pub use command::{
 };
 pub use defaults::Defaults;
 pub use error::{Error, ErrorKind};
-pub use event::{Delta, Event, FinishReason, Logprob, ModelInfo, Piece, Progress, TokenLogprobs};
+pub use event::{
+    Delta, Event, FinishReason, Logprob, ModelInfo, Piece, StreamEvent, TokenLogprobs,
+};
 pub use label::{Conversation, ConversationId, Label, Owner, Partition, opening_of};
 pub use ledger::{DeviceUsage, ExpertCache, HOST, Ledger, Prefill, SequenceState, SequenceUsage};
 pub use logits::{Candidate, Logits};

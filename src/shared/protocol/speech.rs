@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Progress, Token, Usage};
+use super::{StreamEvent, Token, Usage};
 
 /// Its first reply says that the worker has opened the file. `Transcribed`s follow.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
@@ -43,7 +43,7 @@ pub struct Segment {
     pub no_speech_prob: f32,
 }
 
-impl Progress for Transcribed {
+impl StreamEvent for Transcribed {
     fn final_usage(&self) -> Option<&Usage> {
         if let Self::Finished { usage, .. } = self { Some(usage) } else { None }
     }

@@ -26,14 +26,15 @@ use crate::shared::protocol::{
     common_prefix, unix_time,
 };
 
-pub struct Conversations {
+/// Turns a chat into a prompt's tokens and the format of its reply.
+pub struct ChatEncoder {
     pub lexicon: Arc<Lexicon>,
     pub template: Template,
     pub probe: Probe,
     needs_checkpoints: bool,
 }
 
-impl Conversations {
+impl ChatEncoder {
     /// `given` is a template that replaces the model's.
     pub fn new(
         model: Arc<Model>,

@@ -35,14 +35,14 @@ mod token_cache;
 mod wanted;
 
 pub use self::recent::Recent;
-pub use conversation::Conversations;
+pub use conversation::ChatEncoder;
 pub use encoded::Encoded;
 pub use guide::Guide;
 pub use landmarks::Landmarks;
 pub use length::LengthLimit;
 pub use lexicon::Lexicon;
 pub use output::Output;
-pub use parser::Event;
+pub use parser::ParseEvent;
 pub use prompt::{Tokenizer, WAY_OUT};
 pub use recall::Sampled;
 pub use stops::ReplyText;

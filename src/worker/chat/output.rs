@@ -6,7 +6,7 @@ use rand::distr::{Alphanumeric, SampleString};
 use serde::de::IgnoredAny;
 
 use super::guidance::Guidance;
-use super::parser::{Event, Tools};
+use super::parser::{ParseEvent, Tools};
 use super::stops::ReplyText;
 use crate::shared::protocol::{Message, Piece, Role, ToolCall};
 
@@ -33,22 +33,22 @@ impl Output {
         }
     }
 
-    pub fn add(&mut self, events: Vec<Event>, pieces: &mut Vec<Piece>) {
+    pub fn add(&mut self, events: Vec<ParseEvent>, pieces: &mut Vec<Piece>) {
         for event in events {
             if self.answer.has_ended() {
                 return;
             }
             let piece = match event {
-                Event::Reasoning(bytes) => Piece::Reasoning(self.reasoning.push(&bytes)),
-                Event::Answer(bytes) => Piece::Text(self.answer.push(&bytes)),
-                Event::Arguments(bytes) => Piece::Arguments(self.arguments.push(&bytes)),
-                Event::Call(tool) => {
+                ParseEvent::Reasoning(bytes) => Piece::Reasoning(self.reasoning.push(&bytes)),
+                ParseEvent::Answer(bytes) => Piece::Text(self.answer.push(&bytes)),
+                ParseEvent::Arguments(bytes) => Piece::Arguments(self.arguments.push(&bytes)),
+                ParseEvent::Call(tool) => {
                     self.finish(pieces);
                     // Nine letters and digits is what the strictest templates accept back.
                     let id = Alphanumeric.sample_string(&mut rand::rng(), 9);
                     Piece::Call { id, name: self.tools.names[tool].clone() }
                 }
-                Event::Id(id) => {
+                ParseEvent::Id(id) => {
                     if let Some(call) = self.message.tool_calls.get_mut(self.written_ids) {
                         call.id = String::from_utf8_lossy(&id).into();
                         self.written_ids += 1;

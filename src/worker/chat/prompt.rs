@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use tracing::warn;
 
-use super::conversation::Conversations;
+use super::conversation::ChatEncoder;
 use super::encoded::Encoded;
 use super::guidance::Guidance;
 use super::length::LengthLimit;
@@ -24,7 +24,7 @@ pub struct Tokenizer {
     model: Arc<Model>,
     pub lexicon: Arc<Lexicon>,
     /// Or why the model cannot chat.
-    pub conversations: Result<Conversations, String>,
+    pub chats: Result<ChatEncoder, String>,
     cache: Option<Arc<PromptCache>>,
     recents: Arc<Mutex<PerPartition<Arc<Recent>>>>,
 }
@@ -37,15 +37,14 @@ impl Tokenizer {
         needs_checkpoints: bool,
         cache: Option<Arc<PromptCache>>,
     ) -> anyhow::Result<Self> {
-        let conversations =
-            match Conversations::new(Arc::clone(&model), template, needs_checkpoints) {
-                Ok(conversations) => Ok(conversations),
-                Err(error) if template.is_some() => return Err(error),
-                // It can still complete, score and embed text.
-                Err(error) => Err(format!("{error:#}; {WAY_OUT}")),
-            };
-        let lexicon = match &conversations {
-            Ok(conversations) => Arc::clone(&conversations.lexicon),
+        let chats = match ChatEncoder::new(Arc::clone(&model), template, needs_checkpoints) {
+            Ok(chats) => Ok(chats),
+            Err(error) if template.is_some() => return Err(error),
+            // It can still complete, score and embed text.
+            Err(error) => Err(format!("{error:#}; {WAY_OUT}")),
+        };
+        let lexicon = match &chats {
+            Ok(chats) => Arc::clone(&chats.lexicon),
             Err(_) => Arc::new(Lexicon::new(Arc::clone(&model), "")),
         };
         let recents = Arc::new(Mutex::default());
@@ -57,11 +56,12 @@ impl Tokenizer {
                 held.into_iter().for_each(|mut held| *held = PerPartition::default());
             });
         }
-        Ok(Self { lexicon, conversations, model, cache, recents })
+        Ok(Self { lexicon, chats, model, cache, recents })
     }
 
-    /// For a request that has just come. It may wait for the disk.
-    pub fn removals_so_far(&self) -> u64 {
+    /// Forgets what other processes have removed from the store, and returns how many removals there
+    /// have been. It may wait for the disk.
+    pub fn follow_removals(&self) -> u64 {
         self.cache.as_ref().map_or(0, |cache| cache.look_for_removals())
     }
 
@@ -84,10 +84,9 @@ impl Tokenizer {
         let (tokens, files_left_out) = match prompt {
             PromptInput::Chat(chat) => {
                 self.check_tokens("context", chat.earlier.iter().copied())?;
-                let conversations = self.conversations.as_ref();
-                let conversations = conversations.map_err(|why| Error::invalid("messages", why))?;
-                let mut encoded =
-                    conversations.encode(chat, constraint, limit, &recent, cancellation)?;
+                let chats = self.chats.as_ref();
+                let chats = chats.map_err(|why| Error::invalid("messages", why))?;
+                let mut encoded = chats.encode(chat, constraint, limit, &recent, cancellation)?;
                 // An encoder's text is whole, and so has the token that closes one.
                 if self.model.has_encoder() {
                     encoded.tokens.extend(self.model.vocab().encode("", true));

@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use super::Conversations;
+use super::ChatEncoder;
 use super::call_style::CallStyle;
 use super::parser::{Arguments, Notation};
 use super::probe::{Calls, Sample, Turn};
@@ -11,7 +11,7 @@ use crate::shared::protocol::{Cancellation, Chat, Error, common_prefix};
 
 type Line = (&'static str, String);
 
-impl Conversations {
+impl ChatEncoder {
     /// An error if the template refuses even a question.
     pub fn report(&self) -> Result<Vec<Line>, Error> {
         let parts = [

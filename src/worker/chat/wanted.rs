@@ -6,10 +6,10 @@ use super::guidance::{self, Guidance, Start};
 use super::guide::REPLY_START;
 use super::parser::{Opening, Part};
 use super::probe::Calls;
-use super::{Conversations, Recent};
+use super::{ChatEncoder, Recent};
 use crate::shared::protocol::{Chat, Constraint, Error, ToolChoice};
 
-impl Conversations {
+impl ChatEncoder {
     pub(super) fn guidance(
         &self,
         chat: &Chat,

@@ -10,7 +10,7 @@ use crate::worker::kv::{Mark, Reuse};
 pub fn account(sequence: &mut Sequence<impl Generator>, reuse: Reuse) {
     let Reuse { tokens: reused, common, known, .. } = reuse;
     let landmarks = &sequence.landmarks;
-    let length = sequence.prompt.len();
+    let length = sequence.history.len();
     let diverged = common < known && common < length;
     let reason = match () {
         () if !sequence.uses_cache() => Some(MissReason::Disabled),
@@ -51,14 +51,14 @@ pub fn marks(
     spacing: Option<usize>,
 ) -> Vec<Mark> {
     let landmarks = &sequence.landmarks;
-    let end = history_end(&sequence.landmarks, sequence.prompt.len());
+    let end = history_end(&sequence.landmarks, sequence.history.len());
     // Where this prompt left a known one, the next may well leave it too.
     // One that is scored goes on from a token earlier, whose logits it needs.
     let common = reuse.common.saturating_sub(usize::from(sequence.is_scoring()));
     let branches = [Some(common), landmarks.lasting_end].into_iter().flatten();
     let branches = branches.filter(|length| (reuse.tokens + Reuse::TRIVIAL..end).contains(length));
     let private = |length, is_on_grid| Mark {
-        length: sequence.prompt.whole_up_to(length),
+        length: sequence.history.whole_up_to(length),
         shared: false,
         is_on_grid,
     };

@@ -49,12 +49,12 @@ pub struct Scheduler<G> {
     /// The next in line did not fit, and will not until something changes.
     is_full: bool,
     /// That of the last batch.
-    lane: Lane,
+    group: BatchGroup,
 }
 
 /// The sequences that can share a step. An adapter holds for a whole one, and a tile needs its own.
 #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
-struct Lane {
+struct BatchGroup {
     namespace: Option<Namespace>,
     only: Option<SlotId>,
 }
@@ -89,7 +89,7 @@ impl<G: Generator> Scheduler<G> {
             limits,
             needs_checkpoints,
             is_full: false,
-            lane: Lane::default(),
+            group: BatchGroup::default(),
         }
     }
 
@@ -189,7 +189,7 @@ impl<G: Generator> Scheduler<G> {
         let headroom = if self.running().next().is_none() { 0 } else { HEADROOM };
         let Entry { state, sequence } = &self.entries[at];
         let snapshot = if let State::Parked(snapshot) = state { snapshot.as_ref() } else { None };
-        let length = sequence.limit.min(sequence.prompt.len() + headroom);
+        let length = sequence.limit.min(sequence.history.len() + headroom);
         Candidate { sequence, snapshot, length }
     }
 
@@ -228,7 +228,7 @@ impl<G: Generator> Scheduler<G> {
     pub fn advance(&mut self, slot: SlotId, computed: usize) {
         let at = self.find(slot);
         let Entry { state, sequence } = &mut self.entries[at];
-        let is_decoding = !sequence.reply().is_empty() && computed + 1 == sequence.prompt.len();
+        let is_decoding = !sequence.reply().is_empty() && computed + 1 == sequence.history.len();
         *state = if is_decoding {
             State::Decoding { slot }
         } else {
@@ -265,29 +265,29 @@ impl<G: Generator> Scheduler<G> {
         self.entries.len() < before
     }
 
-    /// It has at most `max_tokens`. The lanes take turns, and one of a single sequence gets one pass.
+    /// It has at most `max_tokens`. The groups take turns, and one of a single sequence gets one pass.
     pub fn next_batch(&mut self, mut max_tokens: usize, pass: usize) -> Vec<Part> {
         let ready = self.entries.iter().filter_map(|Entry { state, sequence }| match *state {
             State::Prefilling { slot, computed } => Some((slot, computed, false, sequence)),
-            State::Decoding { slot } => Some((slot, sequence.prompt.len() - 1, true, sequence)),
+            State::Decoding { slot } => Some((slot, sequence.history.len() - 1, true, sequence)),
             _ => None,
         });
-        let lane_of = |slot, computed: usize, prompt: &Prompt| Lane {
+        let group_of = |slot, computed: usize, prompt: &Prompt| BatchGroup {
             namespace: prompt.namespace,
             only: (prompt.runs_alone || prompt.tokens[computed] < 0).then_some(slot),
         };
-        let lanes = ready
+        let groups = ready
             .clone()
-            .map(|(slot, computed, _, sequence)| lane_of(slot, computed, &sequence.prompt));
-        self.lane = lanes.min_by_key(|&lane| (lane <= self.lane, lane)).unwrap_or_default();
+            .map(|(slot, computed, _, sequence)| group_of(slot, computed, &sequence.history));
+        self.group = groups.min_by_key(|&group| (group <= self.group, group)).unwrap_or_default();
         let (ready, others): (Vec<_>, Vec<_>) =
             ready.partition(|&(slot, computed, _, sequence)| {
-                lane_of(slot, computed, &sequence.prompt) == self.lane
+                group_of(slot, computed, &sequence.history) == self.group
             });
         let is_tile = ready
             .first()
-            .is_some_and(|&(_, computed, _, sequence)| sequence.prompt.tokens[computed] < 0);
-        if self.lane.only.is_some() {
+            .is_some_and(|&(_, computed, _, sequence)| sequence.history.tokens[computed] < 0);
+        if self.group.only.is_some() {
             max_tokens = max_tokens.min(pass);
         }
         if !is_tile && others.iter().any(|&(_, _, is_decoding, _)| is_decoding) {
@@ -299,7 +299,7 @@ impl<G: Generator> Scheduler<G> {
         let demands = ready.iter().map(|&(_, computed, decoding, sequence)| {
             let stride = sequence.next_stop(computed) - computed;
             let stride = if sequence.is_scoring() { stride.min(scored_at_once) } else { stride };
-            Demand { pending: sequence.prompt.len() - computed, stride, decoding }
+            Demand { pending: sequence.history.len() - computed, stride, decoding }
         });
         let grants = batch::share(
             &demands.collect::<Vec<_>>(),
@@ -308,9 +308,9 @@ impl<G: Generator> Scheduler<G> {
         );
         let granted = ready.into_iter().zip(grants).filter(|&(_, grant)| grant > 0);
         let parts = granted.map(|((slot, computed, is_decoding, sequence), grant)| {
-            let reaches_end = computed + grant == sequence.prompt.len();
+            let reaches_end = computed + grant == sequence.history.len();
             let outputs = if sequence.is_scoring() { grant } else { usize::from(reaches_end) };
-            let tokens = sequence.prompt.tokens[computed..][..grant].to_vec();
+            let tokens = sequence.history.tokens[computed..][..grant].to_vec();
             Part { slot, tokens, drafted: 0, padding: 0, outputs, is_decoding }
         });
         parts.collect()
@@ -326,18 +326,18 @@ impl<G: Generator> Scheduler<G> {
             let may_share =
                 leader.uses_cache() && follower.uses_cache() && leader.reply().is_empty();
             state.slot().filter(|_| may_share)?;
-            let common = follower.prompt.common_prefix(&leader.prompt);
+            let common = follower.history.common_prefix(&leader.history);
             let gets_scores =
                 follower.is_scoring() && leader.shared_scoring() >= follower.shared_scoring();
             let shared = match gets_scores {
-                true => follower.prompt.whole_up_to(common.saturating_sub(1)),
-                false => common.min(follower.prompt.reusable_length()),
+                true => follower.history.whole_up_to(common.saturating_sub(1)),
+                false => common.min(follower.history.reusable_length()),
             };
             let is_on_its_way = match *state {
                 State::Prefilling { computed, .. } => shared > computed,
                 // A slow read is waited for only by those that would have to make most of it too.
                 State::Restoring { is_reading, .. } => {
-                    !is_reading || 2 * shared >= leader.prompt.len()
+                    !is_reading || 2 * shared >= leader.history.len()
                 }
                 _ => false,
             };

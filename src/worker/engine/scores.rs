@@ -25,7 +25,7 @@ impl RecentScores {
     /// Takes the scores of a sequence that has ended.
     pub fn remember(&mut self, sequence: &mut Sequence<impl Generator>) {
         let Some(alternatives) = sequence.shared_scoring() else { return };
-        let prompt = sequence.prompt.clone();
+        let prompt = sequence.history.clone();
         let scores = std::mem::take(&mut sequence.scores);
         // One with the same examples and another question has little more to offer.
         self.0.retain(|older| {
@@ -47,14 +47,14 @@ impl RecentScores {
         running: impl Iterator<Item = &'a Sequence<G>>,
     ) -> Vec<TokenLogprobs> {
         let Some(wanted) = sequence.shared_scoring() else { return Vec::new() };
-        let running = running.map(|other| (&other.prompt, other.shared_scoring(), &other.scores));
+        let running = running.map(|other| (&other.history, other.shared_scoring(), &other.scores));
         let running: Vec<_> = running.collect();
         let ended =
             self.0.iter().map(|ended| (&ended.prompt, Some(ended.alternatives), &ended.scores));
         let usable =
             ended.chain(running).filter(|&(_, alternatives, _)| alternatives >= Some(wanted));
         let shared = usable.map(|(prompt, _, scores)| {
-            &scores[..sequence.prompt.common_prefix(prompt).min(scores.len())]
+            &scores[..sequence.history.common_prefix(prompt).min(scores.len())]
         });
         let mut known = shared.max_by_key(|scores| scores.len()).unwrap_or_default().to_vec();
         known.iter_mut().for_each(|score| score.top.truncate(wanted));

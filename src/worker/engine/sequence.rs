@@ -13,15 +13,15 @@ use crate::worker::sampling::Guesser;
 
 /// Turns one sequence's logits into its reply. Its work for a token must be bounded.
 ///
-/// The next step waits for `choose` and `accept`, so those only decide. The rest is for `write`.
+/// The next step waits for `choose` and `accept`, so what those can put off is for `take_output`.
 pub trait Generator {
     /// Picks the token that follows `history`.
     fn choose(&mut self, logits: &Logits, history: &[Token]) -> Result<Token, Error>;
     /// Takes in the last of `tokens`. `at_limit` is why the reply must end there, if it must.
     /// Returns whether it ends there.
     fn accept(&mut self, tokens: &[Token], at_limit: Option<FinishReason>) -> Result<bool, Error>;
-    /// For each token that it has accepted, in turn. `tokens` are all so far.
-    fn write(&mut self, tokens: &[Token]) -> Generated;
+    /// Gives what the oldest accepted token adds to the reply, once. `tokens` are all so far.
+    fn take_output(&mut self, tokens: &[Token]) -> Generated;
     /// Whether a shortlist is of no use to it.
     fn needs_all_logits(&self) -> bool;
     /// How a drafter can pick what it will pick.
@@ -54,8 +54,8 @@ pub struct Origin {
 pub struct Sequence<G> {
     pub origin: Arc<Origin>,
     pub choice: usize,
-    /// The reply is added to it. The last token is always still to be computed.
-    pub prompt: Prompt,
+    /// The prompt, and the reply so far. The last token is always still to be computed.
+    pub history: Prompt,
     pub landmarks: Arc<Landmarks>,
     /// The length at which the reply must end.
     pub limit: usize,
@@ -113,7 +113,7 @@ impl<G: Generator> Sequence<G> {
             scores: Vec::new(),
             unwritten: Vec::new(),
             last_token_at: None,
-            prompt,
+            history: prompt,
             origin,
             choice,
             landmarks,
@@ -134,17 +134,17 @@ impl<G: Generator> Sequence<G> {
     }
 
     pub fn reply(&self) -> &[Token] {
-        &self.prompt.tokens[self.usage.prompt_tokens..]
+        &self.history.tokens[self.usage.prompt_tokens..]
     }
 
     /// Where the next step must stop at the latest.
     pub fn next_stop(&self, computed: usize) -> usize {
-        if let Some(tile) = self.prompt.media.iter().find(|cells| cells.contains(&computed)) {
+        if let Some(tile) = self.history.media.iter().find(|cells| cells.contains(&computed)) {
             return tile.end;
         }
         let marks = self.marks.iter().map(|mark| mark.length);
-        let tiles = self.prompt.media.iter().map(|cells| cells.start);
-        marks.chain(tiles).filter(|&length| length > computed).fold(self.prompt.len(), usize::min)
+        let tiles = self.history.media.iter().map(|cells| cells.start);
+        marks.chain(tiles).filter(|&length| length > computed).fold(self.history.len(), usize::min)
     }
 
     /// Whether it needs the logits after every token that it computes.
@@ -168,14 +168,14 @@ impl<G: Generator> Sequence<G> {
         self.scores.extend_from_slice(&tokens);
         let scored = self.scores.len();
         // A token's score comes from the logits of the one before it.
-        self.prompt.first_needed =
+        self.history.first_needed =
             (scored < self.usage.prompt_tokens).then(|| scored.saturating_sub(1));
         Event::Scored { choice: self.choice, tokens }
     }
 
     /// Reads the logits after the last of `computed` tokens, of which `draft` is the end, and samples
     /// for as long as that was right. Returns how much of it was, and how the reply ended if it did.
-    /// The tokens of a reply that goes on wait for `write_out`.
+    /// The tokens of a reply that goes on wait for `queue_deltas`.
     pub fn take_logits(
         &mut self,
         mut logits: &[Logits],
@@ -186,13 +186,13 @@ impl<G: Generator> Sequence<G> {
         if self.is_scoring() {
             let tokens = self.score(computed - logits.len(), logits.iter().map(Logits::all));
             emit(self.add_scores(tokens));
-            logits = &logits[logits.len() - usize::from(computed == self.prompt.len())..];
+            logits = &logits[logits.len() - usize::from(computed == self.history.len())..];
         }
         let mut accepted = 0;
         let mut ending = Ok(None);
         for row in logits {
             ending = self.sample(row, &mut emit);
-            if ending != Ok(None) || self.prompt.tokens.last() != draft.get(accepted) {
+            if ending != Ok(None) || self.history.tokens.last() != draft.get(accepted) {
                 break;
             }
             accepted += 1;
@@ -203,11 +203,11 @@ impl<G: Generator> Sequence<G> {
     }
 
     /// Reports the tokens that have been chosen. Returns the reason if the last ends the reply.
-    pub fn write_out(&mut self, mut emit: impl FnMut(Event)) -> Option<FinishReason> {
+    pub fn queue_deltas(&mut self, mut emit: impl FnMut(Event)) -> Option<FinishReason> {
         let mut reason = None;
         for (token, logprobs) in self.unwritten.drain(..) {
             let Generated { pieces, ending, reasoning_tokens } =
-                self.generator.write(&self.prompt.tokens);
+                self.generator.take_output(&self.history.tokens);
             self.usage.reasoning_tokens = reasoning_tokens;
             emit(Event::Delta(Delta { choice: self.choice, token, pieces, logprobs }));
             reason = ending;
@@ -218,11 +218,11 @@ impl<G: Generator> Sequence<G> {
     /// `rows` are the logits after the prompt's tokens from `start` on.
     fn score<'a>(&self, start: usize, rows: impl Iterator<Item = &'a [f32]>) -> Vec<TokenLogprobs> {
         let alternatives = self.origin.request.prompt_logprobs.unwrap_or(0);
-        let first = self.scores.is_empty().then_some((None, &self.prompt.tokens[0]));
+        let first = self.scores.is_empty().then_some((None, &self.history.tokens[0]));
         // Rows come for tokens that have their scores, if the KV of those had to be computed again.
         let new = rows
             .map(Some)
-            .zip(&self.prompt.tokens[start + 1..])
+            .zip(&self.history.tokens[start + 1..])
             .skip(self.scores.len().saturating_sub(start + 1));
         let describe = |(logits, &token)| self.generator.logprobs(logits, token, alternatives);
         first.into_iter().chain(new).map(describe).collect()
@@ -234,23 +234,23 @@ impl<G: Generator> Sequence<G> {
         logits: &Logits,
         emit: &mut impl FnMut(Event),
     ) -> Result<Option<FinishReason>, Error> {
-        if self.prompt.len() >= self.limit {
+        if self.history.len() >= self.limit {
             return Ok(Some(FinishReason::Length));
         }
-        let token = self.generator.choose(logits, &self.prompt.tokens)?;
-        self.prompt.tokens.push(token);
+        let token = self.generator.choose(logits, &self.history.tokens)?;
+        self.history.tokens.push(token);
         self.usage.completion_tokens += 1;
         self.time_token();
 
         let request = &self.origin.request;
-        let at_limit = (self.prompt.len() >= self.limit).then_some(match request.max_tokens {
+        let at_limit = (self.history.len() >= self.limit).then_some(match request.max_tokens {
             Some(wanted) if wanted <= self.usage.completion_tokens => FinishReason::Length,
             _ => FinishReason::ContextFull,
         });
-        let is_last = self.generator.accept(&self.prompt.tokens, at_limit)?;
+        let is_last = self.generator.accept(&self.history.tokens, at_limit)?;
         let describe = |count| self.generator.logprobs(Some(logits.all()), token, count);
         self.unwritten.push((token, request.logprobs.map(describe)));
-        Ok(if is_last { self.write_out(emit) } else { None })
+        Ok(if is_last { self.queue_deltas(emit) } else { None })
     }
 
     /// `kv_bytes` is the size of its state at the end.

@@ -1,11 +1,11 @@
 //! The checkpoints that a live sequence keeps in RAM.
 //!
-//! Those of a sliding window are made of pieces, which they share: each row is copied out once.
+//! Those of a sliding window are made of parts, which they share: each row is copied out once.
 
 use std::collections::HashMap;
 use std::ops::Range;
 
-use crate::shared::cache::Piece;
+use crate::shared::cache::CheckpointPart;
 use crate::shared::protocol::Payload;
 
 /// Besides the latest shared one. Older checkpoints are on disk, or not worth their RAM.
@@ -17,7 +17,7 @@ pub struct Checkpoint {
     /// Taken at a prefix that conversations share.
     pub shared: bool,
     /// By rising position.
-    pub pieces: Vec<Piece>,
+    pub parts: Vec<CheckpointPart>,
 }
 
 #[derive(Clone, Default)]
@@ -25,7 +25,7 @@ pub struct Checkpoints {
     /// By rising length.
     kept: Vec<Checkpoint>,
     /// The latest rows of the window that have been copied out, whether or not a checkpoint has them.
-    window_rows: Vec<Piece>,
+    window_rows: Vec<CheckpointPart>,
 }
 
 impl Checkpoints {
@@ -54,21 +54,21 @@ impl Checkpoints {
         length: usize,
         window: usize,
         save: impl FnOnce(Range<usize>) -> Payload,
-    ) -> (Vec<Piece>, u64) {
+    ) -> (Vec<CheckpointPart>, u64) {
         let range = self.new_rows(length, window);
         if window > 0 && range.is_empty() {
             return (self.window_rows.clone(), 0);
         }
         let state = save(range.clone());
         let bytes = state.len() as u64;
-        let piece = Piece { range, state };
+        let part = CheckpointPart { range, state };
         if window == 0 {
-            return (vec![piece], bytes);
+            return (vec![part], bytes);
         }
         let stays =
-            |rows: &Range<usize>| rows.end + window > length && rows.end <= piece.range.start;
+            |rows: &Range<usize>| rows.end + window > length && rows.end <= part.range.start;
         self.window_rows.retain(|earlier| stays(&earlier.range));
-        self.window_rows.push(piece);
+        self.window_rows.push(part);
         (self.window_rows.clone(), bytes)
     }
 
@@ -79,18 +79,18 @@ impl Checkpoints {
         self.kept.retain(|kept| kept.length >= oldest || Some(kept.length) == spared);
     }
 
-    /// The sequence now goes on from `length`, where its state is `pieces`.
-    pub fn resume(&mut self, length: usize, pieces: &[Piece]) {
+    /// The sequence now goes on from `length`, where its state is `parts`.
+    pub fn resume(&mut self, length: usize, parts: &[CheckpointPart]) {
         self.kept.retain(|checkpoint| checkpoint.length <= length);
-        self.window_rows = pieces.iter().filter(|piece| !piece.range.is_empty()).cloned().collect();
+        self.window_rows = parts.iter().filter(|part| !part.range.is_empty()).cloned().collect();
     }
 }
 
-/// A piece that several have counts once.
+/// A part that several have counts once.
 pub fn bytes<'a>(of_slots: impl Iterator<Item = &'a Checkpoints>) -> u64 {
-    let pieces = of_slots
-        .flat_map(|slot| slot.kept.iter().flat_map(|kept| &kept.pieces).chain(&slot.window_rows));
+    let parts = of_slots
+        .flat_map(|slot| slot.kept.iter().flat_map(|kept| &kept.parts).chain(&slot.window_rows));
     let sizes: HashMap<_, _> =
-        pieces.map(|piece| (piece.state.identity(), piece.state.len() as u64)).collect();
+        parts.map(|part| (part.state.identity(), part.state.len() as u64)).collect();
     sizes.values().sum()
 }

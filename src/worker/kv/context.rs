@@ -27,7 +27,7 @@ pub struct Chunk<'a> {
 /// can be saved, shared or dropped. A *checkpoint* is all the rest, and is valid only at the length
 /// where it was taken. Where the layout lacks one of the two, its methods move nothing and succeed.
 ///
-/// A sliding window's checkpoint is rows too, and is saved in pieces, each for a range of tokens. Any
+/// A sliding window's checkpoint is rows too, and is saved in parts, each for a range of tokens. Any
 /// other is saved whole, for which the range is empty.
 ///
 /// Saving only starts a copy. Until its payload has been read, saved rows must stay where they are,
@@ -66,7 +66,7 @@ pub trait KvContext {
     fn reserve_compute(&mut self) -> Result<()>;
     /// Whether a step of `incoming` tokens for the `running` sequences would attend over many rows
     /// of the others.
-    fn needs_packing(&mut self, running: &[SlotId], incoming: usize) -> bool;
+    fn poll_packing(&mut self, running: &[SlotId], incoming: usize) -> bool;
     /// Moves up to about `max_bytes` of rows, so that it need not.
     fn pack(&mut self, running: &[SlotId], incoming: usize, max_bytes: u64);
 

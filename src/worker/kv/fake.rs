@@ -320,7 +320,7 @@ impl KvContext for FakeContext {
         self.sequences[slot].window.retain(|at, _| range.contains(at));
     }
 
-    /// A piece of a window has the position of its first row, and then their hashes.
+    /// A part of a window has the position of its first row, and then their hashes.
     fn save_checkpoint(&mut self, slot: SlotId, range: Range<usize>) -> Payload {
         assert!(self.computing.is_empty(), "a checkpoint is taken during a step");
         let Sequence { state: (length, hash), window, .. } = &self.sequences[slot];
@@ -386,7 +386,7 @@ impl KvContext for FakeContext {
     }
 
     /// Now and then, as the cells fill.
-    fn needs_packing(&mut self, _: &[SlotId], _: usize) -> bool {
+    fn poll_packing(&mut self, _: &[SlotId], _: usize) -> bool {
         self.rows_used().is_multiple_of(7)
     }
 

@@ -110,7 +110,7 @@ impl Growth {
         }
         if grown.is_err() && slots.all().iter().filter(|slot| is_in_use(slot)).count() == 1 {
             grown = self.resizer.resize(slots.settled_context(), &shapes, true);
-            if grown.as_ref().is_err_and(|refusal| self.patience.allows_retry(refusal)) {
+            if grown.as_ref().is_err_and(|refusal| self.patience.count_refusal(refusal)) {
                 return Err(Wait::ForMemory.into());
             }
         }

@@ -26,7 +26,7 @@ impl KvContext for Context {
         };
         let rows = chunks.iter().map(add).collect();
         match chunks {
-            [only] => self.launch_with_images(batch, &only.sequence.tokens)?,
+            [only] => self.launch_one_sequence(batch, &only.sequence.tokens)?,
             _ => Context::launch(self, batch)?,
         }
         Ok(rows)
@@ -108,8 +108,8 @@ impl KvContext for Context {
         Context::reserve_compute(self)
     }
 
-    fn needs_packing(&mut self, running: &[SlotId], incoming: usize) -> bool {
-        Context::needs_packing(self, running, incoming)
+    fn poll_packing(&mut self, running: &[SlotId], incoming: usize) -> bool {
+        Context::poll_packing(self, running, incoming)
     }
 
     fn pack(&mut self, running: &[SlotId], incoming: usize, max_bytes: u64) {

@@ -40,11 +40,11 @@ pub struct KvManager<C> {
 
 pub struct Admitted {
     pub slot: SlotId,
-    pub progress: Progress,
+    pub progress: RestoreState,
 }
 
-/// Of getting a slot ready to compute.
-pub enum Progress {
+/// How far a slot is from being ready to compute.
+pub enum RestoreState {
     /// The store has yet to answer, or to deliver more. It will wake the engine.
     Waiting {
         is_reading: bool,
@@ -178,20 +178,20 @@ impl<C: KvContext> KvManager<C> {
         }
         let live = Reuse { tokens: self.computed(slot), common, known, ..Reuse::default() };
         let Some(disk) = self.disk.as_mut().filter(|_| uses_cache) else {
-            return Ok(Admitted { slot, progress: Progress::Ready(live) });
+            return Ok(Admitted { slot, progress: RestoreState::Ready(live) });
         };
         self.restores[slot] =
             Some(Restore::start(disk, prompt, live, &self.slots[slot], self.slots.layout()));
-        Ok(Admitted { slot, progress: Progress::Waiting { is_reading: false } })
+        Ok(Admitted { slot, progress: RestoreState::Waiting { is_reading: false } })
     }
 
     /// Loads what has arrived for an admitted slot that is not yet ready, up to about `max_bytes`.
-    pub fn restore(&mut self, slot: SlotId, prompt: &Prompt, max_bytes: u64) -> Progress {
+    pub fn restore(&mut self, slot: SlotId, prompt: &Prompt, max_bytes: u64) -> RestoreState {
         let restore = self.restores[slot].as_mut().expect("the slot is being restored");
         match restore.advance(&mut self.slots, slot, prompt, max_bytes) {
-            Status::Waiting => Progress::Waiting { is_reading: restore.is_reading() },
-            Status::Unfinished => Progress::Loading,
-            Status::Finished => Progress::Ready(self.end_restore(slot).unwrap_or_default()),
+            Status::Waiting => RestoreState::Waiting { is_reading: restore.is_reading() },
+            Status::Unfinished => RestoreState::Loading,
+            Status::Finished => RestoreState::Ready(self.end_restore(slot).unwrap_or_default()),
         }
     }
 
@@ -209,7 +209,7 @@ impl<C: KvContext> KvManager<C> {
         let running = self.running();
         // A prompt's rows would land above the idle ones, but a token's can be fetched back later.
         let is_urgent = incoming > running.len();
-        if self.context_mut().needs_packing(&running, incoming)
+        if self.context_mut().poll_packing(&running, incoming)
             && (is_urgent || !self.slots.is_downloading())
         {
             self.slots.settled_context().pack(&running, incoming, max_bytes);
@@ -217,7 +217,7 @@ impl<C: KvContext> KvManager<C> {
         self.context_mut().tend_experts(true);
         let outcome = match self.context_mut().reserve_compute() {
             Ok(()) => Readiness::Ready,
-            Err(refusal) if self.patience.allows_retry(&refusal) => {
+            Err(refusal) if self.patience.count_refusal(&refusal) => {
                 // Other models give way first. Then a slow reply is better than none.
                 let resizer = &mut self.growth.resizer;
                 if self.patience.has_lasted(1) {

@@ -24,7 +24,7 @@ mod validation;
 pub use context::{Devices, KvContext, SlotId, StepKind};
 pub use ledger::{Rates, kv_bytes};
 pub use llama::first_shape;
-pub use manager::{Admitted, KvManager, Progress, Readiness};
+pub use manager::{Admitted, KvManager, Readiness, RestoreState};
 pub use patience::Patience;
 pub use resize::{NoRoom, Wait};
 pub use restore::Reuse;

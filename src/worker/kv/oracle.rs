@@ -101,7 +101,7 @@ impl Trial {
         self.context.load_sequence(subject.slot, &saved)?;
         self.predict("a save and a restore", &mut subject)?;
 
-        if self.context.needs_packing(&[subject.slot], 1) {
+        if self.context.poll_packing(&[subject.slot], 1) {
             self.context.pack(&[subject.slot], 1, u64::MAX >> 16);
             self.predict("a packing", &mut subject)?;
         }

@@ -24,8 +24,8 @@ impl Patience {
         Self::PAUSE * self.refusals == Duration::from_secs(seconds)
     }
 
-    /// Whether `error` is a refusal that is worth another try.
-    pub fn allows_retry(&mut self, error: &anyhow::Error) -> bool {
+    /// Counts `error` if it is a refusal of memory, and returns whether to try again.
+    pub fn count_refusal(&mut self, error: &anyhow::Error) -> bool {
         if !error.is::<OutOfMemory>() {
             return false;
         }
@@ -46,8 +46,8 @@ mod tests {
     fn slow_attempts_use_it_up_too() {
         let refusal = OutOfMemory("refused".into()).into();
         let mut patience = Patience::default();
-        assert!(patience.allows_retry(&refusal));
+        assert!(patience.count_refusal(&refusal));
         patience.first_refusal = Some(Instant::now() - Patience::LONGEST_WAIT);
-        assert!(!patience.allows_retry(&refusal));
+        assert!(!patience.count_refusal(&refusal));
     }
 }

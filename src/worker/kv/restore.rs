@@ -11,7 +11,7 @@ use super::context::{KvContext, SlotId};
 use super::saver::Disk;
 use super::slots::{Slot, Slots};
 use crate::shared::cache::{
-    Fetch, Fetched, GRID, Hit, Piece, PromptCache, Record, Resumes, StoredPrefix,
+    CheckpointPart, Fetch, Fetched, GRID, Hit, PromptCache, Record, Resumes, StoredPrefix,
 };
 use crate::shared::llama::Layout;
 use crate::shared::protocol::Prompt;
@@ -51,7 +51,7 @@ pub struct Restore {
 
 struct ArrivedCheckpoint {
     entries: Vec<Record>,
-    pieces: Vec<Piece>,
+    parts: Vec<CheckpointPart>,
     /// The slot has the rows of the window up to here.
     staged_to: usize,
 }
@@ -138,10 +138,10 @@ impl Restore {
                     copied += rows.len() as u64;
                     self.reuse.read_bytes += rows.len() as u64;
                 }
-                Ok(Fetched::Checkpoint(entries, pieces)) => {
+                Ok(Fetched::Checkpoint(entries, parts)) => {
                     self.reuse.read_bytes +=
-                        pieces.iter().map(|piece| piece.state.len() as u64).sum::<u64>();
-                    self.checkpoint = Some(ArrivedCheckpoint { entries, pieces, staged_to: 0 });
+                        parts.iter().map(|part| part.state.len() as u64).sum::<u64>();
+                    self.checkpoint = Some(ArrivedCheckpoint { entries, parts, staged_to: 0 });
                 }
             }
         }
@@ -200,13 +200,13 @@ impl ArrivedCheckpoint {
         slot: SlotId,
         prompt: &Prompt,
     ) -> Result<Option<u64>> {
-        let length = self.pieces.last().map_or(0, |last| last.range.end);
+        let length = self.parts.last().map_or(0, |last| last.range.end);
         let start = self.staged_to.max(length.saturating_sub(slots.layout().window()));
-        let Some(Piece { range, state }) =
-            self.pieces.iter().find(|piece| piece.range.contains(&start))
+        let Some(CheckpointPart { range, state }) =
+            self.parts.iter().find(|part| part.range.contains(&start))
         else {
             return slots
-                .load_checkpoint(slot, &prompt.tokens[..length], &self.pieces)
+                .load_checkpoint(slot, &prompt.tokens[..length], &self.parts)
                 .map(|()| None);
         };
         self.staged_to = range.end.min(start + GRID);

@@ -207,11 +207,11 @@ impl Saver {
             if checkpoint.length > saved.end() || !is_due(saved, &checkpoint) {
                 continue;
             }
-            for piece in checkpoint.pieces {
-                if !saved.has_window_rows(&piece.range) && cache.queue.has_room(urgency) {
-                    stats.cache_disk_queued_bytes += piece.state.len() as u64;
-                    let shared = checkpoint.shared && piece.range.end == checkpoint.length;
-                    cache.add_checkpoint(saved, chain, piece, window, shared);
+            for part in checkpoint.parts {
+                if !saved.has_window_rows(&part.range) && cache.queue.has_room(urgency) {
+                    stats.cache_disk_queued_bytes += part.state.len() as u64;
+                    let shared = checkpoint.shared && part.range.end == checkpoint.length;
+                    cache.add_checkpoint(saved, chain, part, window, shared);
                 }
             }
         }

@@ -9,7 +9,7 @@ use anyhow::Result;
 use super::checkpoints::{Checkpoint, Checkpoints};
 use super::context::{Chunk, KvContext, SlotId, StepKind};
 use super::downloads::{Backlog, Downloads, Of};
-use crate::shared::cache::Piece;
+use crate::shared::cache::CheckpointPart;
 use crate::shared::llama::{Layout, Shape};
 use crate::shared::protocol::{Payload, Prompt, Token};
 
@@ -39,7 +39,7 @@ pub struct Match {
 pub struct Snapshot {
     length: usize,
     rows: Payload,
-    checkpoint: Vec<Piece>,
+    checkpoint: Vec<CheckpointPart>,
 }
 
 pub struct Slots<C> {
@@ -62,8 +62,7 @@ impl Slot {
 
 impl Snapshot {
     pub fn bytes(&self) -> u64 {
-        self.checkpoint.iter().fold(self.rows.len(), |bytes, piece| bytes + piece.state.len())
-            as u64
+        self.checkpoint.iter().fold(self.rows.len(), |bytes, part| bytes + part.state.len()) as u64
     }
 }
 
@@ -230,14 +229,14 @@ impl<C: KvContext> Slots<C> {
         if self[id].checkpoints.at(length).is_some() {
             return 0;
         }
-        let (pieces, bytes) = self.copy_out(id, self.layout().window());
-        self.slots[id].checkpoints.add(Checkpoint { length, shared, pieces });
+        let (parts, bytes) = self.copy_out(id, self.layout().window());
+        self.slots[id].checkpoints.add(Checkpoint { length, shared, parts });
         bytes
     }
 
     /// The slot's present state beside its rows, and how many bytes of it had to be copied. Of a
     /// window, it takes only the last `window` rows.
-    pub fn copy_out(&mut self, id: SlotId, window: usize) -> (Vec<Piece>, u64) {
+    pub fn copy_out(&mut self, id: SlotId, window: usize) -> (Vec<CheckpointPart>, u64) {
         let Slot { checkpoints, computed, .. } = &mut self.slots[id];
         let save =
             |range| self.downloads.add(Of::Checkpoint, self.context.save_checkpoint(id, range));
@@ -266,12 +265,12 @@ impl<C: KvContext> Slots<C> {
         &mut self,
         id: SlotId,
         tokens: &[Token],
-        pieces: &[Piece],
+        parts: &[CheckpointPart],
     ) -> Result<()> {
         let held = self[id].len();
         self.slots[id].computed.tokens.extend_from_slice(&tokens[held..]);
         self.drop_staged_rows(id);
-        self.load_state(id, pieces)
+        self.load_state(id, parts)
     }
 
     /// Loads some of the window of the checkpoint at `length`, ahead of `load_checkpoint`. Until that,
@@ -321,15 +320,15 @@ impl<C: KvContext> Slots<C> {
         &mut self.context
     }
 
-    fn state_at(&mut self, id: SlotId, length: usize) -> Option<Vec<Piece>> {
+    fn state_at(&mut self, id: SlotId, length: usize) -> Option<Vec<CheckpointPart>> {
         match self[id].checkpoints.at(length) {
-            Some(checkpoint) => Some(checkpoint.pieces.clone()),
+            Some(checkpoint) => Some(checkpoint.parts.clone()),
             None if length == 0 || !self.layout().needs_checkpoints() => Some(Vec::new()),
             None => (length == self[id].len()).then(|| self.copy_out(id, self.layout().window()).0),
         }
     }
 
-    fn resume_from(&mut self, id: SlotId, state: Option<Vec<Piece>>, rows: usize) {
+    fn resume_from(&mut self, id: SlotId, state: Option<Vec<CheckpointPart>>, rows: usize) {
         let length = self[id].len();
         self.slots[id].staged_rows = rows - length;
         let Some(state) = state.filter(|_| rows > 0) else { return self.clear(id) };
@@ -339,15 +338,15 @@ impl<C: KvContext> Slots<C> {
     }
 
     /// On failure the slot is cleared.
-    fn load_state(&mut self, id: SlotId, pieces: &[Piece]) -> Result<()> {
+    fn load_state(&mut self, id: SlotId, parts: &[CheckpointPart]) -> Result<()> {
         let length = self[id].len();
         let first = length.saturating_sub(self.layout().window());
-        self.slots[id].checkpoints.resume(length, pieces);
+        self.slots[id].checkpoints.resume(length, parts);
         self.context_mut().cut_window(id, first..length);
-        let load = |Piece { range, state }: &Piece| {
+        let load = |CheckpointPart { range, state }: &CheckpointPart| {
             self.context.load_checkpoint(id, range.start.max(first)..range.end, state)
         };
-        pieces.iter().try_for_each(load).inspect_err(|_| self.clear(id))
+        parts.iter().try_for_each(load).inspect_err(|_| self.clear(id))
     }
 }
 

@@ -23,7 +23,7 @@ pub struct Answer {
 
 impl Answer {
     pub fn new(sequence: Sequence<TextGenerator>, start: Token, kv_bytes_per_token: u64) -> Self {
-        let source = Arc::new(Source::Text(sequence.prompt.tokens.clone()));
+        let source = Arc::new(Source::Text(sequence.history.tokens.clone()));
         Self {
             sequence,
             source,
@@ -35,7 +35,7 @@ impl Answer {
     }
 
     fn finish(&mut self, reason: FinishReason) {
-        let kv_bytes = self.kv_bytes_per_token * self.sequence.prompt.len() as u64;
+        let kv_bytes = self.kv_bytes_per_token * self.sequence.history.len() as u64;
         let usage = Box::new(self.sequence.final_usage(kv_bytes));
         self.events.push(Event::Finished { choice: self.sequence.choice, reason, usage });
         self.is_finished = true;
@@ -54,7 +54,7 @@ impl Job for Answer {
     }
 
     fn partition(&self) -> Partition {
-        self.sequence.prompt.label.partition
+        self.sequence.history.label.partition
     }
 
     fn cancellation(&self) -> &Cancellation {
@@ -81,10 +81,10 @@ impl Job for Answer {
     fn draft_request(&self, slot: usize) -> Option<DraftRequest<'_>> {
         let sequence = &self.sequence;
         let reply = self.tokens.len() - 1;
-        let remaining = sequence.limit - sequence.prompt.len();
+        let remaining = sequence.limit - sequence.history.len();
         (reply > 0).then(|| DraftRequest {
             slot,
-            tokens: &sequence.prompt.tokens,
+            tokens: &sequence.history.tokens,
             reply,
             opening: &self.tokens[..1],
             max_length: remaining - 1,
@@ -98,10 +98,10 @@ impl Job for Answer {
 
     fn take_logits(&mut self, logits: &[&[f32]], draft: &[Token]) -> Result<usize, Error> {
         let rows: Vec<_> = logits.iter().map(|&row| row.into()).collect();
-        let computed = self.sequence.prompt.len() + draft.len();
+        let computed = self.sequence.history.len() + draft.len();
         let mut emit = |event| self.events.push(event);
         let (accepted, ending) = self.sequence.take_logits(&rows, computed, draft, &mut emit);
-        self.sequence.write_out(emit);
+        self.sequence.queue_deltas(emit);
         self.tokens.extend(&self.sequence.reply()[self.tokens.len() - 1..]);
         ending?.into_iter().for_each(|reason| self.finish(reason));
         Ok(accepted)

@@ -10,7 +10,7 @@ use tracing::{info, warn};
 use super::EncoderDecoder;
 use super::answer::Answer;
 use crate::shared::llama::{Model, Placement, Reading, WeightsFile};
-use crate::shared::protocol::{ModelInfo, Progress, Sampling, Settings, Speculate};
+use crate::shared::protocol::{ModelInfo, Sampling, Settings, Speculate, StreamEvent};
 use crate::worker::Started;
 use crate::worker::backend::Backend;
 use crate::worker::chat::Tokenizer;
@@ -93,7 +93,7 @@ fn plan(file: &WeightsFile, settings: &Settings) -> Result<Seq2SeqPlan> {
     Ok(plan)
 }
 
-fn start<J: Job<Event: serde::Serialize + Progress> + 'static, Arrival: 'static>(
+fn start<J: Job<Event: serde::Serialize + StreamEvent> + 'static, Arrival: 'static>(
     engine: Seq2Seq<J>,
     inbox: Receiver<Arrival>,
     jobs_of: impl Fn(Arrival) -> Vec<J> + 'static,
@@ -135,8 +135,8 @@ fn intake(
         info,
         defaults: settings.defaults.clone(),
         namespaces: Vec::new(),
-        decoder,
-        encoder: mpsc::channel().0,
+        generation_queue: decoder,
+        embedding_queue: mpsc::channel().0,
     };
     Ok((intake, inbox))
 }

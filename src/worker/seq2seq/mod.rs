@@ -14,7 +14,7 @@ use super::decoder::log_requests;
 use super::machine::Machine;
 use super::outbox::Outbox;
 use crate::shared::llama::OutOfMemory;
-use crate::shared::protocol::{Error, ErrorKind, Progress};
+use crate::shared::protocol::{Error, ErrorKind, StreamEvent};
 use crate::worker::engine::{Job, Pace, Seq2Seq};
 use crate::worker::kv::{Devices, Patience};
 
@@ -33,14 +33,14 @@ impl<J: Job, Arrival> EncoderDecoder<J, Arrival> {
     }
 }
 
-impl<J: Job<Event: Serialize + Progress>, Arrival> Backend for EncoderDecoder<J, Arrival> {
+impl<J: Job<Event: Serialize + StreamEvent>, Arrival> Backend for EncoderDecoder<J, Arrival> {
     fn step(&mut self, outbox: &Outbox) -> Result<Pace> {
         self.inbox.try_iter().flat_map(&self.jobs_of).for_each(|job| self.engine.submit(job));
         let pace = match self.engine.step() {
             Err(error) if self.machine.is_waiting_for_room() && error.is::<OutOfMemory>() => {
                 Pace::Retry
             }
-            Err(error) if self.patience.allows_retry(&error) => {
+            Err(error) if self.patience.count_refusal(&error) => {
                 self.machine.ask_for_room();
                 Pace::Retry
             }

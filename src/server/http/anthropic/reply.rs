@@ -9,7 +9,7 @@ use super::wire::{Block, Caller, Chunk, Delta, Message, Stop};
 use crate::server::http::dialect::{Framing, Writer, as_written, new_id};
 use crate::shared::protocol::{Error, Event, FinishReason, Piece, Usage};
 
-pub struct Reply {
+pub struct ReplyWriter {
     /// Its last block is open.
     message: Message,
     /// Of the open block, if that is a call.
@@ -17,7 +17,7 @@ pub struct Reply {
     chunks: Vec<Chunk>,
 }
 
-impl Reply {
+impl ReplyWriter {
     /// How much of the prompt is cached is known only later, so at first all of it counts as input.
     pub fn new(model: &str, prompt_tokens: usize) -> Self {
         let message = Message {
@@ -105,7 +105,7 @@ impl Reply {
     }
 }
 
-impl Writer for Reply {
+impl Writer for ReplyWriter {
     const FRAMING: Framing = Framing::NamedEvents;
     type Chunk = Chunk;
 
@@ -122,7 +122,7 @@ impl Writer for Reply {
         take(&mut self.chunks)
     }
 
-    fn keep_alive(&mut self) -> Chunk {
+    fn heartbeat(&mut self) -> Chunk {
         Chunk::Ping
     }
 

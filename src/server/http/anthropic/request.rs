@@ -14,12 +14,16 @@ const BILLING: &str = "x-anthropic-billing-header:";
 pub fn read_chat(body: &mut Body, output_config: &Value) -> Result<Chat, Error> {
     let mut transcript = Transcript::new(body);
     transcript.joins_retries = true;
-    read_tools(&mut transcript, &body.value("tools"), &body.peek("tool_choice")["name"].clone())?;
-    let system = without_billing(body.value("system"));
+    read_tools(
+        &mut transcript,
+        &body.take_value("tools"),
+        &body.peek("tool_choice")["name"].clone(),
+    )?;
+    let system = without_billing(body.take_value("system"));
     if transcript.push(Role::System, &system, "system")?.content.is_empty() {
         transcript.chat.messages.clear();
     }
-    for (message, field) in each(&body.value("messages"), "messages")? {
+    for (message, field) in each(&body.take_value("messages"), "messages")? {
         read_message(
             &mut transcript,
             role(message, &field)?,
@@ -27,16 +31,16 @@ pub fn read_chat(body: &mut Body, output_config: &Value) -> Result<Chat, Error> 
             &format!("{field}.content"),
         )?;
     }
-    let choice = body.value("tool_choice");
+    let choice = body.take_value("tool_choice");
     match choice["type"].as_str().or(choice.as_str()).unwrap_or("auto") {
         "tool" => transcript.require_tool(&choice["name"], "tool_choice")?,
         kind => transcript.choose_tools(kind, None, "tool_choice")?,
     }
     transcript.has_one_call |= choice["disable_parallel_tool_use"] == true;
-    let management = body.value("context_management");
+    let management = body.take_value("context_management");
     refuse_edits(&management)?;
 
-    let thinking = body.value("thinking");
+    let thinking = body.take_value("thinking");
     let thinking = match (thinking["type"].as_str(), thinking["budget_tokens"].as_u64()) {
         (None | Some("disabled"), _) => Thinking::Off,
         (_, Some(tokens)) => Thinking::Budget(tokens as usize),

@@ -69,7 +69,7 @@ async fn model(app: &App, fields: &mut Body) -> Result<Chosen, Error> {
             }
         }
     }
-    let model = app.model(fields)?;
+    let model = app.select_model(fields)?;
     let header = model.header().await;
     // Loading a file that has no header says what is wrong with it.
     if !header.transcribes() && !header.architecture.is_empty() {

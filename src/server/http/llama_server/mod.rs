@@ -9,7 +9,7 @@ use axum::extract::Query;
 use axum::response::Response;
 use serde_json::{Value, json};
 
-use self::reply::{Reply, Shape};
+use self::reply::{ReplyWriter, Shape};
 use super::app::{Peer, Shared};
 use super::body::Body;
 use super::fields::{MAX_ALTERNATIVES, Own};
@@ -21,7 +21,7 @@ use crate::server::pool::Chosen;
 use crate::shared::protocol::{Error, Infill, PromptInput};
 
 pub async fn completion(app: Shared, peer: Peer, mut body: Body) -> Result<Response, Error> {
-    let model = app.model(&mut body)?;
+    let model = app.select_model(&mut body)?;
     let prompts = fields::prompts(&mut body, "prompt")?;
     answer(app, peer, &model, body, prompts).await
 }
@@ -35,8 +35,8 @@ pub async fn either_completion(app: Shared, peer: Peer, body: Body) -> Result<Re
 }
 
 pub async fn infill(app: Shared, peer: Peer, mut body: Body) -> Result<Response, Error> {
-    let model = app.model(&mut body)?;
-    let extra = body.value("input_extra");
+    let model = app.select_model(&mut body)?;
+    let extra = body.take_value("input_extra");
     let file = |(file, field): (&Value, String)| {
         let name = text(&file["filename"]).unwrap_or_default();
         text(&file["text"])
@@ -72,12 +72,12 @@ async fn answer(
         fields: body.take("response_fields")?.unwrap_or_default(),
     };
     let streams = shape.streams;
-    let reply = Reply::new(&model.name, request.choices(), shape);
+    let reply = ReplyWriter::new(&model.name, request.choices(), shape);
     dialect::respond(&app, Generation::start(&app, model, request).await?, reply, streams).await
 }
 
 pub async fn apply_template(app: Shared, mut body: Body) -> Result<Json<Value>, Error> {
-    let model = app.model(&mut body)?;
+    let model = app.select_model(&mut body)?;
     let chat = openai::read_chat(&mut body)?;
     let lease = app.pool.lease(&model).await?;
     let mut tokens =

@@ -18,7 +18,7 @@ pub struct Shape {
     pub fields: Vec<String>,
 }
 
-pub struct Reply {
+pub struct ReplyWriter {
     model: String,
     shape: Shape,
     /// What each choice has gathered and not yet sent.
@@ -49,7 +49,7 @@ struct Ending {
     timings: Timings,
 }
 
-impl Reply {
+impl ReplyWriter {
     pub fn new(model: &str, choices: usize, shape: Shape) -> Self {
         Self {
             model: model.into(),
@@ -89,7 +89,7 @@ impl Reply {
     }
 }
 
-impl Writer for Reply {
+impl Writer for ReplyWriter {
     const FRAMING: Framing = Framing::Events;
     type Chunk = Value;
 
@@ -120,7 +120,7 @@ impl Writer for Reply {
         Vec::from_iter(index.filter(|_| self.shape.streams).map(|index| self.flush(index)))
     }
 
-    fn keep_alive(&mut self) -> Value {
+    fn heartbeat(&mut self) -> Value {
         json!(Choice::default())
     }
 

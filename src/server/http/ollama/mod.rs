@@ -12,7 +12,7 @@ use axum::Json;
 use axum::response::{IntoResponse, Response};
 use serde_json::json;
 
-use self::reply::Reply;
+use self::reply::ReplyWriter;
 use self::wire::{Embedding, Embeddings};
 use super::app::{App, Peer, Shared, keep_alive};
 use super::body::Body;
@@ -23,9 +23,9 @@ use crate::server::pool::Chosen;
 use crate::shared::protocol::{Chat, Error, Infill, PromptInput};
 
 pub async fn chat(app: Shared, peer: Peer, mut body: Body) -> Result<Response, Error> {
-    let model = app.model(&mut body)?;
-    let messages = body.value("messages");
-    let reply = Reply::new(&model.name, true);
+    let model = app.select_model(&mut body)?;
+    let messages = body.take_value("messages");
+    let reply = ReplyWriter::new(&model.name, true);
     if messages.is_null() || messages == json!([]) {
         return load_or_unload(&app, &model, body, &reply).await;
     }
@@ -35,15 +35,15 @@ pub async fn chat(app: Shared, peer: Peer, mut body: Body) -> Result<Response, E
 }
 
 pub async fn generate(app: Shared, peer: Peer, mut body: Body) -> Result<Response, Error> {
-    let model = app.model(&mut body)?;
-    let mut reply = Reply::new(&model.name, false);
+    let model = app.select_model(&mut body)?;
+    let mut reply = ReplyWriter::new(&model.name, false);
     // Of Ollama's Go templates, only the one that adds nothing can be followed.
     if body
         .peek("template")
         .as_str()
         .is_some_and(|template| template.replace(' ', "") == "{{.Prompt}}")
     {
-        body.value("template");
+        body.take_value("template");
         body.set("raw", true.into());
     }
     let [prompt, suffix, system] = ["prompt", "suffix", "system"]
@@ -84,10 +84,10 @@ async fn answer(
     model: &Chosen,
     mut body: Body,
     prompt: PromptInput,
-    mut reply: Reply,
+    mut reply: ReplyWriter,
 ) -> Result<Response, Error> {
     body.flatten("options")?;
-    let schema = match body.value("format") {
+    let schema = match body.take_value("format") {
         format if format.is_null() || format == "" => None,
         format if format == "json" => Some(constraint::any_object()),
         schema => Some(schema),
@@ -109,7 +109,7 @@ async fn load_or_unload(
     app: &App,
     model: &Chosen,
     body: Body,
-    reply: &Reply,
+    reply: &ReplyWriter,
 ) -> Result<Response, Error> {
     let unloads = keep_alive(&body)? == Some(Duration::ZERO);
     match unloads {
@@ -121,7 +121,7 @@ async fn load_or_unload(
 
 /// Ollama cuts a long text unless told not to. Here that must be asked for.
 pub async fn embed(app: Shared, mut body: Body) -> Result<Json<Embeddings>, Error> {
-    let model = app.model(&mut body)?;
+    let model = app.select_model(&mut body)?;
     let texts = fields::prompts(&mut body, "input")?;
     let dimensions = body.bounded("dimensions", 1..=i64::MAX)?.map(|count| count as usize);
     let truncates = body.flag("truncate", false)?;

@@ -10,7 +10,7 @@ use crate::server::http::dialect::{Framing, Writer, as_written};
 use crate::server::http::openai::logprobs::ChatToken;
 use crate::shared::protocol::{Delta, Error, Event, FinishReason, Piece, Token, ToolCall, Usage};
 
-pub struct Reply {
+pub struct ReplyWriter {
     model: String,
     is_chat: bool,
     /// It ends with its tokens, from which the next request can go on.
@@ -34,7 +34,7 @@ struct Sent {
     logprobs: usize,
 }
 
-impl Reply {
+impl ReplyWriter {
     pub fn new(model: &str, is_chat: bool) -> Self {
         let (gives_context, tokens, text, thinking, calls, logprobs, sent, ending) =
             Default::default();
@@ -147,7 +147,7 @@ impl Reply {
     }
 }
 
-impl Writer for Reply {
+impl Writer for ReplyWriter {
     const FRAMING: Framing = Framing::Lines;
     type Chunk = Chunk;
 
@@ -168,7 +168,7 @@ impl Writer for Reply {
         }
     }
 
-    fn keep_alive(&mut self) -> Chunk {
+    fn heartbeat(&mut self) -> Chunk {
         self.flush(&[])
     }
 

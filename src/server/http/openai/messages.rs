@@ -8,7 +8,7 @@ use crate::shared::protocol::{Chat, Error, Thinking};
 
 pub fn read_chat(body: &mut Body) -> Result<Chat, Error> {
     let mut transcript = Transcript::new(body);
-    for (incoming, field) in each(&body.value("messages"), "messages")? {
+    for (incoming, field) in each(&body.take_value("messages"), "messages")? {
         let either = |names: &[&str]| names.iter().find_map(|&name| text(&incoming[name]));
         let content = match incoming["images"].as_array().filter(|images| !images.is_empty()) {
             Some(images) => {
@@ -43,7 +43,7 @@ pub fn read_chat(body: &mut Body) -> Result<Chat, Error> {
         }
     }
     read_tools(&mut transcript, body)?;
-    transcript.set_verbosity(&body.value("verbosity"), "verbosity")?;
+    transcript.set_verbosity(&body.take_value("verbosity"), "verbosity")?;
     Ok(Chat {
         thinking: read_thinking(body)?,
         continues: body.flag("continue_final_message", false)?,
@@ -60,8 +60,8 @@ pub fn has_legacy_tools(body: &Body) -> bool {
 
 fn read_tools(transcript: &mut Transcript, body: &mut Body) -> Result<(), Error> {
     transcript.has_one_call = has_legacy_tools(body) || !body.flag("parallel_tool_calls", true)?;
-    let tools = body.value("tools");
-    let functions = body.value("functions");
+    let tools = body.take_value("tools");
+    let functions = body.take_value("functions");
     let tools = each(&tools, "tools")?.map(|(tool, field)| (&tool["function"], field));
     for (function, field) in tools.chain(each(&functions, "functions")?) {
         transcript.add_tool(
@@ -73,7 +73,7 @@ fn read_tools(transcript: &mut Transcript, body: &mut Body) -> Result<(), Error>
         )?;
     }
     let field = if body.has("tool_choice") { "tool_choice" } else { "function_call" };
-    let choice = body.value(field);
+    let choice = body.take_value(field);
     match (&choice, &choice["allowed_tools"]) {
         (Value::Null, _) => Ok(()),
         (Value::String(kind), _) => transcript.choose_tools(kind, None, field),
@@ -95,8 +95,8 @@ fn read_tools(transcript: &mut Transcript, body: &mut Body) -> Result<(), Error>
 fn read_thinking(body: &mut Body) -> Result<Option<Thinking>, Error> {
     let budget =
         body.count("budget_tokens", i64::MAX)?.or(body.count_or_all("thinking_budget_tokens")?);
-    let effort = body.take("reasoning_effort")?.or(text(&body.value("reasoning")["effort"]));
-    let think = match body.value("think") {
+    let effort = body.take("reasoning_effort")?.or(text(&body.take_value("reasoning")["effort"]));
+    let think = match body.take_value("think") {
         Value::Bool(thinks) => Some(if thinks { Thinking::On } else { Thinking::Off }),
         other => text(&other).map(Thinking::with_effort),
     };

@@ -13,7 +13,7 @@ use axum::response::Response;
 use base64::prelude::*;
 
 pub use self::messages::read_chat;
-use self::reply::{Flavour, Reply};
+use self::reply::{Flavour, ReplyWriter};
 use self::wire::{Embedding, EmbeddingUsage, Embeddings, List, Model, Vector};
 use super::app::{App, Peer, Shared};
 use super::body::Body;
@@ -36,7 +36,7 @@ async fn complete(
     mut body: Body,
     flavour: Flavour,
 ) -> Result<Response, Error> {
-    let model = app.model(&mut body)?;
+    let model = app.select_model(&mut body)?;
     let (request, shape) = request::read(body, flavour, *peer)?;
     let replies = request.replies;
     let streams = shape.streams;
@@ -45,14 +45,19 @@ async fn complete(
     for prompt in generation.prompts.iter().filter(|_| shape.echoes) {
         echoes.push(generation.worker().detokenize(prompt.clone()).await?);
     }
-    let reply =
-        Reply::new(&model.name, shape, std::mem::take(&mut generation.prompts), replies, &echoes);
+    let reply = ReplyWriter::new(
+        &model.name,
+        shape,
+        std::mem::take(&mut generation.prompts),
+        replies,
+        &echoes,
+    );
     dialect::respond(&app, generation, reply, streams).await
 }
 
 pub async fn embeddings(app: Shared, mut body: Body) -> Result<Json<Embeddings>, Error> {
     unsupported::refuse(&body)?;
-    let model = app.model(&mut body)?;
+    let model = app.select_model(&mut body)?;
     let texts = fields::prompts(&mut body, "input")?;
     let is_base64 = match body.take::<String>("encoding_format")?.as_deref() {
         None | Some("float") => false,

@@ -49,7 +49,7 @@ struct Choice {
     text_offset: usize,
 }
 
-pub struct Reply {
+pub struct ReplyWriter {
     shape: Shape,
     envelope: Envelope,
     prompts: Vec<Vec<Token>>,
@@ -58,7 +58,7 @@ pub struct Reply {
     usages: Vec<Usage>,
 }
 
-impl Reply {
+impl ReplyWriter {
     /// `echoes` holds each prompt's text, if it is to be repeated.
     pub fn new(
         model: &str,
@@ -166,7 +166,7 @@ impl Choice {
     }
 }
 
-impl Writer for Reply {
+impl Writer for ReplyWriter {
     const FRAMING: Framing = Framing::EventsThenDone;
     type Chunk = Completion;
 
@@ -227,7 +227,7 @@ impl Writer for Reply {
         }
     }
 
-    fn keep_alive(&mut self) -> Completion {
+    fn heartbeat(&mut self) -> Completion {
         let index = self.choices.iter().position(|choice| choice.finish.is_none()).unwrap_or(0);
         self.flush(index..index + 1)
     }

@@ -24,9 +24,10 @@ pub fn read(mut body: Body, flavour: Flavour, peer: SocketAddr) -> Result<(Reque
         Flavour::Text => read_prompts(&mut body)?,
     };
     if body.peek("best_of") == body.peek("n") {
-        body.value("best_of");
+        body.take_value("best_of");
     }
-    let constraint = constraint::output_format(&body.value("response_format"), "response_format")?;
+    let constraint =
+        constraint::output_format(&body.take_value("response_format"), "response_format")?;
     let mut request =
         fields::request(&mut body, prompts, peer, Own { limits, stop: "stop", constraint })?;
     request.replies = fields::replies(&mut body, &["n"], request.prompts.len())?;
@@ -35,7 +36,7 @@ pub fn read(mut body: Body, flavour: Flavour, peer: SocketAddr) -> Result<(Reque
     let shape = Shape {
         flavour,
         streams: body.flag("stream", false)?,
-        has_usage_chunk: body.value("stream_options")["include_usage"] == true,
+        has_usage_chunk: body.take_value("stream_options")["include_usage"] == true,
         has_token_ids: body.flag("return_token_ids", false)?,
         echoes: flavour == Flavour::Text && body.flag("echo", false)?,
         has_legacy_call,

@@ -14,7 +14,7 @@ use futures_util::future::OptionFuture;
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
-use self::reply::Reply;
+use self::reply::ReplyWriter;
 use self::stored::Keeping;
 pub use self::stored::{delete, get};
 use super::app::{Peer, Shared};
@@ -49,7 +49,7 @@ pub async fn create(
 ) -> Result<Response, Error> {
     extras.add_to(&mut body)?;
     unsupported::refuse_field(&body, "prompt", &[])?;
-    let model = app.model(&mut body)?;
+    let model = app.select_model(&mut body)?;
     // One who keeps a prompt out of the cache does not want its text on the disk either.
     let is_cached = body.peek("cache_prompt") != false;
     let is_stored = body.flag("store", is_cached)? && app.options.store.is_some();
@@ -57,8 +57,9 @@ pub async fn create(
     let removals_seen = OptionFuture::from(removals).await.transpose()?.flatten().unwrap_or(0);
     let mut response = begin(&body, &model.name, is_stored);
     let items =
-        stored::conversation(&app, body.take("previous_response_id")?, body.value("input")).await?;
-    let format = body.value("text");
+        stored::conversation(&app, body.take("previous_response_id")?, body.take_value("input"))
+            .await?;
+    let format = body.take_value("text");
     let (chat, kinds) = request::read_chat(&mut body, &items, &format["verbosity"])?;
     response.parallel_tool_calls = chat.parallel_calls;
 
@@ -88,7 +89,7 @@ pub async fn create(
         },
     });
     let generation = Generation::start(&app, &model, request).await?;
-    dialect::respond(&app, generation, Reply::new(response, kinds, keeping), streams).await
+    dialect::respond(&app, generation, ReplyWriter::new(response, kinds, keeping), streams).await
 }
 
 pub async fn count_tokens(
@@ -97,10 +98,11 @@ pub async fn count_tokens(
     mut body: Body,
 ) -> Result<Json<Value>, Error> {
     extras.add_to(&mut body)?;
-    let model = app.model(&mut body)?;
+    let model = app.select_model(&mut body)?;
     let items =
-        stored::conversation(&app, body.take("previous_response_id")?, body.value("input")).await?;
-    let format = body.value("text");
+        stored::conversation(&app, body.take("previous_response_id")?, body.take_value("input"))
+            .await?;
+    let format = body.take_value("text");
     let (chat, _) = request::read_chat(&mut body, &items, &format["verbosity"])?;
     let lease = app.pool.lease(&model).await?;
     let tokens = lease.worker.tokenize_in(caller::partition(), PromptInput::Chat(chat)).await?;

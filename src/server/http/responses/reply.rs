@@ -13,7 +13,7 @@ use crate::server::http::error;
 use crate::server::http::openai::logprobs::ChatToken;
 use crate::shared::protocol::{Error, Event, FinishReason, Piece, Usage};
 
-pub struct Reply {
+pub struct ReplyWriter {
     /// Its output is the items that are done.
     response: Response,
     kinds: Kinds,
@@ -28,7 +28,7 @@ pub struct Reply {
     sequence_number: usize,
 }
 
-impl Reply {
+impl ReplyWriter {
     pub fn new(response: Response, kinds: Kinds, keeping: Option<Keeping>) -> Self {
         let (open, text, logprobs, unsent_logprobs, chunks, sequence_number) = Default::default();
         Self {
@@ -190,7 +190,7 @@ impl Reply {
     }
 }
 
-impl Writer for Reply {
+impl Writer for ReplyWriter {
     const FRAMING: Framing = Framing::NamedEvents;
     type Chunk = Chunk;
 
@@ -218,7 +218,7 @@ impl Writer for Reply {
         vec![self.status_chunk(self.response.status)]
     }
 
-    fn keep_alive(&mut self) -> Chunk {
+    fn heartbeat(&mut self) -> Chunk {
         self.status_chunk("in_progress")
     }
 

@@ -26,7 +26,7 @@ pub fn read_chat(
     {
         transcript.push(Role::System, &instructions.into(), "instructions")?;
     }
-    read_tools(&mut transcript, &mut kinds, &body.value("tools"), &Value::Null, "tools")?;
+    read_tools(&mut transcript, &mut kinds, &body.take_value("tools"), &Value::Null, "tools")?;
     for (item, field) in items {
         match item["type"].as_str() {
             Some("additional_tools" | "tool_search_output") => {
@@ -39,9 +39,9 @@ pub fn read_chat(
         }
     }
     transcript.has_one_call = !body.flag("parallel_tool_calls", true)?;
-    read_choice(&mut transcript, &body.value("tool_choice"))?;
+    read_choice(&mut transcript, &body.take_value("tool_choice"))?;
     transcript.set_verbosity(verbosity, "text.verbosity")?;
-    let reasoning = body.value("reasoning");
+    let reasoning = body.take_value("reasoning");
     let mut variables = template_variables(body)?;
     if reasoning["context"] == "all_turns" {
         preserve_reasoning(&mut variables);

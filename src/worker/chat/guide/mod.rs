@@ -12,7 +12,7 @@ use self::fork::Fork;
 use super::branch::{Branch, too_costly};
 use super::guidance::Guidance;
 use super::lexicon::Lexicon;
-use super::parser::{Event, Origin, Parser, values};
+use super::parser::{Origin, ParseEvent, Parser, values};
 use super::syntax::Syntax;
 use crate::shared::llama::Vocab;
 use crate::shared::protocol::{Error, Logits, Token};
@@ -113,7 +113,7 @@ impl Guide {
     }
 
     /// For any token but one that ends the reply.
-    pub fn accept(&mut self, token: Token) -> Result<Vec<Event>, Error> {
+    pub fn accept(&mut self, token: Token) -> Result<Vec<ParseEvent>, Error> {
         let was_thinking = self.parser.is_thinking();
         self.thinking_tokens += usize::from(was_thinking);
         let bytes = self.lexicon.bytes(token);
@@ -145,7 +145,7 @@ impl Guide {
     }
 
     /// `is_cut` says that a limit ended the reply, and not the model.
-    pub fn finish(&mut self, is_cut: bool) -> Vec<Event> {
+    pub fn finish(&mut self, is_cut: bool) -> Vec<ParseEvent> {
         if let Some(fork) = &mut self.fork {
             fork.tell(&mut self.parser);
         }

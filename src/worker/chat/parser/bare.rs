@@ -5,7 +5,7 @@ use serde::de::IgnoredAny;
 use super::delimiter::Delimiter;
 use super::format::{Kinds, Notation, Parameter};
 use super::pattern::{Byte, Origin};
-use super::values::{Progress, Values, escape_into};
+use super::values::{ValueState, Values, escape_into};
 
 const WORDS: [(&str, Kinds); 6] = [
     ("null", Kinds::NULL),
@@ -115,9 +115,9 @@ impl BareValue {
         let mut json = Vec::new();
         let mut bytes = Byte::all(text, Origin::Text);
         let end = bytes.by_ref().map(|byte| values.push(byte, &[], &mut json));
-        let end = end.into_iter().find(|progress| *progress != Progress::More);
+        let end = end.into_iter().find(|progress| *progress != ValueState::More);
         values.finish(&mut json);
-        let is_all = matches!(end, None | Some(Progress::Done)) && bytes.next().is_none();
+        let is_all = matches!(end, None | Some(ValueState::Done)) && bytes.next().is_none();
         // Reading is lenient, which must not make JSON of a string that only resembles it.
         let is_as_written =
             *notation != Notation::Json || json == text || text[0].is_ascii_uppercase();

@@ -3,10 +3,10 @@
 use std::collections::VecDeque;
 
 use super::bare::BareValue;
-use super::events::{Event, Events};
+use super::events::{Events, ParseEvent};
 use super::format::{Arguments, CallFormat, Kinds, Tools};
 use super::pattern::{Byte, Fit, Found, Origin, Pattern, Setting, values};
-use super::values::{Progress, Values, escape_into};
+use super::values::{ValueState, Values, escape_into};
 
 #[derive(Default)]
 pub struct Calls {
@@ -54,10 +54,10 @@ impl Calls {
         match &mut self.step {
             Step::Object(values) | Step::Value(values, _) => {
                 match values.push(byte, keys, reading.events.arguments()) {
-                    Progress::More => return Ok(()),
-                    Progress::TooDeep => return Err(Halt::TooDeep),
-                    Progress::DoneBefore => reading.input.push_front(byte),
-                    Progress::Done => {}
+                    ValueState::More => return Ok(()),
+                    ValueState::TooDeep => return Err(Halt::TooDeep),
+                    ValueState::DoneBefore => reading.input.push_front(byte),
+                    ValueState::Done => {}
                 }
                 self.step = match self.step {
                     Step::Value(_, parameter) => Step::ValueClosing(parameter),
@@ -163,7 +163,7 @@ impl Calls {
 
     fn pass(&mut self, found: &Found, step: Step, reading: &mut Reading) {
         if let Some(id) = found.id.clone() {
-            reading.events.push(Event::Id(values(&self.held[id])));
+            reading.events.push(ParseEvent::Id(values(&self.held[id])));
         }
         put_back(self.held.split_off(found.length), reading.input);
         self.held.clear();
@@ -181,7 +181,7 @@ impl Calls {
     fn begin_call(&mut self, found: &Found, reading: &mut Reading) {
         self.tool = found.name.unwrap_or_default();
         self.has_parameter = false;
-        reading.events.push(Event::Call(self.tool));
+        reading.events.push(ParseEvent::Call(self.tool));
         let step = match &reading.format.arguments {
             Arguments::Tagged(..) => {
                 reading.events.arguments().push(b'{');

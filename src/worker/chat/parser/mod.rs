@@ -25,8 +25,8 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use self::calls::{Calls, Halt, Reading, put_back};
-pub use self::events::Event;
 use self::events::Events;
+pub use self::events::ParseEvent;
 pub use self::format::{
     Arguments, CallFormat, Kinds, Notation, Opening, Parameter, ReplyFormat, Section, Signature,
     Tools,
@@ -129,7 +129,7 @@ impl Parser {
         }
     }
 
-    pub fn take_events(&mut self) -> Vec<Event> {
+    pub fn take_events(&mut self) -> Vec<ParseEvent> {
         self.events.take()
     }
 

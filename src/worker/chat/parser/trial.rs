@@ -66,12 +66,14 @@ pub fn assert_loses_nothing(script: &[u8]) {
     let mut has_call = false;
     for event in parser.take_events() {
         match event {
-            Event::Call(_) => has_call = true,
-            Event::Arguments(text) if !has_call => assert!(text.is_empty(), "there is no call"),
-            Event::Reasoning(text)
-            | Event::Answer(text)
-            | Event::Arguments(text)
-            | Event::Id(text) => read.extend(text),
+            ParseEvent::Call(_) => has_call = true,
+            ParseEvent::Arguments(text) if !has_call => {
+                assert!(text.is_empty(), "there is no call")
+            }
+            ParseEvent::Reasoning(text)
+            | ParseEvent::Answer(text)
+            | ParseEvent::Arguments(text)
+            | ParseEvent::Id(text) => read.extend(text),
         }
     }
     let only = |text: &[u8], is_kept: fn(&u8) -> bool| {

@@ -36,7 +36,7 @@ enum State {
 }
 
 #[derive(PartialEq)]
-pub enum Progress {
+pub enum ValueState {
     More,
     Done,
     /// The byte is not part of the value, which had ended.
@@ -51,7 +51,7 @@ impl Values {
     }
 
     /// `keys` are those that the tool lists.
-    pub fn push(&mut self, byte: Byte, keys: &[String], json: &mut Vec<u8>) -> Progress {
+    pub fn push(&mut self, byte: Byte, keys: &[String], json: &mut Vec<u8>) -> ValueState {
         // A word, an escape and a Python string end only at the byte after them.
         let has_ended = match self.state {
             State::Word if !is_in_word(byte.value) => {
@@ -74,8 +74,8 @@ impl Values {
             }
             _ => false,
         };
-        if has_ended && self.end_value() == Progress::Done {
-            return Progress::DoneBefore;
+        if has_ended && self.end_value() == ValueState::Done {
+            return ValueState::DoneBefore;
         }
         self.read(byte, keys, json)
     }
@@ -90,7 +90,7 @@ impl Values {
         }
     }
 
-    fn read(&mut self, byte: Byte, keys: &[String], json: &mut Vec<u8>) -> Progress {
+    fn read(&mut self, byte: Byte, keys: &[String], json: &mut Vec<u8>) -> ValueState {
         match (&mut self.state, byte.value) {
             (&mut State::Between { awaits_key }, _) => {
                 return self.begin(byte, awaits_key, keys, json);
@@ -116,7 +116,7 @@ impl Values {
                 }
             }
         }
-        Progress::More
+        ValueState::More
     }
 
     fn begin(
@@ -125,7 +125,7 @@ impl Values {
         awaits_key: bool,
         keys: &[String],
         json: &mut Vec<u8>,
-    ) -> Progress {
+    ) -> ValueState {
         let is_marked = matches!(self.notation, Notation::Marked { .. });
         let begins_listed = || keys.iter().any(|key| key.as_bytes().starts_with(&[byte.value]));
         let is_quote = matches!(byte.value, b'"' | b'\'')
@@ -143,7 +143,7 @@ impl Values {
                 self.held.push(value);
                 self.state = State::BareKey;
             }
-            b'{' | b'[' | b'(' if self.open.len() == DEEPEST => return Progress::TooDeep,
+            b'{' | b'[' | b'(' if self.open.len() == DEEPEST => return ValueState::TooDeep,
             opener @ (b'{' | b'[' | b'(') => {
                 json.push(if opener == b'[' { b'[' } else { b'{' });
                 self.open.push(opener);
@@ -168,12 +168,12 @@ impl Values {
                 self.state = State::Word;
             }
         }
-        Progress::More
+        ValueState::More
     }
 
-    fn end_value(&mut self) -> Progress {
+    fn end_value(&mut self) -> ValueState {
         self.state = State::Between { awaits_key: false };
-        if self.open.is_empty() { Progress::Done } else { Progress::More }
+        if self.open.is_empty() { ValueState::Done } else { ValueState::More }
     }
 
     fn quote(&self) -> &[u8] {
@@ -194,19 +194,19 @@ impl Values {
     }
 
     /// A separator is part of the key for as long as a listed key that holds it may be meant.
-    fn read_key(&mut self, byte: Byte, keys: &[String], json: &mut Vec<u8>) -> Progress {
+    fn read_key(&mut self, byte: Byte, keys: &[String], json: &mut Vec<u8>) -> ValueState {
         let separator = if self.open.last() == Some(&b'(') { b'=' } else { b':' };
         self.held.push(byte.value);
         let listed = || keys.iter().map(String::as_bytes);
         if listed().any(|key| key.starts_with(&self.held)) {
-            return Progress::More;
+            return ValueState::More;
         }
         // Of a key that no listed one begins with, all but the last byte were seen before.
         let longest = listed().map(<[u8]>::len).max().unwrap_or(0);
         let first = if self.held.len() > longest + 1 { self.held.len() - 1 } else { 0 };
         let mut ends = (first..self.held.len()).filter(|&at| self.held[at] == separator);
         let of_listed = ends.clone().rfind(|&at| listed().any(|key| key == &self.held[..at]));
-        let Some(end) = of_listed.or_else(|| ends.next()) else { return Progress::More };
+        let Some(end) = of_listed.or_else(|| ends.next()) else { return ValueState::More };
 
         let mut value: Vec<_> = Byte::all(&self.held.split_off(end)[1..], Origin::Text).collect();
         value.last_mut().into_iter().for_each(|last| *last = byte);
@@ -214,7 +214,7 @@ impl Values {
         self.write_as_text(json);
         json.extend(b"\":");
         self.state = State::Between { awaits_key: false };
-        value.into_iter().fold(Progress::More, |_, byte| self.push(byte, keys, json))
+        value.into_iter().fold(ValueState::More, |_, byte| self.push(byte, keys, json))
     }
 
     /// As in Python, a backslash that escapes nothing is itself text.

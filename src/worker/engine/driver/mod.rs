@@ -20,7 +20,7 @@ use crate::shared::protocol::{
     SequenceUsage, millis,
 };
 use crate::worker::kv::{
-    Admitted, KvContext, KvManager, NoRoom, Patience, Progress, SlotId, Wait, kv_bytes,
+    Admitted, KvContext, KvManager, NoRoom, Patience, RestoreState, SlotId, Wait, kv_bytes,
 };
 use crate::worker::speculate::{Reply, Speculator};
 
@@ -137,7 +137,7 @@ impl<C: KvContext, G: Generator> Engine<C, G> {
 
     /// Fails every request. The steps that follow only save what those had computed.
     pub fn fail_all(&mut self, error: &Error) {
-        self.write_out();
+        self.queue_deltas();
         for sequence in self.scheduler.all() {
             fail(&sequence.origin, error.clone(), &mut self.events);
         }
@@ -163,7 +163,7 @@ impl<C: KvContext, G: Generator> Engine<C, G> {
         let reading = self.scheduler.running().filter(|(_, sequence)| sequence.reply().is_empty());
         let progress = |(slot, sequence): (_, &Sequence<G>)| Prefill {
             tokens: self.kv.computed(slot),
-            prompt_tokens: sequence.prompt.len(),
+            prompt_tokens: sequence.history.len(),
         };
         let mut ledger = Ledger {
             prefills: reading.map(progress).collect(),
@@ -175,7 +175,7 @@ impl<C: KvContext, G: Generator> Engine<C, G> {
         };
         DeviceUsage::add_drafter(&mut ledger.devices, self.speculator.usage());
         for (sequence, snapshot) in self.scheduler.parked() {
-            let tokens = sequence.prompt.len();
+            let tokens = sequence.history.len();
             let kv_bytes = snapshot.map_or(0, |state| state.bytes());
             ledger.host_state_bytes += kv_bytes;
             ledger.sequences.push(SequenceUsage { state: SequenceState::Parked, tokens, kv_bytes });
@@ -216,7 +216,7 @@ impl<C: KvContext, G: Generator> Engine<C, G> {
     fn make_room(&mut self) -> Result<(), Wait> {
         loop {
             let lengths =
-                self.scheduler.running().map(|(slot, sequence)| (slot, sequence.prompt.len()));
+                self.scheduler.running().map(|(slot, sequence)| (slot, sequence.history.len()));
             let reason = match self.stopwatch.copying(|| self.kv.reserve(lengths)) {
                 Ok(()) => return Ok(()),
                 Err(NoRoom::Wait(wait)) => return Err(wait),
@@ -231,9 +231,9 @@ impl<C: KvContext, G: Generator> Engine<C, G> {
             info!(
                 "request {:016x} is parked at {} tokens: {reason}",
                 sequence.origin.id,
-                sequence.prompt.len()
+                sequence.history.len()
             );
-            write_out(sequence, &mut self.events);
+            queue_deltas(sequence, &mut self.events);
             let snapshot = self.kv.park(slot, &mut sequence.usage.stats);
             self.speculator.release(slot, None);
             self.scheduler.park(slot, snapshot);
@@ -247,11 +247,11 @@ impl<C: KvContext, G: Generator> Engine<C, G> {
         let only_decodes = self.scheduler.only_decodes();
         let mut is_loading = false;
         for slot in self.scheduler.restoring() {
-            let prompt = &self.scheduler.sequence(slot).prompt;
+            let prompt = &self.scheduler.sequence(slot).history;
             let progress = self.stopwatch.copying(|| self.kv.restore(slot, prompt, max_bytes));
-            is_loading |= matches!(progress, Progress::Loading);
+            is_loading |= matches!(progress, RestoreState::Loading);
             // No step may follow for as long as the disk takes.
-            if !only_decodes && matches!(progress, Progress::Waiting { is_reading: true }) {
+            if !only_decodes && matches!(progress, RestoreState::Waiting { is_reading: true }) {
                 self.published_at = None;
             }
             self.follow_restore(slot, progress);
@@ -267,7 +267,8 @@ impl<C: KvContext, G: Generator> Engine<C, G> {
             let Candidate { sequence, snapshot, length } = self.scheduler.candidate(position);
             let queue_ms = millis(sequence.origin.received.elapsed());
             self.published_at = None;
-            let admit = || self.kv.admit(&sequence.prompt, length, sequence.uses_cache(), snapshot);
+            let admit =
+                || self.kv.admit(&sequence.history, length, sequence.uses_cache(), snapshot);
             match self.stopwatch.copying(admit) {
                 Ok(Admitted { slot, progress }) => {
                     if self.scheduler.admit(position, slot) {
@@ -301,13 +302,13 @@ impl<C: KvContext, G: Generator> Engine<C, G> {
         }
     }
 
-    fn follow_restore(&mut self, slot: SlotId, progress: Progress) {
+    fn follow_restore(&mut self, slot: SlotId, progress: RestoreState) {
         let reuse = match progress {
-            Progress::Waiting { is_reading: false } => return,
-            Progress::Waiting { .. } | Progress::Loading => {
+            RestoreState::Waiting { is_reading: false } => return,
+            RestoreState::Waiting { .. } | RestoreState::Loading => {
                 return self.scheduler.note_reading(slot);
             }
-            Progress::Ready(reuse) => reuse,
+            RestoreState::Ready(reuse) => reuse,
         };
         self.published_at = None;
         if self.scheduler.start(slot, reuse.tokens) {
@@ -330,8 +331,8 @@ impl<C: KvContext, G: Generator> Engine<C, G> {
 
     fn leave(&mut self, slot: SlotId, is_finished: bool) -> Sequence<G> {
         let mut sequence = self.scheduler.remove(slot);
-        write_out(&mut sequence, &mut self.events);
-        let label = &sequence.prompt.label;
+        queue_deltas(&mut sequence, &mut self.events);
+        let label = &sequence.history.label;
         let is_kept = sequence.uses_cache() && !self.kv.is_removed(label);
         let reply = Reply { partition: label.partition, tokens: sequence.reply() };
         self.speculator.release(slot, (is_finished && is_kept).then_some(reply));
@@ -344,8 +345,8 @@ impl<C: KvContext, G: Generator> Engine<C, G> {
         sequence
     }
 
-    fn write_out(&mut self) {
-        self.scheduler.all_mut().for_each(|sequence| write_out(sequence, &mut self.events));
+    fn queue_deltas(&mut self) {
+        self.scheduler.all_mut().for_each(|sequence| queue_deltas(sequence, &mut self.events));
     }
 
     fn publish_if_changed(&mut self) {
@@ -364,10 +365,10 @@ impl<C: KvContext, G: Generator> Engine<C, G> {
 }
 
 /// Nothing may follow a request's error.
-fn write_out(sequence: &mut Sequence<impl Generator>, events: &mut Events) {
+fn queue_deltas(sequence: &mut Sequence<impl Generator>, events: &mut Events) {
     let id = sequence.origin.id;
     let is_awaited = !sequence.is_cancelled();
-    sequence.write_out(|event| events.extend(is_awaited.then_some((id, Ok(event)))));
+    sequence.queue_deltas(|event| events.extend(is_awaited.then_some((id, Ok(event)))));
 }
 
 /// The request's sequences leave at the next step.
@@ -380,7 +381,7 @@ fn fail(origin: &Origin, error: Error, events: &mut Events) {
 /// For a sequence that does not fit even alone, since another program took the memory.
 fn refuse<G>(sequence: &Sequence<G>, reason: &anyhow::Error, events: &mut Events) {
     let message =
-        format!("no memory for a context of {} tokens just now: {reason}", sequence.prompt.len());
+        format!("no memory for a context of {} tokens just now: {reason}", sequence.history.len());
     warn!("request {:016x}: {message}", sequence.origin.id);
     fail(&sequence.origin, Error::new(ErrorKind::Unavailable, message), events);
 }

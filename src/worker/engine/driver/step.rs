@@ -36,7 +36,7 @@ pub(super) struct Launched {
 }
 
 impl<C: KvContext, G: Generator> Engine<C, G> {
-    /// Both halves, for a caller that has nothing to do between them.
+    /// Both halves, for a measurement or a test. A worker calls them apart, and sends events between.
     pub fn step(&mut self) -> Result<Pace> {
         let pace = self.launch()?;
         self.finish().map(|()| pace)
@@ -52,7 +52,7 @@ impl<C: KvContext, G: Generator> Engine<C, G> {
         let is_awaited = !self.is_idle();
         self.follow_removals();
         let pace = self.try_launch(started);
-        self.write_out();
+        self.queue_deltas();
         if pace.is_ok() {
             self.kv.save_idle(self.urgency);
         }
@@ -84,7 +84,7 @@ impl<C: KvContext, G: Generator> Engine<C, G> {
             && batch.iter().all(|part| part.is_decoding)
             && self.scheduler.only_decodes();
         if !may_wait {
-            self.write_out();
+            self.queue_deltas();
         }
         self.has_just_computed = !self.is_idle();
         self.note_pause(deciding + unhidden + computed.elapsed());
@@ -123,7 +123,7 @@ impl<C: KvContext, G: Generator> Engine<C, G> {
             Readiness::Ready => {}
             Readiness::Refused => return Ok(Pace::Retry),
             Readiness::GivenUp(reason) => {
-                self.write_out();
+                self.queue_deltas();
                 for part in batch {
                     refuse(&self.leave(part.slot, false), &reason, &mut self.events);
                 }
@@ -166,17 +166,17 @@ impl<C: KvContext, G: Generator> Engine<C, G> {
         let longest = self.kv.context().longest_draft(&slots).min(speculate::LONGEST_DRAFT);
         let requests = batch.iter().zip(expected).map(|(&Part { slot, .. }, expected)| {
             let sequence = self.scheduler.sequence(slot);
-            let remaining = sequence.limit - sequence.prompt.len();
+            let remaining = sequence.limit - sequence.history.len();
             DraftRequest {
                 slot,
-                tokens: &sequence.prompt.tokens,
+                tokens: &sequence.history.tokens,
                 reply: sequence.reply().len(),
                 opening: &[],
                 max_length: longest.min(remaining - 1),
                 remaining,
                 expected,
                 guesser: sequence.generator.guesser(),
-                partition: sequence.prompt.label.partition,
+                partition: sequence.history.label.partition,
                 may_use_recent: sequence.uses_cache(),
             }
         });
@@ -246,7 +246,7 @@ impl<C: KvContext, G: Generator> Engine<C, G> {
             true => self.generated_tokens += 1 + accepted as u64,
             false => self.prefilled_tokens += part.tokens.len() as u64,
         }
-        self.speculator.count_draft(sequence.prompt.label.partition, part.drafted, accepted);
+        self.speculator.count_draft(sequence.history.label.partition, part.drafted, accepted);
         if part.drafted + part.padding > 0 {
             self.kv.keep_drafted(slot, part.drafted + part.padding, accepted);
         }
@@ -263,8 +263,8 @@ impl<C: KvContext, G: Generator> Engine<C, G> {
     /// The sequences of a step that was refused memory have lost their state. They queue again, and
     /// resume from what the store has of them.
     fn requeue(&mut self, batch: &[Part], error: &anyhow::Error) -> Pace {
-        self.write_out();
-        let retries = self.patience.allows_retry(error);
+        self.queue_deltas();
+        let retries = self.patience.count_refusal(error);
         if !retries {
             error!("a decode step failed: {error}");
             self.patience = Patience::default();

@@ -45,7 +45,7 @@ impl Generator for FakeGenerator {
         Ok(at_limit.is_some())
     }
 
-    fn write(&mut self, _: &[Token]) -> Generated {
+    fn take_output(&mut self, _: &[Token]) -> Generated {
         let ending = self.unwritten.pop_front().expect("no token is written twice");
         Generated { pieces: Vec::new(), ending, reasoning_tokens: 0 }
     }
