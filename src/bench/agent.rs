@@ -14,8 +14,8 @@ use super::text;
 use crate::server::pool::Worker;
 use crate::shared::cache::Store;
 use crate::shared::protocol::{
-    CacheSettings, Chat, Event, Ledger, Message, Piece, PromptInput, Request, Role, Settings,
-    Token, Usage, common_prefix,
+    CacheSettings, Chat, Event, Ledger, Message, Piece, PromptCell, PromptInput, Request, Role,
+    Settings, Token, Usage, common_prefix,
 };
 use crate::shared::report::{Cell, Table};
 
@@ -62,7 +62,7 @@ struct Day {
     letter: Token,
     tokens_per_word: f64,
     /// What has been computed, without the sequences that others continue.
-    known: Vec<Vec<Token>>,
+    known: Vec<Vec<PromptCell>>,
     costs: [Cost; KINDS.len()],
     next_seed: u64,
 }
@@ -113,8 +113,7 @@ impl Day {
             tokens + tokens / 50 < context,
             "a day of {tokens} tokens needs a little more than that, but the context has {context}; lower --tokens"
         );
-        let tokenize =
-            |text: String| worker.tokenize(PromptInput::Text { text, add_special: false });
+        let tokenize = |text: String| worker.tokenize(text, false);
         let letter = *tokenize("a".into()).await?.last().context("this model cannot spell")?;
         let tokens_per_word = tokenize(text::prose(1000, 0)).await?.len() as f64 / 1000.0;
         let (ledger, known, costs) = Default::default();
@@ -189,7 +188,7 @@ impl Day {
     }
 
     /// Returns the tokens of the prompt and the reply too.
-    async fn ask(&self, history: &[Message]) -> Result<(Vec<Token>, Message, Usage)> {
+    async fn ask(&self, history: &[Message]) -> Result<(Vec<PromptCell>, Message, Usage)> {
         let chat = PromptInput::Chat(Chat { messages: history.to_vec(), ..Chat::default() });
         let logit_bias = vec![(self.letter, 100.0)];
         let request =
@@ -200,7 +199,7 @@ impl Day {
         loop {
             match events.next().await? {
                 Event::Delta(delta) => {
-                    tokens.push(delta.token);
+                    tokens.push(delta.token.into());
                     reply.content.extend(delta.pieces.iter().filter_map(|piece| match piece {
                         Piece::Text(text) => Some(text.as_str()),
                         _ => None,

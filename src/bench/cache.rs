@@ -83,7 +83,7 @@ pub async fn run(
 /// Opens with its seed, so that it shares next to nothing with any other.
 async fn prompt(worker: &Arc<Worker>, length: usize, seed: u64) -> Result<Vec<Token>> {
     let text = format!("{seed}. {}", text::prose(length, seed));
-    let mut tokens = worker.tokenize(PromptInput::Text { text, add_special: true }).await?;
+    let mut tokens = worker.tokenize(text, true).await?;
     tokens.truncate(length);
     Ok(tokens)
 }

@@ -10,7 +10,8 @@ use super::{Spread, text};
 use crate::shared::cache::Notes;
 use crate::shared::llama::{Model, Placement, Reading};
 use crate::shared::protocol::{
-    Chat, Logits, Message, Role, Settings, Thinking, Token, ToolCall, common_prefix, millis,
+    Chat, Logits, Message, PromptCell, Role, Settings, Thinking, Token, ToolCall, common_prefix,
+    millis,
 };
 use crate::shared::report::{Cell, Table};
 use crate::worker::chat::{ChatEncoder, Encoded, Guide, LengthLimit, Output, Recent, ReplyText};
@@ -55,8 +56,8 @@ pub fn run(settings: &Settings, tools: usize, tokens: usize) -> Result<Table> {
         ("long list", calling(json!({"path": "a.txt", "edits": edits}))),
     ] {
         let messages = [&question.messages[..], &[reply]].concat();
-        let written = encode(&Chat { messages, omits_opening: true, ..question.clone() })?.tokens;
-        let written = &written[common_prefix(&prompt.tokens, &written)..];
+        let written = encode(&Chat { messages, omits_opening: true, ..question.clone() })?.cells;
+        let written = PromptCell::text_of(&written[common_prefix(&prompt.cells, &written)..]);
         let written =
             written.get(..tokens).context("the template has not written the whole reply")?;
         let runs = (0..REPEAT).map(|_| follow(&chats, &prompt, written, case != "answer"));

@@ -28,7 +28,7 @@ pub async fn run(
         settings.cache.clone().map(|cache| CacheSettings { folder: folder.path().into(), ..cache });
     let worker = Worker::start(Settings { cache, logs_requests: false, ..settings });
     let text = text::prose(depths.iter().copied().max().unwrap_or(0), 0);
-    let prompt = worker.tokenize(PromptInput::Text { text, add_special: true }).await?;
+    let prompt = worker.tokenize(text, true).await?;
     let mut rows = Vec::new();
     for &depth in depths {
         let turn_ms = warm_turn_ms(&worker, depth, repeat).await?;
@@ -85,8 +85,7 @@ pub async fn run(
 async fn warm_turn_ms(worker: &Arc<Worker>, depth: usize, repeat: usize) -> Result<Option<f64>> {
     const MESSAGE_BYTES: usize = 1000;
     let text = text::prose(depth, 1);
-    let tokens =
-        worker.tokenize(PromptInput::Text { text: text.clone(), add_special: false }).await?;
+    let tokens = worker.tokenize(text.clone(), false).await?;
     let words: Vec<_> = text.split_inclusive(' ').collect();
     let words_each = MESSAGE_BYTES * words.len() / text.len();
     let message = |(part, role): (&[&str], Role)| Message::new(role, part.concat());

@@ -66,9 +66,7 @@ async fn score(
     chunk: usize,
     kv_type: KvType,
 ) -> Result<(Vec<Score>, u64)> {
-    let tokenize = |text: &str, add_special| {
-        worker.tokenize(PromptInput::Text { text: text.into(), add_special })
-    };
+    let tokenize = |text: &str, add_special| worker.tokenize(text.into(), add_special);
     let start = tokenize("", true).await?;
     let tokens = tokenize(text, false).await?;
     ensure!(tokens.len() > 1, "the text has fewer than two tokens");

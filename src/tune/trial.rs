@@ -8,7 +8,7 @@ use anyhow::Result;
 
 use crate::bench::text;
 use crate::shared::llama::{Context, Model, Shape};
-use crate::shared::protocol::{Compute, FlashAttention, Token};
+use crate::shared::protocol::{Compute, FlashAttention, PromptCell};
 use crate::worker::kv::{Slots, Snapshot};
 
 pub const LONGEST_PREFILL: usize = 2048;
@@ -17,7 +17,7 @@ pub const SHALLOW: usize = 128;
 
 pub struct Rig {
     model: Arc<Model>,
-    tokens: Vec<Token>,
+    tokens: Vec<PromptCell>,
     pub depth: usize,
     /// How many tokens a trial prefills.
     pub prefill: usize,
@@ -39,7 +39,7 @@ impl Rig {
             model.vocab().encode(&text::prose(depth + LONGEST_PREFILL + 2 * STEPS, 0), true);
         let mut rig = Self {
             model,
-            tokens,
+            tokens: PromptCell::of_text(&tokens).into(),
             depth,
             prefill: LONGEST_PREFILL,
             clients,

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use crate::shared::protocol::{
-    Error, ErrorKind, FinishReason, Logits, Piece, Token, TokenLogprobs,
+    Error, ErrorKind, FinishReason, Logits, Piece, PromptCell, Token, TokenLogprobs,
 };
 use crate::worker::chat::{Encoded, Guide, Lexicon, Output, ParseEvent, ReplyText, Sampled};
 use crate::worker::engine::{Generated, Generator, Origin};
@@ -88,7 +88,7 @@ impl TextGenerator {
 
     fn conclude(
         &self,
-        tokens: &[Token],
+        tokens: &[PromptCell],
         is_end: bool,
         at_limit: Option<FinishReason>,
     ) -> FinishReason {
@@ -96,7 +96,7 @@ impl TextGenerator {
             let sampled = Sampled {
                 message: &self.output.message,
                 tokens,
-                prompt_length: self.prompt.tokens.len(),
+                prompt_length: self.prompt.cells.len(),
             };
             turn.remember(&sampled, !self.output.answer.has_ended(), &self.prompt.label);
         }
@@ -110,7 +110,7 @@ impl TextGenerator {
 }
 
 impl Generator for TextGenerator {
-    fn choose(&mut self, logits: &Logits, history: &[Token]) -> Result<Token, Error> {
+    fn choose(&mut self, logits: &Logits, history: &[PromptCell]) -> Result<Token, Error> {
         let draw = |logits: &Logits| self.sampler.sample(logits, history);
         let token = self.guide.choose(logits, self.output.is_between_characters(), draw)?;
         token.ok_or_else(|| {
@@ -121,14 +121,13 @@ impl Generator for TextGenerator {
         })
     }
 
-    fn accept(&mut self, tokens: &[Token], at_limit: Option<FinishReason>) -> Result<bool, Error> {
-        let token = tokens[tokens.len() - 1];
+    fn accept(&mut self, token: Token, at_limit: Option<FinishReason>) -> Result<bool, Error> {
+        let is_first = self.first_token_at.is_none();
         self.first_token_at.get_or_insert_with(Instant::now);
         self.sampler.accept(token);
         let is_end =
             self.special.end.contains(&token) || self.origin.request.stop_tokens.contains(&token);
         let mut events = if is_end { Vec::new() } else { self.guide.accept(token)? };
-        let is_first = tokens.len() == self.prompt.tokens.len() + 1;
         if is_first
             && self.special.drops_first_space
             && let Some(ParseEvent::Answer(text)) = events.first_mut()
@@ -147,7 +146,7 @@ impl Generator for TextGenerator {
         Ok(is_last)
     }
 
-    fn take_output(&mut self, tokens: &[Token]) -> Generated {
+    fn take_output(&mut self, tokens: &[PromptCell]) -> Generated {
         let Unwritten { pieces, end } = self.unwritten.pop_front().expect("a token was accepted");
         let ending = end.map(|(is_end, at_limit)| self.conclude(tokens, is_end, at_limit));
         Generated { pieces, ending, reasoning_tokens: self.guide.thinking_tokens }

@@ -11,7 +11,7 @@ use super::generator::{SpecialTokens, TextGenerator};
 use crate::shared::llama::Passage;
 use crate::shared::protocol::{
     Accepted, Cancellation, Conversation, Defaults, Embed, Error, Label, ModelInfo, Namespace,
-    Partition, Prompt, PromptInput, Request, RequestId, Token, opening_of,
+    Partition, Prompt, PromptCell, PromptInput, Request, RequestId, Token, opening_of,
 };
 use crate::worker::chat::{Encoded, LengthLimit, Tokenizer};
 use crate::worker::engine::{Origin, Sequence};
@@ -86,7 +86,7 @@ impl Intake {
             .collect::<Result<_, Error>>()?;
         check_logprobs(&prompts, &request)?;
         let accepted =
-            Accepted { prompts: prompts.iter().map(|prompt| prompt.tokens.clone()).collect() };
+            Accepted { prompts: prompts.iter().map(|prompt| prompt.cells.clone()).collect() };
         let origin = Arc::new(Origin { id, request, cancellation, received });
         Ok((accepted, self.choices(&origin, prompts)))
     }
@@ -114,7 +114,7 @@ impl Intake {
                     label: encoded.label.clone(),
                     media: encoded.media.clone(),
                     runs_alone: encoded.runs_alone,
-                    ..Prompt::new(namespace, encoded.tokens.clone())
+                    ..Prompt::new(namespace, encoded.cells.clone())
                 };
                 let generator = TextGenerator::new(
                     special,
@@ -178,14 +178,15 @@ impl Intake {
                     text,
                     LengthLimit { field: "documents", ..limit },
                 )?;
-                return check_length(&pair.tokens, "documents", longest, 0).map(|()| pair);
+                return check_length(pair.tokens.len(), "documents", longest, 0).map(|()| pair);
             }
-            let mut tokens =
-                self.tokenizer.encode(input, None, limit, embed.partition, &cancellation)?.tokens;
+            let encoded =
+                self.tokenizer.encode(input, None, limit, embed.partition, &cancellation)?;
+            let mut tokens = PromptCell::text_of(&encoded.cells);
             if embed.truncates {
                 self.tokenizer.truncate(&mut tokens, longest);
             }
-            check_length(&tokens, "input", longest, 0)
+            check_length(tokens.len(), "input", longest, 0)
                 .map(|()| Passage { tokens, document_start: None })
         };
         let texts = embed.texts.iter().map(encode).collect::<Result<_, _>>()?;
@@ -197,12 +198,12 @@ impl Intake {
         mut input: PromptInput,
         partition: Partition,
         cancellation: &Cancellation,
-    ) -> Result<Vec<Token>, Error> {
+    ) -> Result<Vec<PromptCell>, Error> {
         self.defaults.fill_prompt(&mut input);
         Ok(self
             .tokenizer
             .encode(&input, None, LengthLimit::UNLIMITED, partition, cancellation)?
-            .tokens)
+            .cells)
     }
 
     pub fn detokenize(&self, tokens: &[Token]) -> Result<String, Error> {
@@ -240,7 +241,7 @@ impl Intake {
             request.partition,
             cancellation,
         )?;
-        check_length(&encoded.tokens, field, context, usize::from(!self.info.has_encoder))
+        check_length(encoded.cells.len(), field, context, usize::from(!self.info.has_encoder))
             .map(|()| encoded)
     }
 }
@@ -249,7 +250,7 @@ fn check_logprobs(prompts: &[Encoded], request: &Request) -> Result<(), Error> {
     if request.prompt_logprobs.is_some() && prompts.iter().any(|prompt| !prompt.media.is_empty()) {
         return Err(Error::invalid("prompt_logprobs", "an image has no logprobs"));
     }
-    let tokens: usize = prompts.iter().map(|prompt| prompt.tokens.len()).sum();
+    let tokens: usize = prompts.iter().map(|prompt| prompt.cells.len()).sum();
     match request.prompt_logprobs.map(|alternatives| tokens * request.replies * (1 + alternatives))
     {
         Some(count) if count > MAX_PROMPT_LOGPROBS => Err(Error::invalid(
@@ -262,13 +263,8 @@ fn check_logprobs(prompts: &[Encoded], request: &Request) -> Result<(), Error> {
     }
 }
 
-fn check_length(
-    tokens: &[Token],
-    field: &str,
-    context: usize,
-    min_reply: usize,
-) -> Result<(), Error> {
-    match tokens.len() {
+fn check_length(length: usize, field: &str, context: usize, min_reply: usize) -> Result<(), Error> {
+    match length {
         0 => Err(Error::invalid(field, "has no tokens, and the model needs one to start from")),
         length if length + min_reply > context => {
             Err(Error::context_exceeded(field, length, context))

@@ -22,7 +22,7 @@ use self::series::Series;
 pub use self::variant::Variant;
 use super::{alternating, text};
 use crate::shared::protocol::{
-    DeviceUsage, Event, PromptInput, Request, Sampling, Settings, Token, millis,
+    DeviceUsage, Event, PromptCell, PromptInput, Request, Sampling, Settings, millis,
 };
 use crate::shared::{files, progress};
 use crate::worker::chat::Encoded;
@@ -57,7 +57,7 @@ struct Subject {
     variant: Variant,
     engine: LlamaEngine,
     intake: Intake,
-    tokens: Vec<Token>,
+    tokens: Vec<PromptCell>,
 }
 
 /// The variants take turns, since memory may hold only one.
@@ -173,7 +173,7 @@ fn choose_frontiers(settings: &Settings, options: &Options) -> Result<Vec<usize>
 fn visit(
     engine: &mut LlamaEngine,
     intake: &Intake,
-    prompt: &[Token],
+    prompt: &[PromptCell],
     gen_tokens: usize,
     bar: &ProgressBar,
 ) -> Result<Sample> {
@@ -184,7 +184,7 @@ fn visit(
         ignore_eos: true,
         ..Request::new([])
     };
-    let mut encoded = Encoded { tokens: prompt.to_vec(), ..Encoded::default() };
+    let mut encoded = Encoded { cells: prompt.to_vec(), ..Encoded::default() };
     encoded.landmarks.history_end = Some(prompt.len());
     let origin =
         Origin { id: 0, request, cancellation: Default::default(), received: Instant::now() };

@@ -8,13 +8,13 @@ use super::app::App;
 use super::{caller, error, refusals, request_id};
 use crate::server::pool::{Chosen, Lease, ReplyStream, Served, Worker};
 use crate::shared::protocol::{
-    Accepted, Embed, Embedding, Error, ErrorKind, Event, Partition, PromptInput, Request,
-    StreamEvent, Token, Transcribe, Transcribed, Usage, millis,
+    Accepted, Embed, Embedding, Error, ErrorKind, Event, Partition, PromptCell, PromptInput,
+    Request, StreamEvent, Transcribe, Transcribed, Usage, millis,
 };
 
 /// Dropping it, as axum does when the client leaves, stops the work.
 pub struct Generation {
-    pub prompts: Vec<Vec<Token>>,
+    pub prompts: Vec<Vec<PromptCell>>,
     events: ReplyStream<Event>,
     place: Place,
     lease: Lease,

@@ -15,8 +15,8 @@ use super::link::{self, Connection, Delivery, Link, Status};
 use super::process;
 use crate::shared::protocol::{
     Accepted, Call, Command, Detokenize, Embed, Embedding, Error, ErrorKind, Event, GiveBack,
-    Ledger, ModelInfo, Partition, PromptInput, ReadLedger, Request, RequestId, Settings,
-    StreamEvent, Token, Tokenize, Transcribe, Transcribed,
+    Ledger, ModelInfo, Partition, PromptCell, PromptInput, ReadLedger, Request, RequestId,
+    Settings, StreamEvent, Token, Tokenize, Transcribe, Transcribed,
 };
 
 /// A worker that takes longer over its ledger is shown as it was at its last heartbeat.
@@ -92,15 +92,16 @@ impl Worker {
         self.call(id, request, 1).await.map(|((), replies)| replies)
     }
 
-    pub async fn tokenize(&self, input: PromptInput) -> Result<Vec<Token>, Error> {
-        self.tokenize_in(Partition::default(), input).await
+    pub async fn tokenize(&self, text: String, add_special: bool) -> Result<Vec<Token>, Error> {
+        let input = PromptInput::Text { text, add_special };
+        Ok(PromptCell::text_of(&self.tokenize_in(Partition::default(), input).await?))
     }
 
     pub async fn tokenize_in(
         &self,
         partition: Partition,
         input: PromptInput,
-    ) -> Result<Vec<Token>, Error> {
+    ) -> Result<Vec<PromptCell>, Error> {
         self.ask(Tokenize(input, partition)).await
     }
 

@@ -16,7 +16,7 @@ use super::lookup::Tree;
 use super::removals::Removed;
 use super::store::Store;
 use crate::shared::llama::without_last_rows;
-use crate::shared::protocol::{ConversationId, Partition, Token};
+use crate::shared::protocol::{ConversationId, Partition, PromptCell};
 
 impl Store {
     pub fn remove(&self, ids: &[ConversationId]) -> Result<()> {
@@ -146,7 +146,7 @@ fn remove_unlabelled_notes<'a>(
     let reply_of = |(key, note): (Key, Vec<u8>)| {
         let mut note: serde_json::Value =
             serde_json::from_slice(note.get(size_of::<Key>()..)?).ok()?;
-        let reply: Vec<Token> = serde_json::from_value(note.get_mut("reply")?.take()).ok()?;
+        let reply: Vec<PromptCell> = serde_json::from_value(note.get_mut("reply")?.take()).ok()?;
         // Its last token was never computed.
         Some((key, token_bytes(reply.split_last().filter(|(_, rest)| !rest.is_empty())?.1)))
     };

@@ -13,7 +13,7 @@ use super::key::{Chain, Key};
 use super::lookup::Tree;
 use super::storage::Change;
 pub use super::storage::Storage;
-use crate::shared::protocol::{Payload, Token};
+use crate::shared::protocol::{Payload, PromptCell};
 
 /// Keeps the tree whole, and evicts its oldest leaves to stay within `max_entries`.
 pub struct InRam {
@@ -79,7 +79,7 @@ impl Tree for MutexGuard<'_, Entries> {
         Ok(found)
     }
 
-    fn neighbours(&self, anchor: Key, _: &[Token]) -> Result<Vec<(Key, Vec<Token>)>> {
+    fn neighbours(&self, anchor: Key, _: &[PromptCell]) -> Result<Vec<(Key, Vec<PromptCell>)>> {
         let headers = self.by_key.iter().map(|(&key, (header, ..))| (Key(key), header));
         let there =
             headers.filter(|(_, header)| header.kind == Kind::Block && header.anchor == anchor);

@@ -8,7 +8,7 @@ use std::path::Path;
 use serde::{Deserialize, Serialize};
 
 use super::key::{Chain, GRID, Key, token_bytes};
-use crate::shared::protocol::{Label, Token};
+use crate::shared::protocol::{Label, PromptCell};
 
 pub const VERSION: u32 = 1;
 const MAGIC: &[u8; 8] = b"longwick";
@@ -35,7 +35,7 @@ pub struct Header {
     pub parent: Option<Key>,
     pub anchor: Key,
     /// From the anchor to `end`, which may begin before `start`.
-    pub tokens: Vec<Token>,
+    pub tokens: Vec<PromptCell>,
     pub start: usize,
     pub end: usize,
     /// A checkpoint at a prefix that conversations share; thinning spares it.

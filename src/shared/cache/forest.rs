@@ -11,7 +11,7 @@ use rusqlite::Result;
 use super::file::Record;
 use super::index::{Index, micros, read_partition, read_record};
 use super::key::{GRID, Key};
-use crate::shared::protocol::{ConversationId, Partition, Token};
+use crate::shared::protocol::{ConversationId, Partition, PromptCell};
 
 pub struct Node {
     pub record: Record,
@@ -126,7 +126,7 @@ impl Forest {
             let start = record.start / GRID * GRID;
             if start < end {
                 let mut tokens: Vec<u8> = query.query_row([record.key], |row| row.get(0))?;
-                tokens.truncate((end - start) * size_of::<Token>());
+                tokens.truncate((end - start) * size_of::<PromptCell>());
                 cells.push(tokens);
                 end = start;
             }

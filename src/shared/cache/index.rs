@@ -13,7 +13,7 @@ use serde::Serialize;
 use super::file::{Header, Kind, Record};
 use super::key::{Key, token_bytes};
 use super::lookup::Tree;
-use crate::shared::protocol::{Label, Owner, Partition, Token};
+use crate::shared::protocol::{Label, Owner, Partition, PromptCell};
 
 macro_rules! select {
     ($rest:literal) => {
@@ -240,12 +240,20 @@ impl Tree for Index {
 
     /// The two that sort next to `tokens`, so a lookup costs the same however many conversations
     /// branch there.
-    fn neighbours(&self, anchor: Key, tokens: &[Token]) -> anyhow::Result<Vec<(Key, Vec<Token>)>> {
+    fn neighbours(
+        &self,
+        anchor: Key,
+        tokens: &[PromptCell],
+    ) -> anyhow::Result<Vec<(Key, Vec<PromptCell>)>> {
         let mut found = Vec::new();
         for query in [BEFORE, AFTER] {
             let read = |row: &Row| {
                 let bytes: Vec<u8> = row.get(1)?;
-                let tokens = bytes.as_chunks().0.iter().map(|&token| Token::from_be_bytes(token));
+                let tokens = bytes
+                    .as_chunks()
+                    .0
+                    .iter()
+                    .map(|&cell| PromptCell::from_bits(i32::from_be_bytes(cell)));
                 Ok((row.get(0)?, tokens.collect()))
             };
             let mut statement = self.0.prepare_cached(query)?;

@@ -4,7 +4,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use crate::shared::protocol::{Label, Partition, Prompt, Token, common_prefix};
+use crate::shared::protocol::{Label, Partition, Prompt, PromptCell, common_prefix};
 
 /// No block crosses a multiple of this many tokens.
 pub const GRID: usize = 256;
@@ -57,14 +57,14 @@ impl TryFrom<String> for Key {
 }
 
 /// Big-endian, so that the bytes sort as the tokens do.
-pub fn token_bytes(tokens: &[Token]) -> Vec<u8> {
-    tokens.iter().flat_map(|token| token.to_be_bytes()).collect()
+pub fn token_bytes(tokens: &[PromptCell]) -> Vec<u8> {
+    tokens.iter().flat_map(|cell| cell.to_bits().to_be_bytes()).collect()
 }
 
 /// Tokens with their hash chain. Anchor `n` names the model, the namespace, the partition and the
 /// first `n * GRID` tokens.
 pub struct Chain {
-    pub tokens: Vec<Token>,
+    pub cells: Vec<PromptCell>,
     pub label: Label,
     anchors: Vec<Key>,
     fingerprint: Key,
@@ -73,7 +73,7 @@ pub struct Chain {
 impl Chain {
     pub fn new(fingerprint: Key, prompt: &Prompt) -> Self {
         let mut chain = Self {
-            tokens: Vec::new(),
+            cells: Vec::new(),
             label: Label::default(),
             anchors: vec![fingerprint],
             fingerprint,
@@ -89,20 +89,20 @@ impl Chain {
             prompt.namespace.map_or(self.fingerprint, in_namespace).within(prompt.label.partition);
         self.label.clone_from(&prompt.label);
         let common =
-            if root == self.anchors[0] { common_prefix(&self.tokens, &prompt.tokens) } else { 0 };
-        self.tokens.truncate(common);
-        self.tokens.extend(&prompt.tokens[common..]);
+            if root == self.anchors[0] { common_prefix(&self.cells, &prompt.cells) } else { 0 };
+        self.cells.truncate(common);
+        self.cells.extend(&prompt.cells[common..]);
         self.anchors.truncate(1 + common / GRID);
         self.anchors[0] = root;
-        for cell in self.tokens.chunks_exact(GRID).skip(common / GRID) {
+        for stretch in self.cells.chunks_exact(GRID).skip(common / GRID) {
             let before = self.anchors[self.anchors.len() - 1];
-            self.anchors.push(Key::of(&[&before.0, &token_bytes(cell)]));
+            self.anchors.push(Key::of(&[&before.0, &token_bytes(stretch)]));
         }
     }
 
     /// The last anchor before position `end`, and the tokens from there to `end`.
-    pub fn address(&self, end: usize) -> (Key, &[Token]) {
-        let cell = end.saturating_sub(1) / GRID;
-        (self.anchors[cell], &self.tokens[cell * GRID..end])
+    pub fn address(&self, end: usize) -> (Key, &[PromptCell]) {
+        let at = end.saturating_sub(1) / GRID;
+        (self.anchors[at], &self.cells[at * GRID..end])
     }
 }

@@ -6,7 +6,7 @@ use anyhow::{Context as _, Result, ensure};
 
 use super::file::{Header, Kind, Record};
 use super::key::{Chain, GRID, Key};
-use crate::shared::protocol::{Token, common_prefix};
+use crate::shared::protocol::{PromptCell, common_prefix};
 
 /// Entries by their place: blocks form a tree through `parent`, and checkpoints are leaves of it.
 pub trait Tree {
@@ -14,7 +14,8 @@ pub trait Tree {
     /// By rising position.
     fn checkpoints(&self, block: Key, up_to: usize) -> Result<Vec<Record>>;
     /// Blocks at `anchor` with their tokens, among them one that agrees longest with `tokens`.
-    fn neighbours(&self, anchor: Key, tokens: &[Token]) -> Result<Vec<(Key, Vec<Token>)>>;
+    fn neighbours(&self, anchor: Key, tokens: &[PromptCell])
+    -> Result<Vec<(Key, Vec<PromptCell>)>>;
 }
 
 /// What the store holds of one run of tokens.
@@ -25,7 +26,7 @@ pub struct StoredPrefix {
     /// By rising position.
     pub checkpoints: Vec<Record>,
     /// The tokens that the last block holds beyond its part.
-    pub(super) beyond: Vec<Token>,
+    pub(super) beyond: Vec<PromptCell>,
 }
 
 impl StoredPrefix {
@@ -76,7 +77,7 @@ impl StoredPrefix {
 
     /// Takes in more of the last block, as far as `tokens` have gone on as it does. A reply may
     /// repeat a stored one, whose rows need no second copy.
-    pub fn follow(&mut self, tokens: &[Token]) {
+    pub fn follow(&mut self, tokens: &[PromptCell]) {
         let Some(last) = self.blocks.last_mut() else { return };
         let more = common_prefix(&self.beyond, tokens.get(last.end..).unwrap_or_default());
         last.end += more;
@@ -175,7 +176,7 @@ pub struct Hit {
 }
 
 pub fn find(tree: &dyn Tree, chain: &Chain) -> Result<Hit> {
-    let length = chain.tokens.len();
+    let length = chain.cells.len();
     let mut best = None;
     // A block at an anchor implies blocks at all earlier ones, so the last can be bisected.
     let mut low = 0;

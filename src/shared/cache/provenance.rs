@@ -90,12 +90,12 @@ impl Provenance<'_> {
             }
             parent = block.parent;
         }
-        let is_text = tokens.len() == end && tokens.iter().all(|&token| token >= 0);
+        let is_text = tokens.len() == end && !tokens.iter().any(|cell| cell.is_image());
         let namespaces = [None].into_iter().chain(adapters.iter().copied().map(Some));
         let prompt = |namespace| Prompt {
             namespace,
             label: label.clone(),
-            tokens: tokens.clone(),
+            cells: tokens.clone(),
             ..Prompt::default()
         };
         let fits = |prompt: &Prompt| is_text && self.cache.chain(prompt).address(end).0 == anchor;

@@ -11,7 +11,7 @@ use super::key::Key;
 use super::lookup::Tree;
 use super::removals::Removals;
 use super::storage::Change;
-use crate::shared::protocol::{Payload, Token};
+use crate::shared::protocol::{Payload, PromptCell};
 
 /// What a change weighs beside its payload, so that empty ones cannot pile up for ever.
 const OVERHEAD_BYTES: usize = 2048;
@@ -194,7 +194,11 @@ impl Tree for Overlay<'_> {
         Ok(all)
     }
 
-    fn neighbours(&self, anchor: Key, tokens: &[Token]) -> Result<Vec<(Key, Vec<Token>)>> {
+    fn neighbours(
+        &self,
+        anchor: Key,
+        tokens: &[PromptCell],
+    ) -> Result<Vec<(Key, Vec<PromptCell>)>> {
         let Self(unwritten, stored) = self;
         let mut all = stored.neighbours(anchor, tokens)?;
         let headers = unwritten.entries.iter().map(|(header, _)| header);

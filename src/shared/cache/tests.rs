@@ -25,7 +25,7 @@ fn new_store(cap: u64) -> (TempDir, Store) {
 }
 
 fn chain(tokens: &[Token]) -> Chain {
-    Chain::new(MODEL, &Prompt::of_text(tokens.to_vec()))
+    Chain::new(MODEL, &Prompt::of_text(tokens))
 }
 
 fn find(store: &Store, chain: &Chain) -> StoredPrefix {

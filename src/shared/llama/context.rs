@@ -8,7 +8,7 @@ use llama_cpp_sys_2 as sys;
 use super::handle::{Batch, Handle};
 use super::{Head, Layout, Model, shim};
 use crate::shared::protocol::{
-    Compute, FlashAttention, KvType, Logits, Payload, RopeScaling, Token,
+    Compute, FlashAttention, KvType, Logits, Payload, PromptCell, RopeScaling, Token,
 };
 
 /// How much a context holds.
@@ -212,7 +212,12 @@ impl Context {
             let width = width.min(self.pass_limit()).min(self.max_tokens());
             let tokens = (0..width).map(|at| at * 37 % self.vocab_size());
             let mut batch = Batch::default();
-            batch.add(0, 0, &tokens.map(|token| token as Token).collect::<Vec<_>>(), 1);
+            batch.add(
+                0,
+                0,
+                &tokens.map(|token| PromptCell::from(token as Token)).collect::<Vec<_>>(),
+                1,
+            );
             batch.shortlists = true;
             self.decode(batch)?;
             self.clear(0);

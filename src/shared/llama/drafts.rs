@@ -4,6 +4,7 @@
 use anyhow::Result;
 
 use super::{Batch, Context, Layout, shim};
+use crate::shared::protocol::PromptCell;
 
 impl Context {
     /// For each of these sequences, if they are all that the next step has, in this order.
@@ -46,12 +47,12 @@ impl Context {
             return Ok(self.layout != Layout::Opaque);
         }
         let mut first = Batch::default();
-        first.add(0, 0, &[0], 1);
+        first.add(0, 0, PromptCell::of_text(&[0]), 1);
         self.decode(first)?;
         let mut works = self.longest_draft(&[0]) > 0;
         if works {
             let mut drafted = Batch::default();
-            drafted.add(0, 1, &[0, 0], 2);
+            drafted.add(0, 1, PromptCell::of_text(&[0, 0]), 2);
             drafted.has_drafts = true;
             self.decode(drafted)?;
             works = self.keep_drafted(0, 2, 1);

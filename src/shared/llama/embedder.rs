@@ -10,7 +10,7 @@ use llama_cpp_sys_2 as sys;
 use super::context::params;
 use super::handle::Handle;
 use super::{Batch, Model, Shape, shim};
-use crate::shared::protocol::{Compute, DeviceUsage, KvType, Token};
+use crate::shared::protocol::{Compute, DeviceUsage, KvType, PromptCell, Token};
 
 /// llama.cpp also computes logits for each token of a model that generates, so those go in parts.
 const CAUSAL_PART: usize = 128;
@@ -129,7 +129,12 @@ impl Embedder {
                 break;
             }
             let part = start..passage.tokens.len().min(start + room);
-            batch.add(sequence, start, &passage.tokens[part.clone()], part.len());
+            batch.add(
+                sequence,
+                start,
+                PromptCell::of_text(&passage.tokens[part.clone()]),
+                part.len(),
+            );
             self.add_segments(passage, part.clone(), &mut batch.rows);
             parts.push((part, passage.tokens.len()));
         }

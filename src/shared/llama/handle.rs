@@ -10,7 +10,7 @@ use llama_cpp_sys_2 as sys;
 
 use super::backend::explained;
 use super::{Model, Reading, shim, threads};
-use crate::shared::protocol::{Candidate, KvTier, Logits, Token};
+use crate::shared::protocol::{Candidate, KvTier, Logits, PromptCell};
 
 const _: () = assert!(shim::LW_SHORTLIST_LENGTH as usize == Logits::SHORTLIST);
 
@@ -96,7 +96,7 @@ impl Handle {
         let mut positions = batch.positions.repeat(if has_rows { 4 } else { 1 });
         let view = sys::llama_batch {
             n_tokens: batch.tokens.len() as i32,
-            token: if has_rows { null_mut() } else { batch.tokens.as_mut_ptr() },
+            token: if has_rows { null_mut() } else { batch.tokens.as_mut_ptr().cast() },
             embd: if has_rows { batch.rows.as_mut_ptr() } else { null_mut() },
             pos: positions.as_mut_ptr(),
             n_seq_id: owner_counts.as_mut_ptr(),
@@ -155,7 +155,7 @@ impl Drop for Handle {
 /// The tokens of one step, from any number of sequences.
 #[derive(Default)]
 pub struct Batch {
-    pub(super) tokens: Vec<Token>,
+    pub(super) tokens: Vec<PromptCell>,
     /// If there are any, one for each token, which the model reads in place of its own embedding.
     pub(super) rows: Vec<f32>,
     /// If there are any, the positions that M-RoPE turns them by, in four sections.
@@ -182,7 +182,7 @@ impl Batch {
         &mut self,
         sequence: usize,
         start: usize,
-        tokens: &[Token],
+        tokens: &[PromptCell],
         outputs: usize,
     ) -> Range<usize> {
         self.tokens.extend_from_slice(tokens);

@@ -8,7 +8,7 @@ use llama_cpp_sys_2 as sys;
 use super::backend::explained;
 use super::handle::{Handle, shortlist_from};
 use super::{Batch, Model, shim};
-use crate::shared::protocol::{Candidate, KvTier, Token};
+use crate::shared::protocol::{Candidate, KvTier, PromptCell, Token};
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum HeadKind {
@@ -125,7 +125,7 @@ impl Head {
         // SAFETY: the driver is alive.
         let longest = unsafe { shim::lw_head_longest(self.driver.as_ptr(), tokens.len().max(1)) };
         let length = length.min(longest);
-        let mut tokens = tokens.clone();
+        let mut tokens = PromptCell::text_of(tokens);
         let mut rows = vec![0; tokens.len()];
         let mut drafts = vec![Vec::new(); tokens.len()];
         for pass in 0..length {
@@ -174,7 +174,7 @@ impl Head {
             && unsafe {
                 shim::lw_head_follow(
                     self.driver.as_ptr(),
-                    tokens.as_ptr(),
+                    tokens.as_ptr().cast(),
                     positions.as_ptr(),
                     sequences.as_ptr(),
                     tokens.len(),

@@ -1,5 +1,5 @@
 //! A model's projector: llama.cpp's mtmd, which cuts an image into tiles and turns each into rows
-//! that the model reads in place of tokens.
+//! that the model reads in place of cells.
 
 use std::ops::Range;
 use std::ptr::{NonNull, null};
@@ -10,7 +10,7 @@ use llama_cpp_sys_2 as sys;
 
 use super::backend::explained;
 use super::tiles::{Image, ImagePart, Layout, Picture, Pixels, Tile, Tiles, locked};
-use crate::shared::protocol::{Token, medium_cells};
+use crate::shared::protocol::PromptCell;
 
 pub struct Projector {
     /// mtmd's graph points to freed memory once a device has refused it some, so then it is opened anew.
@@ -43,13 +43,13 @@ impl Projector {
         let parts = self.lay_out(size, None)?.parts();
         let last = parts.iter().rposition(|part| matches!(part, ImagePart::Tile { .. }));
         let image = Arc::new(Image { size, pixels, layout: Mutex::default() });
-        let mut tokens = Vec::new();
+        let mut cells = Vec::new();
         let mut tiles = Vec::new();
         for (index, part) in parts.into_iter().enumerate() {
             let (angles, advance) = match part {
                 ImagePart::Tile { angles, advance } => (angles, advance),
                 ImagePart::Text(text) => {
-                    tokens.extend(text);
+                    cells.extend(PromptCell::of_text(&text));
                     continue;
                 }
             };
@@ -65,11 +65,11 @@ impl Projector {
                 .update(&index.to_le_bytes())
                 .finalize_xof()
                 .fill(&mut hash);
-            let cells = medium_cells(hash, angles.len());
+            let own = PromptCell::of_image(hash, angles.len());
             let image = Arc::clone(&image);
-            tokens.extend(&cells);
+            cells.extend(&own);
             tiles.push(Arc::new(Tile {
-                cells,
+                cells: own,
                 angles,
                 advance,
                 image,
@@ -81,33 +81,33 @@ impl Projector {
         let mut known = locked(&self.tiles.0);
         known.retain(|tile| tile.strong_count() > 0);
         known.extend(tiles.iter().map(Arc::downgrade));
-        Ok(Picture { tokens, _tiles: tiles })
+        Ok(Picture { cells, _tiles: tiles })
     }
 
-    /// The cells of each tile among the tokens.
-    pub fn media_in(&self, tokens: &[Token]) -> Result<Vec<Range<usize>>> {
+    /// The cells of each tile among the cells.
+    pub fn media_in(&self, cells: &[PromptCell]) -> Result<Vec<Range<usize>>> {
         Ok(self
-            .tiles_in(tokens)?
+            .tiles_in(cells)?
             .iter()
             .map(|(start, tile)| *start..start + tile.cells.len())
             .collect())
     }
 
     /// Each with its start. The last may be only begun.
-    pub(super) fn tiles_in(&self, tokens: &[Token]) -> Result<Vec<(usize, Arc<Tile>)>> {
+    pub(super) fn tiles_in(&self, cells: &[PromptCell]) -> Result<Vec<(usize, Arc<Tile>)>> {
         let known: Vec<_> = locked(&self.tiles.0).iter().filter_map(Weak::upgrade).collect();
         let mut found = Vec::new();
         let mut start = 0;
         // Every step of a model with M-RoPE asks, and most chats have no image.
-        if known.is_empty() && tokens.last() >= Some(&0) {
+        if known.is_empty() && cells.last().is_some_and(|cell| !cell.is_image()) {
             return Ok(found);
         }
         while let Some(gap) =
-            tokens.get(start..).and_then(|rest| rest.iter().position(|&token| token < 0))
+            cells.get(start..).and_then(|rest| rest.iter().position(|cell| cell.is_image()))
         {
             start += gap;
             let is_it =
-                |tile: &&Arc<Tile>| tile.cells.iter().zip(&tokens[start..]).all(|(a, b)| a == b);
+                |tile: &&Arc<Tile>| tile.cells.iter().zip(&cells[start..]).all(|(a, b)| a == b);
             let tile = known.iter().find(is_it).context("a prompt has an image that is gone")?;
             found.push((start, Arc::clone(tile)));
             start += tile.cells.len();

@@ -5,7 +5,7 @@ use std::ops::Range;
 use anyhow::Result;
 
 use super::{Batch, Context};
-use crate::shared::protocol::{Payload, Token};
+use crate::shared::protocol::{Payload, PromptCell};
 
 /// A sequence's state, which has been read.
 #[derive(Clone)]
@@ -17,7 +17,12 @@ pub struct SavedSequence {
 
 impl Context {
     /// Continues the sequence at position `start`, and returns the logits after the last token.
-    pub fn read(&mut self, sequence: usize, start: usize, tokens: &[Token]) -> Result<Vec<f32>> {
+    pub fn read(
+        &mut self,
+        sequence: usize,
+        start: usize,
+        tokens: &[PromptCell],
+    ) -> Result<Vec<f32>> {
         let limit = self.batch_limit();
         let mut row = 0;
         for (at, part) in tokens.chunks(limit).enumerate() {

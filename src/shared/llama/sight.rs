@@ -15,7 +15,7 @@ use super::projector::{Handle, Projector};
 use super::tiles::Tiles;
 use super::{Batch, Context, Gpu, Model, Reading, shim};
 use crate::shared::files;
-use crate::shared::protocol::{Compute, DeviceUsage, HOST, Token};
+use crate::shared::protocol::{Compute, DeviceUsage, HOST, PromptCell};
 
 /// Qwen's would take twice as many, but mtmd reserves memory for no more.
 const LONGEST_TILE: usize = 2048;
@@ -102,21 +102,21 @@ fn needs(path: &Path, name: &CString) -> Result<shim::lw_projector_needs> {
 }
 
 impl Context {
-    /// For a batch that is the end of one sequence, which has these tokens. If it is of a tile, it
+    /// For a batch that is the end of one sequence, which has these cells. If it is of a tile, it
     /// holds nothing else.
-    pub fn launch_one_sequence(&mut self, mut batch: Batch, tokens: &[Token]) -> Result<()> {
+    pub fn launch_one_sequence(&mut self, mut batch: Batch, cells: &[PromptCell]) -> Result<()> {
         let model = Arc::clone(&self.model);
-        let start = tokens.len() - batch.tokens.len();
-        let is_tile = tokens[start] < 0;
+        let start = cells.len() - batch.tokens.len();
+        let is_tile = cells[start].is_image();
         let Some(projector) = model.projector().filter(|projector| is_tile || projector.uses_mrope)
         else {
             return self.launch(batch);
         };
-        let mut tiles = projector.tiles_in(tokens)?;
+        let mut tiles = projector.tiles_in(cells)?;
         let own = tiles.pop_if(|_| is_tile);
         if let Some((first, tile)) = &own {
             batch.rows =
-                projector.rows(tile, start - first..tokens.len() - first, model.input_width())?;
+                projector.rows(tile, start - first..cells.len() - first, model.input_width())?;
         }
         if projector.uses_mrope && (is_tile || !tiles.is_empty()) {
             let saved: i32 =
@@ -127,7 +127,7 @@ impl Context {
                 None => at as i32 - saved,
             };
             batch.angles = (0..4)
-                .flat_map(|section| (start..tokens.len()).map(move |at| (section, at)))
+                .flat_map(|section| (start..cells.len()).map(move |at| (section, at)))
                 .map(|(section, at)| angle(section, at))
                 .collect();
         }

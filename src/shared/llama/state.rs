@@ -11,7 +11,7 @@ use super::backend::explained;
 use super::host_memory::Saved;
 use super::shim::lw_cache::{self, LW_ROWS, LW_WINDOW};
 use super::{Context, Layout, shim};
-use crate::shared::protocol::Payload;
+use crate::shared::protocol::{Payload, PromptCell};
 
 /// Raise this when a new pin of llama.cpp changes what saved state means, so that state from before
 /// is not loaded. It is part of the prompt cache's fingerprint.
@@ -127,13 +127,13 @@ impl Context {
     /// llama.cpp's private structures, so this shows at once if the two no longer agree.
     pub fn check_round_trip(&mut self) -> Result<()> {
         let length = 2.min(self.pass_limit());
-        self.read(0, 0, &[0, 1][..length])?;
+        self.read(0, 0, PromptCell::of_text(&[0, 1][..length]))?;
         let saved = self.save_sequence(0, length);
-        let expected = self.read(0, length, &[2])?;
+        let expected = self.read(0, length, &[2.into()])?;
         self.clear(0);
         self.load_sequence(0, &saved)?;
         let rows = self.save_rows(0, 0..length).to_vec();
-        let logits = self.read(0, length, &[2])?;
+        let logits = self.read(0, length, &[2.into()])?;
         self.clear(0);
         let is_close = |(a, b): (&f32, &f32)| {
             a.to_bits() == b.to_bits() || (a - b).abs() < 0.1 + 0.01 * a.abs()

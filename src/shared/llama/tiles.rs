@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use anyhow::Result;
 use llama_cpp_sys_2 as sys;
 
-use crate::shared::protocol::Token;
+use crate::shared::protocol::{PromptCell, Token};
 
 /// An image's red, green and blue.
 pub type Pixels = Box<dyn Fn() -> Result<Vec<u8>> + Send + Sync>;
@@ -18,12 +18,12 @@ pub(super) struct Tiles(pub Mutex<Vec<Weak<Tile>>>);
 
 /// An image as a prompt has it. Its tiles can be computed for as long as it lives.
 pub struct Picture {
-    pub tokens: Vec<Token>,
+    pub cells: Vec<PromptCell>,
     pub(super) _tiles: Vec<Arc<Tile>>,
 }
 
 pub(super) struct Tile {
-    pub(super) cells: Vec<Token>,
+    pub(super) cells: Vec<PromptCell>,
     pub(super) angles: Vec<[i32; 4]>,
     pub(super) advance: usize,
     pub(super) image: Arc<Image>,

@@ -76,22 +76,18 @@ impl Vocab<'_> {
         self.0.token_to_piece(self.checked(token), true, None)
     }
 
-    /// The cells of an image spell nothing.
     pub fn spell_into(&self, token: Token, text: &mut Vec<u8>) {
-        if token < 0 {
-            return;
-        }
         // The crate grows a full buffer by exactly one piece, which would copy it every time.
         text.reserve(256);
         self.0.token_to_piece_into(self.checked(token), text, true, None);
     }
 
     pub fn is_end(&self, token: Token) -> bool {
-        token >= 0 && self.0.is_eog(self.checked(token))
+        self.0.is_eog(self.checked(token))
     }
 
     pub fn is_control(&self, token: Token) -> bool {
-        token >= 0 && self.0.is_control(self.checked(token))
+        self.0.is_control(self.checked(token))
     }
 
     /// The spellings of the tokens that begin, end and pad a text.

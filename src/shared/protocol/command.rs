@@ -5,7 +5,8 @@ use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
 use super::{
-    Claim, Error, Ledger, ModelInfo, Partition, PromptInput, Request, RequestId, Token, Transcribe,
+    Claim, Error, Ledger, ModelInfo, Partition, PromptCell, PromptInput, Request, RequestId, Token,
+    Transcribe,
 };
 
 /// Its line begins with the request's id and a space.
@@ -37,7 +38,7 @@ pub trait Call {
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Accepted {
     #[serde(with = "super::packed")]
-    pub prompts: Vec<Vec<Token>>,
+    pub prompts: Vec<Vec<PromptCell>>,
 }
 
 /// It has a reply for each text, in order.
@@ -86,7 +87,7 @@ calls! {
     Request => Generate -> Accepted,
     Embed => Embed -> Embedding,
     Transcribe => Transcribe -> (),
-    Tokenize => Tokenize -> Vec<Token>,
+    Tokenize => Tokenize -> Vec<PromptCell>,
     Detokenize => Detokenize -> String,
     ReadLedger => ReadLedger -> Ledger,
     GiveBack => GiveBack -> bool,

@@ -14,6 +14,7 @@ mod packed;
 mod payload;
 mod per_partition;
 mod prompt;
+mod prompt_cell;
 mod request;
 mod settings;
 mod speech;
@@ -37,7 +38,8 @@ pub use logits::{Candidate, Logits};
 pub use names::did_you_mean;
 pub use payload::{Payload, Source};
 pub use per_partition::PerPartition;
-pub use prompt::{Namespace, Prompt, common_prefix, medium_cells};
+pub use prompt::{Namespace, Prompt, common_prefix};
+pub use prompt_cell::PromptCell;
 pub use request::{Constraint, Infill, PromptInput, Request, Rules, Sampling};
 pub use settings::{
     AdapterFile, CacheSettings, Claim, Compute, FlashAttention, GivenSizes, KvTier, KvType,

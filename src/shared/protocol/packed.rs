@@ -1,21 +1,27 @@
-//! Lists of tokens as strings of base64, which JSON carries several times as fast as numbers.
+//! Prompts as strings of base64, which JSON carries several times as fast as numbers.
 
 use base64::prelude::*;
 use serde::de::Error;
 use serde::{Deserialize, Deserializer, Serializer};
 
-use super::Token;
+use super::PromptCell;
 
-pub fn serialize<S: Serializer>(lists: &[Vec<Token>], to: S) -> Result<S::Ok, S::Error> {
-    let bytes =
-        |list: &Vec<Token>| list.iter().flat_map(|token| token.to_le_bytes()).collect::<Vec<_>>();
+pub fn serialize<S: Serializer>(lists: &[Vec<PromptCell>], to: S) -> Result<S::Ok, S::Error> {
+    let bytes = |list: &Vec<PromptCell>| {
+        list.iter().flat_map(|cell| cell.to_bits().to_le_bytes()).collect::<Vec<_>>()
+    };
     to.collect_seq(lists.iter().map(|list| BASE64_STANDARD.encode(bytes(list))))
 }
 
-pub fn deserialize<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<Vec<Token>>, D::Error> {
+pub fn deserialize<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<Vec<PromptCell>>, D::Error> {
     let unpack = |text: String| {
         let bytes = BASE64_STANDARD.decode(text).map_err(D::Error::custom)?;
-        Ok(bytes.as_chunks().0.iter().map(|&token| Token::from_le_bytes(token)).collect())
+        Ok(bytes
+            .as_chunks()
+            .0
+            .iter()
+            .map(|&cell| PromptCell::from_bits(i32::from_le_bytes(cell)))
+            .collect())
     };
     Vec::deserialize(from)?.into_iter().map(unpack).collect()
 }

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::{Label, Token};
+use super::{Label, PromptCell};
 
 pub type Namespace = [u8; 16];
 
@@ -13,9 +13,7 @@ pub struct Prompt {
     pub namespace: Option<Namespace>,
     /// Nor have prompts in different partitions.
     pub label: Label,
-    /// One for each cell of KV. The cells of a medium hold parts of its hash, as negative numbers,
-    /// so that it is keyed and compared as text is.
-    pub tokens: Vec<Token>,
+    pub cells: Vec<PromptCell>,
     /// The cells of each tile of an image, in order. One is reused whole or not at all.
     pub media: Vec<Range<usize>>,
     /// Its positions are not its cells', as with M-RoPE after an image, so it shares no step.
@@ -25,13 +23,13 @@ pub struct Prompt {
 }
 
 impl Prompt {
-    pub fn new(namespace: Option<Namespace>, tokens: Vec<Token>) -> Self {
-        Self { namespace, tokens, ..Self::default() }
+    pub fn new(namespace: Option<Namespace>, cells: Vec<PromptCell>) -> Self {
+        Self { namespace, cells, ..Self::default() }
     }
 
-    /// Other tokens, in its namespace and with its label.
-    pub fn with_tokens(&self, tokens: Vec<Token>) -> Self {
-        Self { label: self.label.clone(), ..Self::new(self.namespace, tokens) }
+    /// Other cells, in its namespace and with its label.
+    pub fn with_cells(&self, cells: Vec<PromptCell>) -> Self {
+        Self { label: self.label.clone(), ..Self::new(self.namespace, cells) }
     }
 
     pub fn may_share_with(&self, other: &Self) -> bool {
@@ -39,24 +37,24 @@ impl Prompt {
     }
 
     #[cfg(test)]
-    pub fn of_text(tokens: Vec<Token>) -> Self {
-        Self::new(None, tokens)
+    pub fn of_text(tokens: &[super::Token]) -> Self {
+        Self::new(None, PromptCell::of_text(tokens).into())
     }
 
     #[cfg(test)]
     pub fn push_medium(&mut self, hash: [u8; 16], cells: usize) {
         self.media.push(self.len()..self.len() + cells);
-        self.tokens.extend(medium_cells(hash, cells));
+        self.cells.extend(PromptCell::of_image(hash, cells));
     }
 
     pub fn len(&self) -> usize {
-        self.tokens.len()
+        self.cells.len()
     }
 
     /// How much of this prompt can be taken from the KV of `other`.
     pub fn common_prefix(&self, other: &Self) -> usize {
         match self.may_share_with(other) {
-            true => self.whole_up_to(common_prefix(&self.tokens, &other.tokens)),
+            true => self.whole_up_to(common_prefix(&self.cells, &other.cells)),
             false => 0,
         }
     }
@@ -70,11 +68,6 @@ impl Prompt {
     pub fn reusable_length(&self) -> usize {
         self.whole_up_to(self.first_needed.unwrap_or(self.len() - 1))
     }
-}
-
-pub fn medium_cells(hash: [u8; 16], count: usize) -> Vec<Token> {
-    let parts = hash.as_chunks().0.iter().map(|&part| Token::from_le_bytes(part) | Token::MIN);
-    parts.cycle().take(count).collect()
 }
 
 pub fn common_prefix<T: PartialEq>(a: &[T], b: &[T]) -> usize {
@@ -92,7 +85,7 @@ mod tests {
     #[test]
     fn a_medium_is_shared_whole_or_not_at_all_and_only_within_a_namespace() {
         let prompt = |namespace, hash, cells| {
-            let mut prompt = Prompt::new(namespace, vec![7; 300]);
+            let mut prompt = Prompt::new(namespace, vec![7.into(); 300]);
             prompt.push_medium([hash; 16], cells);
             prompt
         };

@@ -1,5 +1,6 @@
 //! The smallest words.
 
+/// An entry of the vocabulary. A prompt, which may have images too, is made of `PromptCell`s.
 pub type Token = i32;
 
 /// Pairs a command with the events that answer it. The log has it in 16 hexadecimal digits.

@@ -22,7 +22,7 @@ use super::template::{Ending, Input, Template};
 use super::token_cache::TokenCache;
 use crate::shared::llama::Model;
 use crate::shared::protocol::{
-    Cancellation, Chat, Constraint, Error, Message, Role, Rules, Thinking, Token, ToolChoice,
+    Cancellation, Chat, Constraint, Error, Message, PromptCell, Role, Rules, Thinking, ToolChoice,
     common_prefix, unix_time,
 };
 
@@ -104,7 +104,7 @@ impl ChatEncoder {
             pictures.encode(text, limit, |text| self.lexicon.encode_with(text, &recent.runs))
         };
         let tokens = match text.split_once(&seam) {
-            Some((_, new)) => [&chat.earlier[..], &encode(new)?].concat(),
+            Some((_, new)) => [PromptCell::of_text(&chat.earlier), &encode(new)?].concat(),
             None => recall.reuse_sampled(self.with_start(encode(&text)?), &vocab),
         };
 
@@ -128,7 +128,7 @@ impl ChatEncoder {
             !media.is_empty() && projector.is_some_and(|projector| projector.uses_mrope);
         Ok(Encoded {
             turn,
-            tokens,
+            cells: tokens,
             landmarks,
             guidance,
             media,
@@ -166,7 +166,9 @@ impl ChatEncoder {
             return messages;
         }
         let runs = TokenCache::new(&self.lexicon.model.vocab());
-        let shared = self.system_end(chat, &chat.earlier, settings.clone(), &runs).unwrap_or(0);
+        let shared = self
+            .system_end(chat, PromptCell::of_text(&chat.earlier), settings.clone(), &runs)
+            .unwrap_or(0);
         let earlier = self.lexicon.model.vocab().decode(&chat.earlier[..shared]);
         let is_new = |message: &&Message| {
             message.role != Role::System || !earlier.contains(message.content.trim())
@@ -187,8 +189,8 @@ impl ChatEncoder {
         Repair { probe, markup, tools, written_ids, ending: settings.ending }.of(messages)
     }
 
-    fn with_start(&self, mut tokens: Vec<Token>) -> Vec<Token> {
-        let start = self.lexicon.model.vocab().required_start();
+    fn with_start(&self, mut tokens: Vec<PromptCell>) -> Vec<PromptCell> {
+        let start = self.lexicon.model.vocab().required_start().map(PromptCell::from);
         if let Some(start) = start.filter(|start| tokens.first() != Some(start)) {
             tokens.insert(0, start);
         }
@@ -199,7 +201,7 @@ impl ChatEncoder {
     fn system_end(
         &self,
         chat: &Chat,
-        tokens: &[Token],
+        tokens: &[PromptCell],
         settings: Input,
         runs: &TokenCache,
     ) -> Option<usize> {
@@ -208,7 +210,8 @@ impl ChatEncoder {
         let settings = Input { ending: Ending::Opening, ..settings };
         let other = self.repair(other, &WrittenIds::new(), &settings).messages;
         let other = self.template.render(&Input { messages: &other, ..settings }).ok()?;
-        Some(common_prefix(tokens, &self.with_start(self.lexicon.encode_with(&other, runs))))
+        let other = PromptCell::of_text(&self.lexicon.encode_with(&other, runs)).into();
+        Some(common_prefix(tokens, &self.with_start(other)))
     }
 }
 

@@ -7,11 +7,11 @@ use super::guidance::Guidance;
 use super::images::Pictures;
 use super::landmarks::Landmarks;
 use super::recall::Turn;
-use crate::shared::protocol::{Label, Token};
+use crate::shared::protocol::{Label, PromptCell};
 
 #[derive(Default)]
 pub struct Encoded {
-    pub tokens: Vec<Token>,
+    pub cells: Vec<PromptCell>,
     pub media: Vec<Range<usize>>,
     pub label: Label,
     pub runs_alone: bool,

@@ -14,7 +14,7 @@ use tracing::warn;
 use super::length::LengthLimit;
 use super::lexicon::Lexicon;
 use crate::shared::llama::{Picture, Projector};
-use crate::shared::protocol::{Error, Image, Token};
+use crate::shared::protocol::{Error, Image, PromptCell, Token};
 
 /// A phone's camera has 48 million.
 const MAX_PIXELS: u64 = 52_000_000;
@@ -33,7 +33,7 @@ pub struct SoundImages(Mutex<HashMap<blake3::Hash, Result<(), String>>>);
 /// Each image's marker, with the tokens that take its place.
 #[derive(Default)]
 pub struct Pictures {
-    stand_ins: Vec<(String, Vec<Token>)>,
+    stand_ins: Vec<(String, Vec<PromptCell>)>,
     _alive: Vec<Picture>,
 }
 
@@ -49,14 +49,14 @@ impl SoundImages {
         let mut new_pixels = 0;
         for Image { marker, base64, asked_in } in images {
             let projector = lexicon.model.projector().context("this model reads only text");
-            let tokens = match (
+            let cells = match (
                 projector.and_then(|projector| self.picture(base64, projector, &mut new_pixels)),
                 asked_in,
             ) {
                 (Ok(picture), _) => {
-                    let tokens = picture.tokens.clone();
+                    let cells = picture.cells.clone();
                     pictures._alive.push(picture);
-                    tokens
+                    cells
                 }
                 (Err(_), _) if new_pixels > MAX_NEW_PIXELS => {
                     return Err(Error::invalid(
@@ -69,14 +69,14 @@ impl SoundImages {
                 }
                 (Err(error), None) => {
                     warn!("a placeholder stands for an earlier image: {error:#}");
-                    lexicon.encode(UNREADABLE)
+                    PromptCell::of_text(&lexicon.encode(UNREADABLE)).into()
                 }
             };
-            length += tokens.len();
+            length += cells.len();
             if length > limit.context {
                 return Err(Error::context_exceeded(limit.field, length, limit.context));
             }
-            pictures.stand_ins.push((marker.clone(), tokens));
+            pictures.stand_ins.push((marker.clone(), cells));
         }
         Ok(pictures)
     }
@@ -115,23 +115,23 @@ impl Pictures {
         mut text: &str,
         limit: LengthLimit,
         encode: impl Fn(&str) -> Vec<Token>,
-    ) -> Result<Vec<Token>, Error> {
-        let mut tokens = Vec::new();
+    ) -> Result<Vec<PromptCell>, Error> {
+        let mut cells = Vec::new();
         if !self.stand_ins.is_empty() {
             let finder =
                 aho_corasick::AhoCorasick::new(self.markers()).expect("markers are few and short");
             while let Some(found) = finder.find(text) {
-                tokens.extend(encode(&text[..found.start()]));
-                tokens.extend(&self.stand_ins[found.pattern()].1);
+                cells.extend(PromptCell::of_text(&encode(&text[..found.start()])));
+                cells.extend(&self.stand_ins[found.pattern()].1);
                 text = &text[found.end()..];
                 // A short text may name one image any number of times.
-                if tokens.len() > limit.context.min(1 << 24) {
-                    return Err(Error::context_exceeded(limit.field, tokens.len(), limit.context));
+                if cells.len() > limit.context.min(1 << 24) {
+                    return Err(Error::context_exceeded(limit.field, cells.len(), limit.context));
                 }
             }
         }
-        tokens.extend(encode(text));
-        Ok(tokens)
+        cells.extend(PromptCell::of_text(&encode(text)));
+        Ok(cells)
     }
 
     pub fn markers(&self) -> impl Iterator<Item = &str> {

@@ -6,7 +6,7 @@ use memchr::memmem;
 use serde_json::{Value, json};
 
 use super::lexicon::Lexicon;
-use crate::shared::protocol::{Message, Role, Token};
+use crate::shared::protocol::{Message, PromptCell, Role};
 
 /// Agents put notes in this tag, and move them to the newest message at each turn.
 const REMINDER: &[u8] = b"<system-reminder>";
@@ -31,7 +31,7 @@ impl Landmarks {
     pub fn find(
         messages: &[Message],
         tools: &[Value],
-        tokens: &[Token],
+        tokens: &[PromptCell],
         history_end: usize,
         lexicon: &Lexicon,
     ) -> Self {

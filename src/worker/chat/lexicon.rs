@@ -12,7 +12,7 @@ use super::markup::Markup;
 use super::parser::Byte;
 use super::token_cache::TokenCache;
 use crate::shared::llama::Model;
-use crate::shared::protocol::Token;
+use crate::shared::protocol::{PromptCell, Token};
 
 pub struct Lexicon {
     pub model: Arc<Model>,
@@ -32,21 +32,22 @@ impl Lexicon {
         Grammar::new(Some(&self.model), self.spellings(), rules)
     }
 
-    /// The tokens' text, and where each begins in it.
-    pub fn spell(&self, tokens: &[Token]) -> (Vec<u8>, Vec<usize>) {
+    /// The cells' text, and where each begins in it. An image spells nothing.
+    pub fn spell(&self, cells: &[PromptCell]) -> (Vec<u8>, Vec<usize>) {
         let vocab = self.model.vocab();
         let mut text = Vec::new();
         // For a short prompt, making the table would take longer than doing without.
-        let table = (tokens.len() > vocab.size() / 8).then(|| self.spellings());
-        let add = |&token: &Token| {
+        let table = (cells.len() > vocab.size() / 8).then(|| self.spellings());
+        let add = |cell: &PromptCell| {
             let start = text.len();
-            match table.filter(|_| token >= 0) {
-                Some(table) => text.extend_from_slice(&table.bytes[token as usize]),
-                None => vocab.spell_into(token, &mut text),
+            match (cell.token(), table) {
+                (Some(token), Some(table)) => text.extend_from_slice(&table.bytes[token as usize]),
+                (Some(token), None) => vocab.spell_into(token, &mut text),
+                (None, _) => {}
             }
             start
         };
-        let starts = tokens.iter().map(add).collect();
+        let starts = cells.iter().map(add).collect();
         (text, starts)
     }
 

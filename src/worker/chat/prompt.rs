@@ -14,7 +14,8 @@ use super::recent::Recent;
 use crate::shared::cache::{Notes, PromptCache};
 use crate::shared::llama::{Model, Passage};
 use crate::shared::protocol::{
-    Cancellation, Constraint, Error, Infill, Partition, PerPartition, PromptInput, Token,
+    Cancellation, Constraint, Error, Infill, Partition, PerPartition, PromptCell, PromptInput,
+    Token,
 };
 
 pub const WAY_OUT: &str =
@@ -89,7 +90,7 @@ impl Tokenizer {
                 let mut encoded = chats.encode(chat, constraint, limit, &recent, cancellation)?;
                 // An encoder's text is whole, and so has the token that closes one.
                 if self.model.has_encoder() {
-                    encoded.tokens.extend(self.model.vocab().encode("", true));
+                    encoded.cells.extend(PromptCell::of_text(&self.model.vocab().encode("", true)));
                     encoded.turn = None;
                 }
                 return Ok(encoded);
@@ -109,7 +110,12 @@ impl Tokenizer {
             }
         };
         let guidance = Arc::new(Guidance::plain(&self.lexicon, constraint)?);
-        Ok(Encoded { tokens, guidance, files_left_out, ..Encoded::default() })
+        Ok(Encoded {
+            cells: PromptCell::of_text(&tokens).into(),
+            guidance,
+            files_left_out,
+            ..Encoded::default()
+        })
     }
 
     /// A query with a document, as a reranker reads them. If `limit` has no context, the document

@@ -12,7 +12,7 @@ use super::repair::WrittenIds;
 use super::template::date_of;
 use crate::shared::cache::{Key, Notes};
 use crate::shared::llama::Vocab;
-use crate::shared::protocol::{Chat, Label, Message, Role, Token};
+use crate::shared::protocol::{Chat, Label, Message, PromptCell, Role};
 
 /// The notes on one chat's replies.
 pub struct Recall<'a> {
@@ -40,7 +40,7 @@ pub struct Turn {
 pub struct Sampled<'a> {
     pub message: &'a Message,
     /// The prompt and the reply.
-    pub tokens: &'a [Token],
+    pub tokens: &'a [PromptCell],
     pub prompt_length: usize,
 }
 
@@ -48,8 +48,8 @@ pub struct Sampled<'a> {
 struct Note {
     /// The tokens before the assistant's opening.
     history: (usize, Key),
-    opening: Vec<Token>,
-    reply: Vec<Token>,
+    opening: Vec<PromptCell>,
+    reply: Vec<PromptCell>,
     reasoning: Key,
     /// The ids that the model wrote into its calls, in formats that have it do so.
     #[serde(default)]
@@ -140,7 +140,7 @@ impl<'a> Recall<'a> {
     }
 
     /// Replaces each reply in the rendered tokens by what was sampled for it.
-    pub fn reuse_sampled(&self, rendered: Vec<Token>, vocab: &Vocab) -> Vec<Token> {
+    pub fn reuse_sampled(&self, rendered: Vec<PromptCell>, vocab: &Vocab) -> Vec<PromptCell> {
         let mut history = History::default();
         let mut rest = &rendered[..];
         for (_, message, note) in &self.replies {
@@ -150,7 +150,7 @@ impl<'a> Recall<'a> {
             else {
                 continue;
             };
-            let Some(end) = after.iter().position(|&token| vocab.is_end(token)) else { continue };
+            let Some(end) = after.iter().position(|&cell| is_end(cell, vocab)) else { continue };
             if history.key_with(before) == key
                 && let Some(sampled) = note.stands_for(&after[..=end], message, vocab)
             {
@@ -174,26 +174,33 @@ impl<'a> Recall<'a> {
 
 impl Note {
     /// The sampled tokens, if they say what `turn` says: a rendered turn, up to its end token.
-    fn stands_for(&self, turn: &[Token], message: &Message, vocab: &Vocab) -> Option<Vec<Token>> {
+    fn stands_for(
+        &self,
+        turn: &[PromptCell],
+        message: &Message,
+        vocab: &Vocab,
+    ) -> Option<Vec<PromptCell>> {
         let &end = turn.last()?;
-        let text = vocab.decode(turn);
+        let decode = |cells: &[PromptCell]| vocab.decode(&PromptCell::text_of(cells));
+        let text = decode(turn);
         let mut sampled = [&self.opening[..], &self.reply].concat();
-        if !vocab.is_end(*sampled.last()?) {
+        if !is_end(*sampled.last()?, vocab) {
             // It was cut short, so the template may have closed something that it left open.
             sampled.push(end);
-            return (vocab.decode(&sampled) == text).then_some(sampled);
+            return (decode(&sampled) == text).then_some(sampled);
         }
         // A format may end a call with a token of its own, for which the server put the usual one.
         if !message.tool_calls.is_empty() {
             *sampled.last_mut()? = end;
         }
-        let controls =
-            |tokens: &[Token]| tokens.iter().filter(|&&token| vocab.is_control(token)).count();
+        let controls = |cells: &[PromptCell]| {
+            PromptCell::text_of(cells).into_iter().filter(|&token| vocab.is_control(token)).count()
+        };
         let is_one_turn = sampled.last() == Some(&end) && controls(turn) <= controls(&sampled);
         // What the client or the template has left out of the history must not come back. The empty
         // thinking tags before a call may, or an agent would recompute every call that it makes.
         let is_bare_call = !message.tool_calls.is_empty() && reasoning(message).is_empty();
-        let shows_all = (is_bare_call || text.starts_with(vocab.decode(&self.opening).trim_end()))
+        let shows_all = (is_bare_call || text.starts_with(decode(&self.opening).trim_end()))
             && self.reasoning == Key::of(&[reasoning(message).as_bytes()])
             && text.contains(reasoning(message));
         (is_one_turn && shows_all).then_some(sampled)
@@ -224,6 +231,10 @@ impl Turn {
     }
 }
 
+fn is_end(cell: PromptCell, vocab: &Vocab) -> bool {
+    cell.token().is_some_and(|token| vocab.is_end(token))
+}
+
 fn told_key(date_key: Key) -> Key {
     Key::of(&[b"told", &date_key.0])
 }
@@ -246,21 +257,21 @@ fn reasoning(message: &Message) -> &str {
 /// Tokens, hashed as they come.
 #[derive(Default)]
 struct History {
-    tokens: Vec<Token>,
+    tokens: Vec<PromptCell>,
     hasher: blake3::Hasher,
 }
 
 impl History {
-    fn extend(&mut self, tokens: &[Token]) {
+    fn extend(&mut self, tokens: &[PromptCell]) {
         self.tokens.extend(tokens);
         self.hasher.update(&bytes_of(tokens));
     }
 
-    fn key_with(&self, more: &[Token]) -> Key {
+    fn key_with(&self, more: &[PromptCell]) -> Key {
         Key::of(&[self.hasher.clone().update(&bytes_of(more)).finalize().as_bytes()])
     }
 }
 
-fn bytes_of(tokens: &[Token]) -> Vec<u8> {
-    tokens.iter().flat_map(|token| token.to_le_bytes()).collect()
+fn bytes_of(tokens: &[PromptCell]) -> Vec<u8> {
+    tokens.iter().flat_map(|cell| cell.to_bits().to_le_bytes()).collect()
 }

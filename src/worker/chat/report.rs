@@ -173,7 +173,7 @@ impl ChatEncoder {
             let earlier = encode(length)?;
             let later = encode(length + 2)?;
             let history = earlier.landmarks.history_end.unwrap_or_default();
-            let line = match history.saturating_sub(common_prefix(&earlier.tokens, &later.tokens)) {
+            let line = match history.saturating_sub(common_prefix(&earlier.cells, &later.cells)) {
                 0 => format!("After {after}, the prompt extends the last one."),
                 _ => format!(
                     "After {after}, the template rewrites earlier turns, which are computed again."

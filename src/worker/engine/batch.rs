@@ -1,13 +1,13 @@
 //! How a batch's tokens are shared among the running sequences.
 
-use crate::shared::protocol::Token;
+use crate::shared::protocol::PromptCell;
 use crate::worker::kv::SlotId;
 
 /// A running sequence's part in a step.
 pub struct Part {
     pub slot: SlotId,
     /// What it has to compute anyway, followed by any draft and any padding.
-    pub tokens: Vec<Token>,
+    pub cells: Vec<PromptCell>,
     pub drafted: usize,
     pub padding: usize,
     /// For how many of the last tokens logits are needed.
@@ -16,8 +16,8 @@ pub struct Part {
 }
 
 impl Part {
-    pub fn draft(&self) -> &[Token] {
-        &self.tokens[self.tokens.len() - self.padding - self.drafted..][..self.drafted]
+    pub fn draft(&self) -> &[PromptCell] {
+        &self.cells[self.cells.len() - self.padding - self.drafted..][..self.drafted]
     }
 }
 

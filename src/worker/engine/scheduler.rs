@@ -274,7 +274,7 @@ impl<G: Generator> Scheduler<G> {
         });
         let group_of = |slot, computed: usize, prompt: &Prompt| BatchGroup {
             namespace: prompt.namespace,
-            only: (prompt.runs_alone || prompt.tokens[computed] < 0).then_some(slot),
+            only: (prompt.runs_alone || prompt.cells[computed].is_image()).then_some(slot),
         };
         let groups = ready
             .clone()
@@ -286,7 +286,7 @@ impl<G: Generator> Scheduler<G> {
             });
         let is_tile = ready
             .first()
-            .is_some_and(|&(_, computed, _, sequence)| sequence.history.tokens[computed] < 0);
+            .is_some_and(|&(_, computed, _, sequence)| sequence.history.cells[computed].is_image());
         if self.group.only.is_some() {
             max_tokens = max_tokens.min(pass);
         }
@@ -310,8 +310,8 @@ impl<G: Generator> Scheduler<G> {
         let parts = granted.map(|((slot, computed, is_decoding, sequence), grant)| {
             let reaches_end = computed + grant == sequence.history.len();
             let outputs = if sequence.is_scoring() { grant } else { usize::from(reaches_end) };
-            let tokens = sequence.history.tokens[computed..][..grant].to_vec();
-            Part { slot, tokens, drafted: 0, padding: 0, outputs, is_decoding }
+            let cells = sequence.history.cells[computed..][..grant].to_vec();
+            Part { slot, cells, drafted: 0, padding: 0, outputs, is_decoding }
         });
         parts.collect()
     }

@@ -4,8 +4,8 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use crate::shared::protocol::{
-    Cancellation, Delta, Error, Event, FinishReason, Logits, Phases, Piece, Prompt, Request,
-    RequestId, Stats, Token, TokenLogprobs, Usage, millis,
+    Cancellation, Delta, Error, Event, FinishReason, Logits, Phases, Piece, Prompt, PromptCell,
+    Request, RequestId, Stats, Token, TokenLogprobs, Usage, millis,
 };
 use crate::worker::chat::Landmarks;
 use crate::worker::kv::Mark;
@@ -16,12 +16,12 @@ use crate::worker::sampling::Guesser;
 /// The next step waits for `choose` and `accept`, so what those can put off is for `take_output`.
 pub trait Generator {
     /// Picks the token that follows `history`.
-    fn choose(&mut self, logits: &Logits, history: &[Token]) -> Result<Token, Error>;
-    /// Takes in the last of `tokens`. `at_limit` is why the reply must end there, if it must.
+    fn choose(&mut self, logits: &Logits, history: &[PromptCell]) -> Result<Token, Error>;
+    /// Takes in the token that was chosen. `at_limit` is why the reply must end there, if it must.
     /// Returns whether it ends there.
-    fn accept(&mut self, tokens: &[Token], at_limit: Option<FinishReason>) -> Result<bool, Error>;
-    /// Gives what the oldest accepted token adds to the reply, once. `tokens` are all so far.
-    fn take_output(&mut self, tokens: &[Token]) -> Generated;
+    fn accept(&mut self, token: Token, at_limit: Option<FinishReason>) -> Result<bool, Error>;
+    /// Gives what the oldest accepted token adds to the reply, once. `history` is all so far.
+    fn take_output(&mut self, history: &[PromptCell]) -> Generated;
     /// Whether a shortlist is of no use to it.
     fn needs_all_logits(&self) -> bool;
     /// How a drafter can pick what it will pick.
@@ -133,8 +133,8 @@ impl<G: Generator> Sequence<G> {
         self.origin.cancellation.is_set()
     }
 
-    pub fn reply(&self) -> &[Token] {
-        &self.history.tokens[self.usage.prompt_tokens..]
+    pub fn reply(&self) -> &[PromptCell] {
+        &self.history.cells[self.usage.prompt_tokens..]
     }
 
     /// Where the next step must stop at the latest.
@@ -180,7 +180,7 @@ impl<G: Generator> Sequence<G> {
         &mut self,
         mut logits: &[Logits],
         computed: usize,
-        draft: &[Token],
+        draft: &[PromptCell],
         mut emit: impl FnMut(Event),
     ) -> (usize, Result<Option<FinishReason>, Error>) {
         if self.is_scoring() {
@@ -192,7 +192,7 @@ impl<G: Generator> Sequence<G> {
         let mut ending = Ok(None);
         for row in logits {
             ending = self.sample(row, &mut emit);
-            if ending != Ok(None) || self.history.tokens.last() != draft.get(accepted) {
+            if ending != Ok(None) || self.history.cells.last() != draft.get(accepted) {
                 break;
             }
             accepted += 1;
@@ -207,7 +207,7 @@ impl<G: Generator> Sequence<G> {
         let mut reason = None;
         for (token, logprobs) in self.unwritten.drain(..) {
             let Generated { pieces, ending, reasoning_tokens } =
-                self.generator.take_output(&self.history.tokens);
+                self.generator.take_output(&self.history.cells);
             self.usage.reasoning_tokens = reasoning_tokens;
             emit(Event::Delta(Delta { choice: self.choice, token, pieces, logprobs }));
             reason = ending;
@@ -218,13 +218,16 @@ impl<G: Generator> Sequence<G> {
     /// `rows` are the logits after the prompt's tokens from `start` on.
     fn score<'a>(&self, start: usize, rows: impl Iterator<Item = &'a [f32]>) -> Vec<TokenLogprobs> {
         let alternatives = self.origin.request.prompt_logprobs.unwrap_or(0);
-        let first = self.scores.is_empty().then_some((None, &self.history.tokens[0]));
+        let first = self.scores.is_empty().then_some((None, &self.history.cells[0]));
         // Rows come for tokens that have their scores, if the KV of those had to be computed again.
         let new = rows
             .map(Some)
-            .zip(&self.history.tokens[start + 1..])
+            .zip(&self.history.cells[start + 1..])
             .skip(self.scores.len().saturating_sub(start + 1));
-        let describe = |(logits, &token)| self.generator.logprobs(logits, token, alternatives);
+        let describe = |(logits, cell): (_, &PromptCell)| {
+            let token = cell.token().expect("a prompt with an image is not scored");
+            self.generator.logprobs(logits, token, alternatives)
+        };
         first.into_iter().chain(new).map(describe).collect()
     }
 
@@ -237,8 +240,8 @@ impl<G: Generator> Sequence<G> {
         if self.history.len() >= self.limit {
             return Ok(Some(FinishReason::Length));
         }
-        let token = self.generator.choose(logits, &self.history.tokens)?;
-        self.history.tokens.push(token);
+        let token = self.generator.choose(logits, &self.history.cells)?;
+        self.history.cells.push(token.into());
         self.usage.completion_tokens += 1;
         self.time_token();
 
@@ -247,7 +250,7 @@ impl<G: Generator> Sequence<G> {
             Some(wanted) if wanted <= self.usage.completion_tokens => FinishReason::Length,
             _ => FinishReason::ContextFull,
         });
-        let is_last = self.generator.accept(&self.history.tokens, at_limit)?;
+        let is_last = self.generator.accept(token, at_limit)?;
         let describe = |count| self.generator.logprobs(Some(logits.all()), token, count);
         self.unwritten.push((token, request.logprobs.map(describe)));
         Ok(if is_last { self.queue_deltas(emit) } else { None })

@@ -12,7 +12,7 @@ use anyhow::{Result, bail, ensure};
 
 use super::context::{Chunk, Devices, KvContext, SlotId, StepKind};
 use crate::shared::llama::{Allocation, Layout, OutOfMemory, Shape};
-use crate::shared::protocol::{DeviceUsage, HOST, Logits, Payload, Source, Token};
+use crate::shared::protocol::{DeviceUsage, HOST, Logits, Payload, PromptCell, Source};
 
 pub const ROW_BYTES: u64 = 8;
 pub const STATE_BYTES: u64 = 16;
@@ -110,8 +110,9 @@ impl Drop for Row {
 }
 
 /// What the model makes of a sequence: each token changes it, and so does the namespace.
-pub fn next_hash(hash: u64, namespace: Option<[u8; 16]>, token: Token) -> u64 {
-    let input = u64::from(token as u32) << 8 | u64::from(namespace.map_or(0, |bytes| bytes[0]));
+pub fn next_hash(hash: u64, namespace: Option<[u8; 16]>, token: PromptCell) -> u64 {
+    let input =
+        u64::from(token.to_bits() as u32) << 8 | u64::from(namespace.map_or(0, |bytes| bytes[0]));
     (hash.rotate_left(23) ^ (input + 1)).wrapping_mul(0x9e37_79b9_7f4a_7c15)
 }
 
@@ -431,7 +432,7 @@ impl KvContext for FakeContext {
             self.sequences[slot].history.clear();
             let window = self.layout().window();
             self.cut_window(slot, start.saturating_sub(window)..start);
-            for (at, &token) in sequence.tokens.iter().enumerate().skip(start) {
+            for (at, &token) in sequence.cells.iter().enumerate().skip(start) {
                 self.sequences[slot].history.push((at as u64, hash));
                 hash = next_hash(hash, sequence.namespace, token) + u64::from(is_spoilt);
                 self.sequences[slot].window.extend((window > 0).then_some((at, hash)));

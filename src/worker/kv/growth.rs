@@ -7,7 +7,7 @@ use anyhow::anyhow;
 use tracing::{debug, warn};
 
 use super::context::{Devices, KvContext, SlotId};
-use super::patience::Patience;
+use super::patience::{Need, Waits};
 use super::resize::{NoRoom, Resizer, Wait};
 use super::slots::{Slot, Slots};
 use crate::shared::llama::{Layout, Shape};
@@ -27,8 +27,7 @@ pub struct Growth {
     most_headroom: usize,
     /// False once a gradual growth has found no memory, until a request comes or ends.
     may_grow_gradually: bool,
-    /// With a device that refuses what a sequence that is alone needs.
-    patience: Patience,
+    pub waits: Waits,
 }
 
 impl Growth {
@@ -40,7 +39,7 @@ impl Growth {
             max_shape,
             most_headroom: context.expert_cache().map_or(usize::MAX, |_| HEADROOM_BESIDE_EXPERTS),
             may_grow_gradually: false,
-            patience: Patience::default(),
+            waits: Waits::default(),
         }
     }
 
@@ -110,11 +109,12 @@ impl Growth {
         }
         if grown.is_err() && slots.all().iter().filter(|slot| is_in_use(slot)).count() == 1 {
             grown = self.resizer.resize(slots.settled_context(), &shapes, true);
-            if grown.as_ref().is_err_and(|refusal| self.patience.count_refusal(refusal)) {
+            if grown.as_ref().is_err_and(|refusal| self.waits.count_refusal(Need::Growth, refusal))
+            {
                 return Err(Wait::ForMemory.into());
             }
         }
-        self.patience = Patience::default();
+        self.waits.end(Need::Growth);
         grown.map_err(|error| {
             warn!("the KV cache cannot grow to {needed} tokens: {error}");
             NoRoom::Full(error)

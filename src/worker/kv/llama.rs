@@ -22,11 +22,11 @@ impl KvContext for Context {
         batch.shortlists = kind.shortlists;
         batch.has_drafts = kind.has_drafts;
         let add = |&Chunk { slot, sequence, start, outputs }: &Chunk| {
-            batch.add(slot, start, &sequence.tokens[start..], outputs)
+            batch.add(slot, start, &sequence.cells[start..], outputs)
         };
         let rows = chunks.iter().map(add).collect();
         match chunks {
-            [only] => self.launch_one_sequence(batch, &only.sequence.tokens)?,
+            [only] => self.launch_one_sequence(batch, &only.sequence.cells)?,
             _ => Context::launch(self, batch)?,
         }
         Ok(rows)

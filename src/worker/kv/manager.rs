@@ -11,7 +11,7 @@ use tracing::warn;
 
 use super::context::{Devices, KvContext, SlotId, StepKind};
 use super::growth::{Growth, cells_needed};
-use super::patience::Patience;
+use super::patience::Need;
 use super::resize::{NoRoom, Wait};
 use super::restore::{Restore, Reuse, Status};
 use super::saver::{Disk, Mark, Saver};
@@ -19,7 +19,7 @@ use super::slots::{Match, Slots, Snapshot};
 use super::{ledger, placing};
 use crate::shared::cache::{StoredPrefix, Urgency};
 use crate::shared::llama::{Layout, OutOfMemory, Shape};
-use crate::shared::protocol::{HOST, Label, Ledger, Prompt, Stats, Token};
+use crate::shared::protocol::{HOST, Label, Ledger, Prompt, PromptCell, Stats};
 
 /// So many idle sequences keep checkpoints in RAM that the store has too.
 const IDLE_WITH_CHECKPOINTS: usize = 2;
@@ -33,8 +33,6 @@ pub struct KvManager<C> {
     restores: Vec<Option<Restore>>,
     /// For each slot: its request neither reads the cache nor leaves anything in it.
     is_private: Vec<bool>,
-    /// With a device that refuses a step its buffers.
-    patience: Patience,
     removals_seen: u64,
 }
 
@@ -78,7 +76,6 @@ impl<C: KvContext> KvManager<C> {
             saver: Saver::new(cache, count, &context),
             restores: std::iter::repeat_with(|| None).take(count).collect(),
             is_private: vec![false; count],
-            patience: Patience::default(),
             removals_seen: 0,
             slots: Slots::new(context, count),
             growth,
@@ -172,7 +169,7 @@ impl<C: KvContext> KvManager<C> {
 
         self.is_private[slot] = !uses_cache;
         if let Some(Err(error)) =
-            snapshot.map(|state| self.slots.restore(slot, &prompt.tokens, state))
+            snapshot.map(|state| self.slots.restore(slot, &prompt.cells, state))
         {
             warn!("recomputing a parked sequence, whose state would not load: {error}");
         }
@@ -217,12 +214,12 @@ impl<C: KvContext> KvManager<C> {
         self.context_mut().tend_experts(true);
         let outcome = match self.context_mut().reserve_compute() {
             Ok(()) => Readiness::Ready,
-            Err(refusal) if self.patience.count_refusal(&refusal) => {
+            Err(refusal) if self.growth.waits.count_refusal(Need::ComputeBuffers, &refusal) => {
                 // Other models give way first. Then a slow reply is better than none.
-                let resizer = &mut self.growth.resizer;
-                if self.patience.has_lasted(1) {
+                let Growth { resizer, waits, .. } = &mut self.growth;
+                if waits.has_lasted(Need::ComputeBuffers, 1) {
                     resizer.devices.ask_for_room();
-                } else if self.patience.has_lasted(3) {
+                } else if waits.has_lasted(Need::ComputeBuffers, 3) {
                     resizer.move_to_ram(self.slots.settled_context());
                 }
                 return Ok(Readiness::Refused);
@@ -230,8 +227,13 @@ impl<C: KvContext> KvManager<C> {
             Err(refusal) if refusal.is::<OutOfMemory>() => Readiness::GivenUp(refusal),
             Err(error) => return Err(error),
         };
-        self.patience = Patience::default();
+        self.growth.waits.end(Need::ComputeBuffers);
         Ok(outcome)
+    }
+
+    /// For a step that could not be launched. Returns whether to try it again.
+    pub fn count_refused_step(&mut self, error: &anyhow::Error) -> bool {
+        self.growth.waits.count_refusal(Need::Step, error)
     }
 
     /// For when there is no step to take: the cache of experts still makes way for other programs.
@@ -246,7 +248,7 @@ impl<C: KvContext> KvManager<C> {
     /// and are to be `abandon`ed. After any other, nothing that the context holds can be trusted.
     pub fn launch(
         &mut self,
-        parts: &[(SlotId, &[Token], usize)],
+        parts: &[(SlotId, &[PromptCell], usize)],
         kind: StepKind,
     ) -> Result<Vec<Range<usize>>> {
         // A NaN in any row reaches the logits of the part's last token, so those are always made.
@@ -330,6 +332,7 @@ impl<C: KvContext> KvManager<C> {
 
     /// Ends a request's hold on its slot. The sequence stays live for the next turn.
     pub fn release(&mut self, slot: SlotId, stats: &mut Stats) {
+        self.growth.waits.end(Need::Step);
         self.end_restore(slot);
         match self.is_private[slot] || self.is_removed(&self.slots[slot].computed.label) {
             true => self.clear(slot),

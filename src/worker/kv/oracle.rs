@@ -7,7 +7,7 @@ use anyhow::{Context as _, Result, ensure};
 
 use super::distance::{distance, nonsense, share_of_wrong};
 use crate::shared::llama::{Allocation, Batch, Context, Model, Shape, Untouched};
-use crate::shared::protocol::{Compute, KvTier, Token};
+use crate::shared::protocol::{Compute, KvTier, PromptCell, Token};
 
 /// For a `Finding`'s difference. Rounding stays well below it, even with quantised KV.
 pub const TOLERANCE: f64 = 0.25;
@@ -138,7 +138,8 @@ impl Trial {
 
     fn read(&mut self, subject: &mut Subject, count: usize) -> Result<Vec<f32>> {
         let tokens = self.tokens(count);
-        let logits = self.context.read(subject.slot, subject.length(), &tokens)?;
+        let logits =
+            self.context.read(subject.slot, subject.length(), PromptCell::of_text(&tokens))?;
         subject.parts.push(tokens);
         Ok(logits)
     }
@@ -161,7 +162,7 @@ impl Trial {
         let count = 1 + self.context.longest_draft(&[subject.slot]).min(5);
         let mut tokens = self.tokens(count);
         let mut batch = Batch::default();
-        batch.add(subject.slot, subject.length(), &tokens, count);
+        batch.add(subject.slot, subject.length(), PromptCell::of_text(&tokens), count);
         batch.has_drafts = true;
         self.context.decode(batch)?;
         tokens.truncate(count.div_ceil(2));

@@ -19,11 +19,6 @@ impl Patience {
     /// A browser or a desktop takes a card's memory in bursts, which are over well within this.
     const LONGEST_WAIT: Duration = Duration::from_secs(30);
 
-    /// True for the one refusal with which its pauses have come to so many seconds.
-    pub fn has_lasted(&self, seconds: u64) -> bool {
-        Self::PAUSE * self.refusals == Duration::from_secs(seconds)
-    }
-
     /// Counts `error` if it is a refusal of memory, and returns whether to try again.
     pub fn count_refusal(&mut self, error: &anyhow::Error) -> bool {
         if !error.is::<OutOfMemory>() {
@@ -35,6 +30,42 @@ impl Patience {
         });
         self.refusals += 1;
         first_refusal.elapsed().max(Self::PAUSE * self.refusals) < Self::LONGEST_WAIT
+    }
+}
+
+/// What a decoder may be refused memory for.
+#[derive(Clone, Copy)]
+pub enum Need {
+    /// More cells, for a sequence that is alone.
+    Growth,
+    ComputeBuffers,
+    /// A kernel's scratch. The refused step's sequences start over, and get as far again, so this
+    /// wait ends only with a reply.
+    Step,
+}
+
+/// All of a decoder's waiting for memory. Each need has its own clock, since one that is met must
+/// not prolong the wait for another.
+#[derive(Default)]
+pub struct Waits([Patience; 3]);
+
+impl Waits {
+    /// As `Patience::count_refusal`. A wait that has run out is over.
+    pub fn count_refusal(&mut self, need: Need, error: &anyhow::Error) -> bool {
+        let goes_on = self.0[need as usize].count_refusal(error);
+        if !goes_on {
+            self.end(need);
+        }
+        goes_on
+    }
+
+    /// True for the one refusal with which the pauses have come to so many seconds.
+    pub fn has_lasted(&self, need: Need, seconds: u64) -> bool {
+        Patience::PAUSE * self.0[need as usize].refusals == Duration::from_secs(seconds)
+    }
+
+    pub fn end(&mut self, need: Need) {
+        self.0[need as usize] = Patience::default();
     }
 }
 

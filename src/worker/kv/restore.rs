@@ -132,7 +132,7 @@ impl Restore {
                 Ok(Fetched::Found { hit, has_news }) => self.note_hit(hit, has_news),
                 Ok(Fetched::Corrupt(entry)) => self.forget(&entry),
                 Ok(Fetched::Block(block, rows)) => {
-                    if let Err(fault) = slots.load_rows(slot, &prompt.tokens[..block.end], &rows) {
+                    if let Err(fault) = slots.load_rows(slot, &prompt.cells[..block.end], &rows) {
                         return self.reject(&[block], &fault);
                     }
                     copied += rows.len() as u64;
@@ -206,7 +206,7 @@ impl ArrivedCheckpoint {
             self.parts.iter().find(|part| part.range.contains(&start))
         else {
             return slots
-                .load_checkpoint(slot, &prompt.tokens[..length], &self.parts)
+                .load_checkpoint(slot, &prompt.cells[..length], &self.parts)
                 .map(|()| None);
         };
         self.staged_to = range.end.min(start + GRID);

@@ -167,7 +167,7 @@ impl Saver {
         if slots[slot].computed.label.is_fleeting {
             return;
         }
-        saved.follow(&slots[slot].computed.tokens);
+        saved.follow(&slots[slot].computed.cells);
         let window = slots.layout().window();
         // Whole checkpoints that come faster than their spacing wait in RAM, for a later one or a pause.
         let spacing = if urgency == Urgency::Routine && window == 0 { self.spacing } else { 0 };

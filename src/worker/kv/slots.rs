@@ -11,7 +11,7 @@ use super::context::{Chunk, KvContext, SlotId, StepKind};
 use super::downloads::{Backlog, Downloads, Of};
 use crate::shared::cache::CheckpointPart;
 use crate::shared::llama::{Layout, Shape};
-use crate::shared::protocol::{Payload, Prompt, Token};
+use crate::shared::protocol::{Payload, Prompt, PromptCell};
 
 #[derive(Default)]
 pub struct Slot {
@@ -159,11 +159,11 @@ impl<C: KvContext> Slots<C> {
     /// Has what the slot holds, which is a start of this prompt, belong to it.
     pub fn begin(&mut self, id: SlotId, prompt: &Prompt) {
         let computed = &mut self.slots[id].computed;
-        *computed = prompt.with_tokens(std::mem::take(&mut computed.tokens));
+        *computed = prompt.with_cells(std::mem::take(&mut computed.cells));
     }
 
     /// Launches a step, and finishes it.
-    pub fn decode(&mut self, parts: &[(SlotId, &[Token], usize)]) -> Result<()> {
+    pub fn decode(&mut self, parts: &[(SlotId, &[PromptCell], usize)]) -> Result<()> {
         self.launch(parts, StepKind { shortlists: true, has_drafts: false })
             .map(|_| self.context.finish())
     }
@@ -172,14 +172,14 @@ impl<C: KvContext> Slots<C> {
     /// each part's logits will be. After an error the slots must be cleared.
     pub fn launch(
         &mut self,
-        parts: &[(SlotId, &[Token], usize)],
+        parts: &[(SlotId, &[PromptCell], usize)],
         kind: StepKind,
     ) -> Result<Vec<Range<usize>>> {
         self.downloads.wait_before_a_step();
         for &(id, tokens, _) in parts {
-            self.slots[id].computed.tokens.extend_from_slice(tokens);
+            self.slots[id].computed.cells.extend_from_slice(tokens);
         }
-        let chunk = |&(slot, tokens, outputs): &(SlotId, &[Token], usize)| {
+        let chunk = |&(slot, tokens, outputs): &(SlotId, &[PromptCell], usize)| {
             let sequence = &self.slots[slot].computed;
             Chunk { slot, sequence, start: sequence.len() - tokens.len(), outputs }
         };
@@ -191,14 +191,14 @@ impl<C: KvContext> Slots<C> {
     /// After a failure the slot must be cleared.
     pub fn keep_drafted(&mut self, id: SlotId, drafted: usize, accepted: usize) -> bool {
         let length = self[id].len() - drafted + accepted;
-        self.slots[id].computed.tokens.truncate(length);
+        self.slots[id].computed.cells.truncate(length);
         self.context.keep_drafted(id, length, accepted + 1)
     }
 
     pub fn clear(&mut self, id: SlotId) {
         self.truncating(id, 0).clear(id);
         let slot = &mut self.slots[id];
-        (slot.computed.tokens, slot.staged_rows, slot.checkpoints) = Default::default();
+        (slot.computed.cells, slot.staged_rows, slot.checkpoints) = Default::default();
     }
 
     /// Goes back to a resumable length, or failing that to the start. The rows of the first `rows`
@@ -209,7 +209,7 @@ impl<C: KvContext> Slots<C> {
         }
         let state = self.state_at(id, length);
         self.truncating(id, rows).truncate_rows(id, rows);
-        self.slots[id].computed.tokens.truncate(length);
+        self.slots[id].computed.cells.truncate(length);
         self.resume_from(id, state, rows);
     }
 
@@ -218,7 +218,7 @@ impl<C: KvContext> Slots<C> {
         let state = self.state_at(from, length);
         self.context.share_rows(from, to, rows);
         let source = &self[from].computed;
-        self.slots[to].computed = source.with_tokens(source.tokens[..length].to_vec());
+        self.slots[to].computed = source.with_cells(source.cells[..length].to_vec());
         self.slots[to].checkpoints = self[from].checkpoints.clone();
         self.resume_from(to, state, rows);
     }
@@ -250,12 +250,12 @@ impl<C: KvContext> Slots<C> {
 
     /// Extends the slot's rows to all of `tokens`, from saved rows that cover at least what it
     /// lacks. Where the layout has checkpoints, they are staged until `load_checkpoint`.
-    pub fn load_rows(&mut self, id: SlotId, tokens: &[Token], rows: &Payload) -> Result<()> {
+    pub fn load_rows(&mut self, id: SlotId, tokens: &[PromptCell], rows: &Payload) -> Result<()> {
         let new = self[id].rows()..tokens.len();
         self.context_mut().load_rows(id, new.clone(), rows)?;
         match self.layout().needs_checkpoints() {
             true => self.slots[id].staged_rows += new.len(),
-            false => self.slots[id].computed.tokens.extend_from_slice(&tokens[new]),
+            false => self.slots[id].computed.cells.extend_from_slice(&tokens[new]),
         }
         Ok(())
     }
@@ -264,11 +264,11 @@ impl<C: KvContext> Slots<C> {
     pub fn load_checkpoint(
         &mut self,
         id: SlotId,
-        tokens: &[Token],
+        tokens: &[PromptCell],
         parts: &[CheckpointPart],
     ) -> Result<()> {
         let held = self[id].len();
-        self.slots[id].computed.tokens.extend_from_slice(&tokens[held..]);
+        self.slots[id].computed.cells.extend_from_slice(&tokens[held..]);
         self.drop_staged_rows(id);
         self.load_state(id, parts)
     }
@@ -283,7 +283,7 @@ impl<C: KvContext> Slots<C> {
         state: &[u8],
     ) -> Result<()> {
         self.slots[id].staged_rows = self[id].rows();
-        self.slots[id].computed.tokens.clear();
+        self.slots[id].computed.cells.clear();
         let window = length.saturating_sub(self.layout().window())..length;
         self.context_mut().cut_window(id, window);
         self.context.load_checkpoint(id, range, state).inspect_err(|_| self.clear(id))
@@ -309,7 +309,12 @@ impl<C: KvContext> Slots<C> {
     }
 
     /// Puts a snapshot of the start of `tokens` into the empty slot. On failure it is cleared.
-    pub fn restore(&mut self, id: SlotId, tokens: &[Token], snapshot: &Snapshot) -> Result<()> {
+    pub fn restore(
+        &mut self,
+        id: SlotId,
+        tokens: &[PromptCell],
+        snapshot: &Snapshot,
+    ) -> Result<()> {
         let Snapshot { length, rows, checkpoint } = snapshot;
         self.context_mut().load_rows(id, 0..*length, rows)?;
         self.load_checkpoint(id, &tokens[..*length], checkpoint)

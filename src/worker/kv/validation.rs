@@ -7,7 +7,7 @@ use tracing::{debug, info, warn};
 use super::distance::{distance, nonsense, share_of_wrong};
 use crate::shared::cache::{PromptCache, Provenance, Sample, Store};
 use crate::shared::llama::{Allocation, Context, Layout, OutOfMemory, SavedSequence, Shape};
-use crate::shared::protocol::{Namespace, Payload, Token};
+use crate::shared::protocol::{Namespace, Payload, PromptCell};
 
 /// Of the difference that wholly wrong KV makes. docs/architectures.md has what other kernels and
 /// another RoPE come to.
@@ -76,19 +76,19 @@ fn with_room<T>(
 /// Where there are rows, only those are the stored ones. They depend on all the layers below them.
 fn difference(context: &mut Context, Sample { prompt, state }: Sample) -> Result<f64> {
     let has_rows = context.layout().has_rows();
-    let mut tokens = prompt.tokens;
+    let mut tokens = prompt.cells;
     if has_rows {
         tokens.truncate(context.max_tokens().saturating_sub(PROBES).max(1));
     }
     let probes = &tokens[tokens.len() / 2..];
     let probes = &probes[..probes.len().min(PROBES)];
     let others = nonsense(0, tokens.len(), context.vocab_size());
-    let mut computed = |tokens: &[Token]| {
+    let mut computed = |tokens: &[PromptCell]| {
         context.clear(0);
         context.read(0, 0, tokens).map(|_| context.save_sequence(0, tokens.len()))
     };
     let fresh = computed(&tokens)?;
-    let wrong = computed(&others)?;
+    let wrong = computed(PromptCell::of_text(&others))?;
     let with = |state: Payload| match has_rows {
         true => SavedSequence { rows: state, ..fresh.clone() },
         false => SavedSequence { checkpoint: state, ..fresh.clone() },
@@ -111,7 +111,7 @@ fn difference(context: &mut Context, Sample { prompt, state }: Sample) -> Result
 fn predictions(
     context: &mut Context,
     saved: &SavedSequence,
-    probes: &[Token],
+    probes: &[PromptCell],
 ) -> Result<Vec<Vec<f32>>> {
     context.clear(0);
     context.load_sequence(0, saved)?;

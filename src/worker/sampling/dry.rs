@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
-use crate::shared::protocol::{Sampling, Token};
+use crate::shared::protocol::{PromptCell, Sampling, Token};
 
 /// By then the penalty is beyond any logit.
 const LONGEST_MATCH: usize = 64;
@@ -18,7 +18,7 @@ pub struct Dry {
     last_n: usize,
     pub breakers: Arc<HashSet<Token>>,
     /// The places up to `indexed`, by how the history ends before them.
-    places: FxHashMap<[Token; 2], Vec<u32>>,
+    places: FxHashMap<[PromptCell; 2], Vec<u32>>,
     indexed: usize,
 }
 
@@ -37,10 +37,10 @@ impl Dry {
     }
 
     /// `history` extends that of the last call.
-    pub fn penalties(&mut self, history: &[Token]) -> FxHashMap<Token, f32> {
+    pub fn penalties(&mut self, history: &[PromptCell]) -> FxHashMap<Token, f32> {
         let shortest = self.allowed_length.max(1);
         // Only a place with the same last tokens can match, so the others are never looked at.
-        let key = |end: usize| [if shortest > 1 { history[end - 2] } else { 0 }, history[end - 1]];
+        let key = |end: usize| [history[end - shortest.min(2)], history[end - 1]];
         if history.len() <= shortest {
             return FxHashMap::default();
         }
@@ -50,16 +50,19 @@ impl Dry {
         }
         self.indexed = history.len();
 
-        let ending =
-            history[first..].iter().rev().take_while(|token| !self.breakers.contains(token));
+        let breaks =
+            |cell: PromptCell| cell.token().is_some_and(|token| self.breakers.contains(&token));
+        let ending = history[first..].iter().rev().take_while(|&&cell| !breaks(cell));
         let ending: Vec<_> = ending.take(LONGEST_MATCH).collect();
         let places = self.places.get(&key(history.len())).into_iter().flatten().rev();
         let mut longest = FxHashMap::<Token, usize>::default();
         for at in places.map(|&at| at as usize).take_while(|&at| at >= first) {
             let before = history[first..at].iter().rev();
             let matched = before.zip(&ending).take_while(|(a, b)| a == *b).count();
-            let next = history[at];
-            if next >= 0 && matched >= shortest && !self.breakers.contains(&next) {
+            if let Some(next) = history[at].token()
+                && matched >= shortest
+                && !self.breakers.contains(&next)
+            {
                 let known = longest.entry(next).or_default();
                 *known = matched.max(*known);
             }
@@ -85,7 +88,7 @@ mod tests {
                 breakers: Arc::new(breakers.iter().copied().collect()),
                 ..Dry::new(&sampling).unwrap()
             };
-            let history = [0, 1, 2, 3, 1, 2, 4, 2, 5, 0, 1, 2];
+            let history = [0, 1, 2, 3, 1, 2, 4, 2, 5, 0, 1, 2].map(PromptCell::from);
             dry.penalties(&history[..5]);
             let found = dry.penalties(&history);
             [0, 1, 2, 3, 4, 5, 6].map(|token| -found.get(&token).unwrap_or(&0.0))

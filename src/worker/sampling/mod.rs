@@ -21,7 +21,7 @@ use self::cuts::Cuts;
 pub use self::guesser::Guesser;
 use self::noise::Noise;
 use self::penalties::Penalties;
-use crate::shared::protocol::{Candidate, Logits, Sampling, Token};
+use crate::shared::protocol::{Candidate, Logits, PromptCell, Sampling, Token};
 
 /// Wide enough for the compiler to compare logits in vector registers.
 const LANES: usize = 16;
@@ -67,7 +67,7 @@ impl Sampler {
 
     /// `history` is the prompt and the reply so far, and extends that of the last call. `None`
     /// means that no logit is a finite number.
-    pub fn sample(&mut self, logits: &Logits, history: &[Token]) -> Option<Token> {
+    pub fn sample(&mut self, logits: &Logits, history: &[PromptCell]) -> Option<Token> {
         self.penalties.follow(history);
         self.sample_at(logits, history.len())
     }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use rustc_hash::FxHashMap;
 
 use super::dry::Dry;
-use crate::shared::protocol::{Candidate, Sampling, Token};
+use crate::shared::protocol::{Candidate, PromptCell, Sampling, Token};
 
 pub struct Penalties {
     repeat: f32,
@@ -66,7 +66,7 @@ impl Penalties {
     }
 
     /// Readies them for the token after `history`, which extends that of the last call.
-    pub fn follow(&mut self, history: &[Token]) {
+    pub fn follow(&mut self, history: &[PromptCell]) {
         if let Some(dry) = &mut self.dry {
             self.dry_penalties = dry.penalties(history);
         }
@@ -74,14 +74,16 @@ impl Penalties {
             return;
         }
         let first = |length: usize| length.saturating_sub(self.repeat_last_n);
-        for &token in &history[self.followed.max(first(history.len()))..] {
+        for token in PromptCell::text_of(&history[self.followed.max(first(history.len()))..]) {
             *self.recent.entry(token).or_default() += 1;
         }
-        for token in &history[first(self.followed)..first(history.len()).min(self.followed)] {
-            let count = self.recent.entry(*token).or_insert(1);
+        for token in PromptCell::text_of(
+            &history[first(self.followed)..first(history.len()).min(self.followed)],
+        ) {
+            let count = self.recent.entry(token).or_insert(1);
             *count -= 1;
             if *count == 0 {
-                self.recent.remove(token);
+                self.recent.remove(&token);
             }
         }
         self.followed = history.len();
@@ -102,8 +104,7 @@ impl Penalties {
     pub fn adjust_all(&self, logits: &[f32], adjusted: &mut Vec<f32>) -> bool {
         let counted = self.recent.keys().chain(self.picks.keys());
         let affected = counted.chain(self.dry_penalties.keys()).chain(self.bias.keys());
-        // An image's cells are no tokens.
-        let mut affected = affected.copied().filter(|&token| token >= 0).peekable();
+        let mut affected = affected.copied().peekable();
         if affected.peek().is_none() {
             return false;
         }

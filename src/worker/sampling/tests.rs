@@ -75,7 +75,7 @@ proptest! {
             let mut sampler = Sampler::new(sampling, vec![(likeliest(&logits), bias), (3, bias)], 7);
             let mut history = vec![0];
             for _ in 0..24 {
-                history.push(sampler.sample(&row, &history).unwrap());
+                history.push(sampler.sample(&row, PromptCell::of_text(&history)).unwrap());
                 sampler.accept(history[history.len() - 1]);
             }
             history
@@ -124,7 +124,7 @@ fn penalties_and_bias_move_the_greedy_choice() {
         let mut sampler = Sampler::new(sampling, bias, 0);
         [0; 4].map(|_| {
             sampler
-                .sample(&[3.0, 2.5, 0.0][..].into(), &[0, 0])
+                .sample(&[3.0, 2.5, 0.0][..].into(), PromptCell::of_text(&[0, 0]))
                 .inspect(|&token| sampler.accept(token))
                 .unwrap()
         })

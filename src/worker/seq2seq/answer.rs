@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use crate::shared::protocol::{
-    Cancellation, Error, Event, FinishReason, Partition, RequestId, Token, Usage,
+    Cancellation, Error, Event, FinishReason, Partition, PromptCell, RequestId, Token, Usage,
 };
 use crate::worker::engine::{Generator, Job, Sequence};
 use crate::worker::generator::TextGenerator;
@@ -23,7 +23,7 @@ pub struct Answer {
 
 impl Answer {
     pub fn new(sequence: Sequence<TextGenerator>, start: Token, kv_bytes_per_token: u64) -> Self {
-        let source = Arc::new(Source::Text(sequence.history.tokens.clone()));
+        let source = Arc::new(Source::Text(PromptCell::text_of(&sequence.history.cells)));
         Self {
             sequence,
             source,
@@ -84,7 +84,7 @@ impl Job for Answer {
         let remaining = sequence.limit - sequence.history.len();
         (reply > 0).then(|| DraftRequest {
             slot,
-            tokens: &sequence.history.tokens,
+            cells: &sequence.history.cells,
             reply,
             opening: &self.tokens[..1],
             max_length: remaining - 1,
@@ -100,9 +100,10 @@ impl Job for Answer {
         let rows: Vec<_> = logits.iter().map(|&row| row.into()).collect();
         let computed = self.sequence.history.len() + draft.len();
         let mut emit = |event| self.events.push(event);
-        let (accepted, ending) = self.sequence.take_logits(&rows, computed, draft, &mut emit);
+        let (accepted, ending) =
+            self.sequence.take_logits(&rows, computed, PromptCell::of_text(draft), &mut emit);
         self.sequence.queue_deltas(emit);
-        self.tokens.extend(&self.sequence.reply()[self.tokens.len() - 1..]);
+        self.tokens.extend(PromptCell::text_of(&self.sequence.reply()[self.tokens.len() - 1..]));
         ending?.into_iter().for_each(|reason| self.finish(reason));
         Ok(accepted)
     }

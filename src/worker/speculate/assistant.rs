@@ -173,7 +173,7 @@ impl<C> Drafter<C> for Assistant<C> {
     fn bid(&mut self, round: &Round, target: &C) -> Result<Option<Choice>> {
         for Probe { slot, position, token } in std::mem::take(&mut self.probes) {
             if let Some(request) = round.requests.iter().find(|request| request.slot == slot) {
-                let is_right = request.tokens.get(position) == Some(&token);
+                let is_right = request.cells.get(position) == Some(&token.into());
                 self.learn(request.partition, 1, usize::from(is_right));
             }
         }
@@ -214,7 +214,7 @@ impl<C> Drafter<C> for Assistant<C> {
 
         if choice.is_probe {
             let probe = |(request, draft): (&DraftRequest, Vec<Token>)| {
-                let position = request.tokens.len();
+                let position = request.cells.len();
                 Some(Probe { slot: request.slot, position, token: *draft.first()? })
             };
             self.probes = drafting.into_iter().zip(drafts).filter_map(probe).collect();

@@ -1,7 +1,7 @@
 //! A suffix automaton: after each token, the longest suffix that has occurred before, in constant
 //! amortised time.
 
-use crate::shared::protocol::Token;
+use crate::shared::protocol::PromptCell;
 
 const ROOT: usize = 0;
 
@@ -15,7 +15,7 @@ struct State {
     /// One of those places: the latest that was noticed.
     end: u32,
     /// Sorted by token.
-    next: Vec<(Token, u32)>,
+    next: Vec<(PromptCell, u32)>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -31,7 +31,7 @@ pub struct Automaton {
 }
 
 impl State {
-    fn search(&self, token: Token) -> Result<usize, usize> {
+    fn search(&self, token: PromptCell) -> Result<usize, usize> {
         self.next.binary_search_by_key(&token, |&(token, _)| token)
     }
 }
@@ -41,7 +41,7 @@ impl Automaton {
         Self { states: vec![State::default()], last: ROOT }
     }
 
-    pub fn push(&mut self, token: Token) -> Option<Repeat> {
+    pub fn push(&mut self, token: PromptCell) -> Option<Repeat> {
         let new = self.states.len();
         let end = self.states[self.last].length + 1;
         self.states.push(State { length: end, end, ..State::default() });
@@ -69,7 +69,7 @@ impl Automaton {
     }
 
     /// Gives the shorter strings of `known`, which now end in one more place, a state of their own.
-    fn split(&mut self, known: usize, mut suffix: usize, token: Token) -> usize {
+    fn split(&mut self, known: usize, mut suffix: usize, token: PromptCell) -> usize {
         let shorter = self.states.len();
         self.states
             .push(State { length: self.states[suffix].length + 1, ..self.states[known].clone() });
@@ -94,7 +94,7 @@ mod tests {
     proptest! {
         #![proptest_config(crate::shared::testing::seeded(256))]
         #[test]
-        fn it_finds_the_longest_suffix_that_occurred_before(tokens in prop::collection::vec(0..3, 1..80)) {
+        fn it_finds_the_longest_suffix_that_occurred_before(tokens in prop::collection::vec((0..3).prop_map(PromptCell::from), 1..80)) {
             let mut automaton = Automaton::new();
             for length in 1..=tokens.len() {
                 let seen = &tokens[..length];

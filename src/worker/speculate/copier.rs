@@ -7,7 +7,7 @@ use anyhow::Result;
 use super::controller::{Choice, Offer, choose};
 use super::drafter::{DraftRequest, Drafter, Foreseen, Policy, Reply, Round};
 use super::lookup::{BOUNDARY, Lookup};
-use crate::shared::protocol::{PerPartition, Token};
+use crate::shared::protocol::{PerPartition, PromptCell, Token};
 
 /// How many tokens of recent replies lookup draws on.
 const RECENT_TOKENS: usize = 8192;
@@ -32,7 +32,7 @@ pub struct Copier {
 struct History {
     /// The latest first, each with the `recent_count` that it has seen.
     kept: VecDeque<(Lookup, usize)>,
-    recent: VecDeque<Token>,
+    recent: VecDeque<PromptCell>,
     /// How many tokens have ever been added to those.
     recent_count: usize,
 }
@@ -61,20 +61,20 @@ impl Copier {
     fn look_up(&mut self, request: &DraftRequest) -> (Vec<Token>, Vec<f64>) {
         let lookup = self.lookups.remove(&request.slot).unwrap_or_else(|| self.start(request));
         let lookup = self.lookups.entry(request.slot).or_insert(lookup);
-        lookup.update(request.tokens, request.reply);
+        lookup.update(request.cells, request.reply);
         lookup.propose(request.max_length)
     }
 
     fn start(&mut self, request: &DraftRequest) -> Lookup {
         match request.may_use_recent {
-            true => self.histories.entry(request.partition, History::default).start(request.tokens),
+            true => self.histories.entry(request.partition, History::default).start(request.cells),
             false => Lookup::new(Vec::new()),
         }
     }
 }
 
 impl History {
-    fn start(&mut self, tokens: &[Token]) -> Lookup {
+    fn start(&mut self, tokens: &[PromptCell]) -> Lookup {
         let known = self.kept.iter().map(|(lookup, _)| lookup.known(tokens)).zip(0..).max();
         match known
             .filter(|&(known, _)| known > 0)
@@ -88,7 +88,7 @@ impl History {
         }
     }
 
-    fn add(&mut self, reply: &[Token], lookup: Option<Lookup>) {
+    fn add(&mut self, reply: &[PromptCell], lookup: Option<Lookup>) {
         self.recent.extend(reply.iter().chain([&BOUNDARY]));
         self.recent.drain(..self.recent.len().saturating_sub(RECENT_TOKENS));
         self.recent_count += reply.len() + 1;
@@ -123,8 +123,8 @@ impl<C> Drafter<C> for Copier {
 
     fn release(&mut self, slot: usize, reply: Option<Reply>) {
         let lookup = self.lookups.remove(&slot);
-        if let Some(Reply { partition, tokens }) = reply {
-            self.histories.entry(partition, History::default).add(tokens, lookup);
+        if let Some(Reply { partition, cells }) = reply {
+            self.histories.entry(partition, History::default).add(cells, lookup);
         }
     }
 

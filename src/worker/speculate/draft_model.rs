@@ -10,7 +10,7 @@ use anyhow::Result;
 use super::assistant::Predictor;
 use super::drafter::DraftRequest;
 use crate::shared::llama::{Batch, Context};
-use crate::shared::protocol::{Candidate, DeviceUsage, Token, common_prefix, millis};
+use crate::shared::protocol::{Candidate, DeviceUsage, PromptCell, Token, common_prefix, millis};
 
 /// Attention leans on the first tokens, whatever they say.
 const OPENING: usize = 4;
@@ -30,11 +30,11 @@ pub struct DraftModel {
 struct Mirror {
     /// How many of the sequence's tokens were left out after the opening.
     skipped: usize,
-    tokens: Vec<Token>,
+    tokens: Vec<PromptCell>,
 }
 
 impl Mirror {
-    fn view(&self, sequence: &[Token]) -> Vec<Token> {
+    fn view(&self, sequence: &[PromptCell]) -> Vec<PromptCell> {
         let (opening, rest) = sequence.split_at(OPENING.min(sequence.len()));
         [opening, &rest[self.skipped..]].concat()
     }
@@ -50,8 +50,8 @@ impl DraftModel {
     }
 
     /// Drops the drafts that were rejected, and returns what is still to read: at least one token.
-    fn unread(&mut self, request: &DraftRequest) -> Vec<Token> {
-        let mut view = self.mirrors[request.slot].view(request.tokens);
+    fn unread(&mut self, request: &DraftRequest) -> Vec<PromptCell> {
+        let mut view = self.mirrors[request.slot].view(request.cells);
         let agreed = common_prefix(&self.mirrors[request.slot].tokens, &view[..view.len() - 1]);
         self.truncate(request.slot, agreed);
         view.split_off(agreed)
@@ -73,14 +73,16 @@ impl DraftModel {
     }
 
     /// Returns the likeliest tokens after each part.
-    fn feed(&mut self, parts: &[(usize, &[Token])]) -> Result<Vec<Vec<Candidate>>> {
+    fn feed(&mut self, parts: &[(usize, &[PromptCell])]) -> Result<Vec<Vec<Candidate>>> {
         let mut batch = Batch::default();
         let mut rows = Vec::new();
         let known = self.context.vocab_size().min(self.target_vocabulary);
         for &(slot, tokens) in parts {
             // The target may have a few more tokens, which stand for padding, and an image's cells are none.
-            let readable: Vec<_> =
-                tokens.iter().map(|&token| token.clamp(0, known as Token - 1)).collect();
+            let readable: Vec<_> = tokens
+                .iter()
+                .map(|cell| cell.token().unwrap_or(0).min(known as Token - 1).into())
+                .collect();
             rows.extend(batch.add(slot, self.mirrors[slot].tokens.len(), &readable, 1));
             self.mirrors[slot].tokens.extend(tokens);
         }
@@ -104,7 +106,8 @@ impl Predictor<Context> for DraftModel {
         let slice = 16.min(self.context.batch_limit());
         let mut time = |count: usize| {
             let started = Instant::now();
-            self.feed(&[(0, &vec![0; count])]).map(|_| millis(started.elapsed()) / count as f64)
+            self.feed(&[(0, &vec![0.into(); count])])
+                .map(|_| millis(started.elapsed()) / count as f64)
         };
         let passes = [time(1)?, time(1)?, time(1)?];
         let reading = time(slice)?;
@@ -121,7 +124,7 @@ impl Predictor<Context> for DraftModel {
     fn backlog(&self, request: &DraftRequest, _: &Context) -> usize {
         const RIDE_ALONG: usize = 16;
         let mirror = &self.mirrors[request.slot];
-        let unread = (request.tokens.len() - mirror.skipped).saturating_sub(mirror.tokens.len());
+        let unread = (request.cells.len() - mirror.skipped).saturating_sub(mirror.tokens.len());
         if unread <= RIDE_ALONG.min(self.context.batch_limit() / self.mirrors.len()) {
             0
         } else {
@@ -132,7 +135,7 @@ impl Predictor<Context> for DraftModel {
     fn catch_up(&mut self, request: &DraftRequest, target: &Context) -> Result<usize> {
         if self.backlog(request, target) == OPENING + RECENT {
             self.forget(request.slot);
-            self.mirrors[request.slot].skipped = request.tokens.len() - OPENING - RECENT;
+            self.mirrors[request.slot].skipped = request.cells.len() - OPENING - RECENT;
         }
         let unread = self.unread(request);
         let slice = &unread[..(unread.len() - 1).min(SLICE).min(self.context.batch_limit())];
@@ -173,10 +176,12 @@ impl Predictor<Context> for DraftModel {
                 .map(|(request, input)| (request.slot, &input[..]))
                 .collect();
             let pick = |(likeliest, request): (_, &&DraftRequest)| {
-                vec![request.guesser.pick(likeliest, request.tokens.len() + pass)]
+                request.guesser.pick(likeliest, request.cells.len() + pass)
             };
-            inputs = self.feed(&parts)?.into_iter().zip(requests).map(pick).collect();
-            drafts.iter_mut().zip(&inputs).for_each(|(draft, next)| draft.extend(next));
+            let picked: Vec<Token> =
+                self.feed(&parts)?.into_iter().zip(requests).map(pick).collect();
+            drafts.iter_mut().zip(&picked).for_each(|(draft, &next)| draft.push(next));
+            inputs = picked.into_iter().map(|next| vec![next.into()]).collect();
         }
         for (slot, length, state) in marks {
             self.truncate(slot, length);

@@ -4,7 +4,7 @@ use anyhow::Result;
 
 use super::assistant::Predictor;
 use super::drafter::DraftRequest;
-use crate::shared::protocol::{DeviceUsage, Logits, Token};
+use crate::shared::protocol::{DeviceUsage, Logits, PromptCell, Token};
 use crate::worker::networks::{Network, Part};
 
 pub struct DraftNetwork(pub Network);
@@ -32,8 +32,8 @@ impl Predictor<Network> for DraftNetwork {
         _: &mut Network,
     ) -> Result<Vec<Vec<Token>>> {
         let known = |request: &&DraftRequest| {
-            let reply = &request.tokens[request.tokens.len() - request.reply..];
-            [request.opening, reply].concat()
+            let reply = &request.cells[request.cells.len() - request.reply..];
+            [request.opening, &PromptCell::text_of(reply)].concat()
         };
         let known: Vec<_> = requests.iter().map(known).collect();
         let mut drafts = vec![Vec::new(); requests.len()];
@@ -49,7 +49,7 @@ impl Predictor<Network> for DraftNetwork {
             for ((at, _), logits) in replies.iter().zip(self.0.logits()) {
                 let request = requests[*at];
                 let likeliest = Logits::from(logits).likeliest();
-                drafts[*at].push(request.guesser.pick(likeliest, request.tokens.len() + pass));
+                drafts[*at].push(request.guesser.pick(likeliest, request.cells.len() + pass));
             }
         }
         Ok(drafts)

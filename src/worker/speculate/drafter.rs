@@ -4,14 +4,14 @@ use anyhow::Result;
 
 use super::controller::Choice;
 use super::costs::Curve;
-use crate::shared::protocol::{DeviceUsage, Partition, Token};
+use crate::shared::protocol::{DeviceUsage, Partition, PromptCell, Token};
 use crate::worker::sampling::Guesser;
 
 /// A sequence that is about to decode.
 pub struct DraftRequest<'a> {
     pub slot: usize,
     /// The last one is still to be computed.
-    pub tokens: &'a [Token],
+    pub cells: &'a [PromptCell],
     /// How many of them are the reply.
     pub reply: usize,
     /// In an encoder-decoder, what the decoder has before the reply.
@@ -31,7 +31,7 @@ pub struct DraftRequest<'a> {
 #[derive(Clone, Copy)]
 pub struct Reply<'a> {
     pub partition: Partition,
-    pub tokens: &'a [Token],
+    pub cells: &'a [PromptCell],
 }
 
 #[derive(Clone, Copy)]

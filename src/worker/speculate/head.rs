@@ -29,7 +29,7 @@ impl DraftHead {
     ) -> Option<&Vocabulary> {
         let vocabulary = self.vocabulary.as_mut()?;
         for request in requests {
-            for (row, token) in vocabulary.follow(request.slot, request.tokens) {
+            for (row, token) in vocabulary.follow(request.slot, request.cells) {
                 head.put_in_vocabulary(row, token);
             }
         }
@@ -40,7 +40,7 @@ impl DraftHead {
 
 impl Predictor<Context> for DraftHead {
     fn is_ready(&self, request: &DraftRequest, target: &Context) -> bool {
-        target.head().is_some_and(|head| head.has_followed(request.slot, request.tokens.len() - 1))
+        target.head().is_some_and(|head| head.has_followed(request.slot, request.cells.len() - 1))
     }
 
     fn predict(
@@ -51,7 +51,7 @@ impl Predictor<Context> for DraftHead {
     ) -> Result<Vec<Vec<Token>>> {
         let Some(head) = target.head_mut() else { return Ok(Vec::new()) };
         let mut latest = Batch::default();
-        for DraftRequest { slot, tokens, .. } in requests {
+        for DraftRequest { slot, cells: tokens, .. } in requests {
             latest.add(*slot, tokens.len() - 1, &tokens[tokens.len() - 1..], 0);
         }
         let vocabulary = self.vocabulary_for(requests, head);

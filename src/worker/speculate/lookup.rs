@@ -6,10 +6,10 @@ use std::collections::HashMap;
 
 use super::automaton::Automaton;
 use super::controller::Odds;
-use crate::shared::protocol::{Token, common_prefix};
+use crate::shared::protocol::{PromptCell, Token, common_prefix};
 
-/// Stands after each recent reply, so that no match or draft runs on into the next.
-pub const BOUNDARY: Token = -1;
+/// Stands after each recent reply, so that no match or draft runs on into the next. It is no token.
+pub const BOUNDARY: PromptCell = PromptCell::from_bits(-1);
 /// A long prompt is indexed over several steps, so that no reply pauses for it.
 const INDEXED_PER_STEP: usize = 8192;
 /// So much before the place where a turn leaves the last one is indexed again, to match across it.
@@ -38,8 +38,8 @@ struct Guess {
 
 pub struct Lookup {
     /// Recent replies, any earlier turns with their replies, and then the rest of the sequence.
-    text: Vec<Token>,
-    sequence: Vec<Token>,
+    text: Vec<PromptCell>,
+    sequence: Vec<PromptCell>,
     automaton: Automaton,
     indexed: usize,
     longest: Option<Guess>,
@@ -50,11 +50,11 @@ pub struct Lookup {
     odds: Vec<Odds>,
     /// How much more often copies have broken off than gone on: after a token, and at a token. An
     /// edit repeats itself, such as dropping the number after each line break, or renaming a word.
-    breaks: [HashMap<Token, u32>; 2],
+    breaks: [HashMap<PromptCell, u32>; 2],
 }
 
 impl Lookup {
-    pub fn new(recent: Vec<Token>) -> Self {
+    pub fn new(recent: Vec<PromptCell>) -> Self {
         let priors = PRIORS.map(|(_, prior)| prior).into_iter().chain(PRIORS_AFTER_A_GAP);
         Self {
             sequence: Vec::new(),
@@ -70,14 +70,14 @@ impl Lookup {
     }
 
     /// How many of `tokens` it has indexed. That counts for none once most of its text is of no use.
-    pub fn known(&self, tokens: &[Token]) -> usize {
+    pub fn known(&self, tokens: &[PromptCell]) -> usize {
         let common = common_prefix(&self.sequence, tokens);
         if 2 * common > self.text.len() { common } else { 0 }
     }
 
     /// Readies it for a sequence that has its first `known` tokens. It keeps only the index, which
     /// cannot unlearn the rest, so that stays as one more of the `recent` replies.
-    pub fn resume(mut self, known: usize, recent: impl Iterator<Item = Token>) -> Self {
+    pub fn resume(mut self, known: usize, recent: impl Iterator<Item = PromptCell>) -> Self {
         self.sequence.truncate(known.saturating_sub(OVERLAP));
         self.text.extend([BOUNDARY].into_iter().chain(recent));
         let Self { text, sequence, automaton, indexed, .. } = self;
@@ -89,7 +89,7 @@ impl Lookup {
     }
 
     /// `tokens` extend those of the last call. Only the `reply` among them teaches it anything.
-    pub fn update(&mut self, tokens: &[Token], reply: usize) {
+    pub fn update(&mut self, tokens: &[PromptCell], reply: usize) {
         let new = &tokens[self.sequence.len()..];
         self.text.extend(new);
         self.sequence.extend(new);
@@ -115,12 +115,12 @@ impl Lookup {
         // A copy that catches up with itself is a loop.
         let source = self.text[guess.next..].iter().cycle().take(max_length);
         let mut chance = 1.0;
-        let with_chance = |(ahead, &token)| {
+        let with_chance = |(ahead, token)| {
             let next = guess.next + ahead % (self.text.len() - guess.next);
             chance *= self.chance(Guess { next, matched: guess.matched + ahead, ..guess });
             (token, chance)
         };
-        source.take_while(|&&token| token != BOUNDARY).enumerate().map(with_chance).unzip()
+        source.map_while(|cell| cell.token()).enumerate().map(with_chance).unzip()
     }
 
     /// Learns from the token at `at`, and moves the copy past it.
@@ -196,8 +196,8 @@ mod tests {
     use super::*;
 
     fn proposal(recent: &[Token], prompt: &[Token], reply: &[Token]) -> Vec<Token> {
-        let mut lookup = Lookup::new(recent.to_vec());
-        lookup.update(&[prompt, reply].concat(), reply.len());
+        let mut lookup = Lookup::new(PromptCell::of_text(recent).into());
+        lookup.update(PromptCell::of_text(&[prompt, reply].concat()), reply.len());
         lookup.propose(4).0
     }
 
@@ -205,18 +205,19 @@ mod tests {
     fn it_copies_from_the_prompt_from_itself_and_from_recent_replies() {
         assert_eq!(proposal(&[], &[1, 2, 3, 9, 2, 4, 5, 6, 7], &[1, 2]), [3, 9, 2, 4]);
         assert_eq!(proposal(&[], &[9], &[1, 2, 1, 2]), [1, 2, 1, 2]);
-        assert_eq!(proposal(&[5, 6, 7, BOUNDARY], &[9], &[5]), [6, 7]);
+        assert_eq!(proposal(&[5, 6, 7, BOUNDARY.to_bits()], &[9], &[5]), [6, 7]);
         assert!(proposal(&[], &[1, 2], &[3]).is_empty());
     }
 
     #[test]
     fn the_next_turn_indexes_only_what_is_new_and_copies_from_all_of_it() {
-        let history: Vec<_> = (0..3 * INDEXED_PER_STEP as Token).collect();
+        let history: Vec<_> = (0..3 * INDEXED_PER_STEP as Token).map(PromptCell::from).collect();
         let mut lookup = Lookup::new(Vec::new());
-        (0..4).for_each(|_| lookup.update(&[&history[..], &[7, 7]].concat(), 2));
+        (0..4)
+            .for_each(|_| lookup.update(&[&history[..], PromptCell::of_text(&[7, 7])].concat(), 2));
         assert_eq!(lookup.known(&history[..100]), 0);
 
-        let next = [&history[..], &[9, 9, 500]].concat();
+        let next = [&history[..], PromptCell::of_text(&[9, 9, 500])].concat();
         let mut lookup = Lookup::resume(lookup, history.len(), [].into_iter());
         lookup.update(&next, 1);
         assert_eq!(lookup.propose(3).0, [501, 502, 503]);
@@ -235,7 +236,7 @@ mod tests {
         let list: Vec<_> = (1..6).flat_map(|at| [at].into_iter().chain(line(at))).collect();
         let reply: Vec<_> = (1..4).flat_map(line).take(12).collect();
         let mut lookup = Lookup::new(Vec::new());
-        lookup.update(&[list, reply].concat(), 12);
+        lookup.update(PromptCell::of_text(&[list, reply].concat()), 12);
         let (tokens, chances) = lookup.propose(4);
         assert_eq!(tokens, [32, 33, 0, 4]);
         assert!(chances[2] > 0.5 && chances[3] < 0.1, "{chances:?}");

@@ -5,6 +5,7 @@ use anyhow::bail;
 use super::assistant::Predictor;
 use super::*;
 use crate::shared::llama::{Layout, Shape};
+use crate::shared::protocol::PromptCell;
 use crate::worker::kv::fake::{FakeContext, FakeModel};
 
 const PROMPT: usize = 100;
@@ -40,7 +41,7 @@ impl Predictor<FakeContext> for Oracle {
         let guess = |position| if position >= self.right_from { token_at(position) } else { -5 };
         Ok(requests
             .iter()
-            .map(|request| (request.tokens.len()..).take(length).map(guess).collect())
+            .map(|request| (request.cells.len()..).take(length).map(guess).collect())
             .collect())
     }
 
@@ -75,7 +76,7 @@ fn generate(oracle: Oracle, is_in_prompt: bool, length: usize) -> (usize, usize)
     while let remaining @ 1.. = PROMPT + length - tokens.len() {
         let request = DraftRequest {
             slot: 0,
-            tokens: &tokens,
+            cells: PromptCell::of_text(&tokens),
             reply: tokens.len() - PROMPT,
             opening: &[],
             max_length: 8.min(remaining - 1),

@@ -6,7 +6,7 @@
 
 use std::collections::{HashMap, HashSet};
 
-use crate::shared::protocol::{Candidate, Token};
+use crate::shared::protocol::{Candidate, PromptCell, Token};
 
 /// Below this share of known tokens, the drafts that are lost outweigh the time that is saved.
 const LEAST_COVERAGE: f64 = 0.88;
@@ -59,16 +59,16 @@ impl Vocabulary {
     }
 
     /// Reads what is new in the sequence. Returns rows, each with the token that it must now be given.
-    pub fn follow(&mut self, slot: usize, tokens: &[Token]) -> Vec<(usize, Token)> {
+    pub fn follow(&mut self, slot: usize, cells: &[PromptCell]) -> Vec<(usize, Token)> {
         let mut reader = self.readers.remove(&slot).unwrap_or_default();
-        for &token in &tokens[reader.read.min(tokens.len())..] {
+        for token in PromptCell::text_of(&cells[reader.read.min(cells.len())..]) {
             let is_miss = token >= self.fixed && reader.own.insert(token);
             reader.misses += (f64::from(is_miss) - reader.misses) / COVERAGE_TOKENS;
             if token >= self.fixed && !self.refresh(token) {
                 reader.waiting.push(token);
             }
         }
-        reader.read = tokens.len();
+        reader.read = cells.len();
         reader.waiting.drain(..reader.waiting.len().saturating_sub(self.rows.len()));
         let mut copies = Vec::new();
         while copies.len() < COPIES_FOR_A_DRAFT
@@ -132,8 +132,11 @@ mod tests {
     #[test]
     fn a_sequence_drafts_the_common_tokens_and_its_own_but_none_of_another() {
         let mut vocabulary = Vocabulary::new(16);
-        assert_eq!(vocabulary.follow(0, &[3, 500, 600, 500]), [(12, 500), (13, 600)]);
-        assert_eq!(vocabulary.follow(1, &[600, 700]), [(14, 700)]);
+        assert_eq!(
+            vocabulary.follow(0, PromptCell::of_text(&[3, 500, 600, 500])),
+            [(12, 500), (13, 600)]
+        );
+        assert_eq!(vocabulary.follow(1, PromptCell::of_text(&[600, 700])), [(14, 700)]);
         assert_eq!(draftable(&vocabulary, 0), [11, 500, 600]);
         assert_eq!(draftable(&vocabulary, 1), [11, 600, 700]);
         vocabulary.forget(1);
@@ -144,8 +147,10 @@ mod tests {
     fn text_of_ever_new_tokens_is_not_covered_until_they_come_again() {
         let mut vocabulary = Vocabulary::new(1024);
         let tokens: Vec<Token> = (5000..5100).cycle().take(300).collect();
-        assert_eq!(vocabulary.follow(0, &tokens[..100]).len(), 100);
+        assert_eq!(vocabulary.follow(0, PromptCell::of_text(&tokens[..100])).len(), 100);
         assert!(!vocabulary.covers(0));
-        assert!(vocabulary.follow(0, &tokens).is_empty() && vocabulary.covers(0));
+        assert!(
+            vocabulary.follow(0, PromptCell::of_text(&tokens)).is_empty() && vocabulary.covers(0)
+        );
     }
 }

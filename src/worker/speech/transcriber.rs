@@ -14,7 +14,8 @@ use super::window::Attempt;
 use super::{RATE, TICK, languages, seconds, segments};
 use crate::shared::llama::WeightsFile;
 use crate::shared::protocol::{
-    Cancellation, Error, ErrorKind, RequestId, Segment, Token, Transcribe, Transcribed, Usage,
+    Cancellation, Error, ErrorKind, PromptCell, RequestId, Segment, Token, Transcribe, Transcribed,
+    Usage,
 };
 use crate::worker::engine::Job;
 use crate::worker::networks::{Family, Sizes, Source};
@@ -323,7 +324,7 @@ impl Job for Transcriber {
         let expected = self.window_sound().len() * TOKENS_A_SECOND / RATE;
         (reply > 0).then(|| DraftRequest {
             slot,
-            tokens: &attempt.tokens,
+            cells: PromptCell::of_text(&attempt.tokens),
             reply,
             opening: &attempt.tokens[..attempt.opening],
             max_length: room - 1,

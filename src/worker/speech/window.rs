@@ -6,7 +6,7 @@ use flate2::Compression;
 use flate2::write::ZlibEncoder;
 
 use super::vocabulary::Vocabulary;
-use crate::shared::protocol::{Sampling, Token};
+use crate::shared::protocol::{PromptCell, Sampling, Token};
 use crate::worker::sampling::{Sampler, log_sum_exp};
 
 /// A window's first timestamp is within a second of its start.
@@ -53,8 +53,10 @@ impl Attempt {
     /// Returns the token that it took.
     pub fn take(&mut self, logits: &[f32], vocabulary: &Vocabulary) -> Token {
         let allowed = self.allowed(logits, vocabulary);
-        let token =
-            self.sampler.sample(&allowed[..].into(), &self.tokens).unwrap_or(vocabulary.end);
+        let token = self
+            .sampler
+            .sample(&allowed[..].into(), PromptCell::of_text(&self.tokens))
+            .unwrap_or(vocabulary.end);
         self.logprob_sum += (allowed[token as usize] - log_sum_exp(&allowed)).max(-99.0);
         self.has_ended = token == vocabulary.end;
         self.tokens.extend((!self.has_ended).then_some(token));

@@ -18,7 +18,7 @@ use super::tokens::Which;
 use super::transcript::{each, text};
 use super::{dialect, fields, openai};
 use crate::server::pool::Chosen;
-use crate::shared::protocol::{Error, Infill, PromptInput};
+use crate::shared::protocol::{Error, Infill, PromptCell, PromptInput};
 
 pub async fn completion(app: Shared, peer: Peer, mut body: Body) -> Result<Response, Error> {
     let model = app.select_model(&mut body)?;
@@ -80,12 +80,11 @@ pub async fn apply_template(app: Shared, mut body: Body) -> Result<Json<Value>, 
     let model = app.select_model(&mut body)?;
     let chat = openai::read_chat(&mut body)?;
     let lease = app.pool.lease(&model).await?;
-    let mut tokens =
+    let cells =
         lease.worker.tokenize_in(super::caller::partition(), PromptInput::Chat(chat)).await?;
-    tokens.retain(|&token| token >= 0);
     // `/completion` adds the token that begins every text, so it must not be here too.
-    let start =
-        lease.worker.tokenize(PromptInput::Text { text: String::new(), add_special: true }).await?;
+    let start = lease.worker.tokenize(String::new(), true).await?;
+    let tokens = PromptCell::text_of(&cells);
     let skipped = usize::from(!start.is_empty() && start.first() == tokens.first());
     Ok(Json(json!({"prompt": lease.worker.detokenize(tokens[skipped..].to_vec()).await?})))
 }

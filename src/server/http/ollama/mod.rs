@@ -20,7 +20,7 @@ use super::fields::Own;
 use super::generation::{self, Generation};
 use super::{constraint, dialect, fields, openai};
 use crate::server::pool::Chosen;
-use crate::shared::protocol::{Chat, Error, Infill, PromptInput};
+use crate::shared::protocol::{Chat, Error, Infill, PromptCell, PromptInput};
 
 pub async fn chat(app: Shared, peer: Peer, mut body: Body) -> Result<Response, Error> {
     let model = app.select_model(&mut body)?;
@@ -97,10 +97,9 @@ async fn answer(
     let mut request = fields::request(&mut body, vec![prompt], *peer, own)?;
     request.logprobs = fields::logprobs(&mut body)?;
     let streams = body.flag("stream", true)?;
-    let mut generation = Generation::start(&app, model, request).await?;
-    reply.tokens = std::mem::take(&mut generation.prompts[0]);
+    let generation = Generation::start(&app, model, request).await?;
     // A `context` cannot carry an image.
-    reply.tokens.retain(|&token| token >= 0);
+    reply.tokens = PromptCell::text_of(&generation.prompts[0]);
     dialect::respond(&app, generation, reply, streams).await
 }
 

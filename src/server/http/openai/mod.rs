@@ -20,7 +20,7 @@ use super::body::Body;
 use super::generation::{self, Generation};
 use super::{dialect, fields, unsupported};
 use crate::server::pool::Chosen;
-use crate::shared::protocol::Error;
+use crate::shared::protocol::{Error, PromptCell};
 
 pub async fn chat(app: Shared, peer: Peer, body: Body) -> Result<Response, Error> {
     complete(app, peer, body, Flavour::Chat).await
@@ -43,7 +43,7 @@ async fn complete(
     let mut generation = Generation::start(&app, &model, request).await?;
     let mut echoes = Vec::new();
     for prompt in generation.prompts.iter().filter(|_| shape.echoes) {
-        echoes.push(generation.worker().detokenize(prompt.clone()).await?);
+        echoes.push(generation.worker().detokenize(PromptCell::text_of(prompt)).await?);
     }
     let reply = ReplyWriter::new(
         &model.name,

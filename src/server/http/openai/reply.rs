@@ -11,7 +11,7 @@ use super::wire::{self, Call, CallStart, Completion, Envelope, Function, Message
 use crate::server::http::dialect::{Framing, Writer, new_id};
 use crate::server::http::error;
 use crate::shared::protocol::{
-    Error, Event, FinishReason, Piece, Token, TokenLogprobs, Usage, unix_time,
+    Error, Event, FinishReason, Piece, PromptCell, Token, TokenLogprobs, Usage, unix_time,
 };
 
 #[derive(Clone, Copy, PartialEq)]
@@ -52,7 +52,7 @@ struct Choice {
 pub struct ReplyWriter {
     shape: Shape,
     envelope: Envelope,
-    prompts: Vec<Vec<Token>>,
+    prompts: Vec<Vec<PromptCell>>,
     replies: usize,
     choices: Vec<Choice>,
     usages: Vec<Usage>,
@@ -63,7 +63,7 @@ impl ReplyWriter {
     pub fn new(
         model: &str,
         shape: Shape,
-        prompts: Vec<Vec<Token>>,
+        prompts: Vec<Vec<PromptCell>>,
         replies: usize,
         echoes: &[String],
     ) -> Self {

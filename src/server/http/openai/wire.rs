@@ -4,7 +4,7 @@ use serde::Serialize;
 
 use super::logprobs::{Logprobs, PromptToken};
 use super::usage::Report;
-use crate::shared::protocol::Token;
+use crate::shared::protocol::{PromptCell, Token};
 
 #[derive(Serialize)]
 pub struct Completion {
@@ -36,7 +36,7 @@ pub struct Choice {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub token_ids: Option<Vec<Token>>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub prompt_token_ids: Option<Vec<Token>>,
+    pub prompt_token_ids: Option<Vec<PromptCell>>,
 }
 
 #[derive(Serialize)]

@@ -20,7 +20,7 @@ use crate::shared::protocol::{
     SequenceUsage, millis,
 };
 use crate::worker::kv::{
-    Admitted, KvContext, KvManager, NoRoom, Patience, RestoreState, SlotId, Wait, kv_bytes,
+    Admitted, KvContext, KvManager, NoRoom, RestoreState, SlotId, Wait, kv_bytes,
 };
 use crate::worker::speculate::{Reply, Speculator};
 
@@ -47,8 +47,6 @@ pub struct Engine<C, G> {
     speculator: Speculator<C>,
     scores: RecentScores,
     limits: Limits,
-    /// With steps that are refused memory, since the last reply ended.
-    patience: Patience,
     events: Events,
     publish: Box<dyn FnMut(Ledger)>,
     /// `None` if the ledger has changed in a way that should show at once.
@@ -74,7 +72,6 @@ impl<C: KvContext, G: Generator> Engine<C, G> {
     ) -> Self {
         let mut engine = Self {
             scheduler: Scheduler::new(limits, kv.layout().needs_checkpoints()),
-            patience: Patience::default(),
             scores: RecentScores::default(),
             events: Vec::new(),
             publish: Box::new(publish),
@@ -334,13 +331,12 @@ impl<C: KvContext, G: Generator> Engine<C, G> {
         queue_deltas(&mut sequence, &mut self.events);
         let label = &sequence.history.label;
         let is_kept = sequence.uses_cache() && !self.kv.is_removed(label);
-        let reply = Reply { partition: label.partition, tokens: sequence.reply() };
+        let reply = Reply { partition: label.partition, cells: sequence.reply() };
         self.speculator.release(slot, (is_finished && is_kept).then_some(reply));
         self.kv.release(slot, &mut sequence.usage.stats);
         if is_kept {
             self.scores.remember(&mut sequence);
         }
-        self.patience = Patience::default();
         self.published_at = None;
         sequence
     }

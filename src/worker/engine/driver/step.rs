@@ -11,11 +11,11 @@ use tracing::{debug, debug_span, error};
 
 use super::{Engine, Pace, fail, refuse};
 use crate::shared::llama::{DeviceTime, OutOfMemory};
-use crate::shared::protocol::{Error, ErrorKind, millis};
+use crate::shared::protocol::{Error, ErrorKind, PromptCell, millis};
 use crate::worker::engine::batch::Part;
 use crate::worker::engine::sequence::{Generator, StepCost};
 use crate::worker::engine::stopwatch::Stopwatch;
-use crate::worker::kv::{KvContext, Patience, Readiness, StepKind, Wait};
+use crate::worker::kv::{KvContext, Readiness, StepKind, Wait};
 use crate::worker::speculate::{self, Bounds, DraftRequest, StepTime};
 
 /// What a restore, a growth or a packing may copy in a step.
@@ -118,7 +118,7 @@ impl<C: KvContext, G: Generator> Engine<C, G> {
                 _ => Pace::Busy,
             });
         }
-        let incoming = batch.iter().map(|part| part.tokens.len()).sum();
+        let incoming = batch.iter().map(|part| part.cells.len()).sum();
         match self.stopwatch.copying(|| self.kv.prepare_step(incoming, COPIED_IN_A_STEP))? {
             Readiness::Ready => {}
             Readiness::Refused => return Ok(Pace::Retry),
@@ -134,7 +134,7 @@ impl<C: KvContext, G: Generator> Engine<C, G> {
         self.add_drafts(&mut batch);
 
         let parts: Vec<_> =
-            batch.iter().map(|part| (part.slot, &part.tokens[..], part.outputs)).collect();
+            batch.iter().map(|part| (part.slot, &part.cells[..], part.outputs)).collect();
         let needs_all = |part: &Part| self.scheduler.sequence(part.slot).needs_all_logits();
         let kind = StepKind {
             shortlists: !batch.iter().all(needs_all),
@@ -169,7 +169,7 @@ impl<C: KvContext, G: Generator> Engine<C, G> {
             let remaining = sequence.limit - sequence.history.len();
             DraftRequest {
                 slot,
-                tokens: &sequence.history.tokens,
+                cells: &sequence.history.cells,
                 reply: sequence.reply().len(),
                 opening: &[],
                 max_length: longest.min(remaining - 1),
@@ -194,11 +194,10 @@ impl<C: KvContext, G: Generator> Engine<C, G> {
         for (part, draft) in batch.iter_mut().zip(drafts) {
             part.drafted = draft.tokens.len();
             part.padding = draft.padding;
-            // Lookup may copy on into an image, whose cells are no tokens.
-            part.tokens.extend(draft.tokens.into_iter().map(|token| token.max(0)));
+            part.cells.extend(PromptCell::of_text(&draft.tokens));
             // The same token again is likely to need the same experts.
-            part.tokens.extend(std::iter::repeat_n(part.tokens[part.drafted], part.padding));
-            part.outputs = part.tokens.len();
+            part.cells.extend(std::iter::repeat_n(part.cells[part.drafted], part.padding));
+            part.outputs = part.cells.len();
         }
     }
 
@@ -213,7 +212,7 @@ impl<C: KvContext, G: Generator> Engine<C, G> {
     fn charge(&mut self, batch: &[Part], computing: Duration) {
         let phases = self.stopwatch.lap();
         if !self.speculator.is_off() && batch.iter().all(|part| part.is_decoding) {
-            let width = batch.iter().map(|part| part.tokens.len()).sum();
+            let width = batch.iter().map(|part| part.cells.len()).sum();
             let depth = self.kv.context().rows_used();
             let time = StepTime { millis: millis(computing), launch_ms: phases.launch_ms };
             self.speculator.count_step(self.kv.context_mut(), depth, width, time);
@@ -222,7 +221,7 @@ impl<C: KvContext, G: Generator> Engine<C, G> {
         let cost = StepCost { phases, width: batch.len(), any_decoded };
         for part in batch {
             let stats = &mut self.scheduler.sequence_mut(part.slot).usage.stats;
-            cost.charge(stats, part.tokens.len(), part.is_decoding);
+            cost.charge(stats, part.cells.len(), part.is_decoding);
         }
     }
 
@@ -244,7 +243,7 @@ impl<C: KvContext, G: Generator> Engine<C, G> {
         drop(logits);
         match part.is_decoding {
             true => self.generated_tokens += 1 + accepted as u64,
-            false => self.prefilled_tokens += part.tokens.len() as u64,
+            false => self.prefilled_tokens += part.cells.len() as u64,
         }
         self.speculator.count_draft(sequence.history.label.partition, part.drafted, accepted);
         if part.drafted + part.padding > 0 {
@@ -264,10 +263,9 @@ impl<C: KvContext, G: Generator> Engine<C, G> {
     /// resume from what the store has of them.
     fn requeue(&mut self, batch: &[Part], error: &anyhow::Error) -> Pace {
         self.queue_deltas();
-        let retries = self.patience.count_refusal(error);
+        let retries = self.kv.count_refused_step(error);
         if !retries {
             error!("a decode step failed: {error}");
-            self.patience = Patience::default();
         }
         for &Part { slot, .. } in batch.iter().rev() {
             if !retries {

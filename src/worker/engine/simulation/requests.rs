@@ -9,7 +9,8 @@ use rand::seq::IndexedRandom;
 use rand_chacha::ChaCha8Rng;
 
 use crate::shared::protocol::{
-    Error, FinishReason, Logits, Logprob, Prompt, Request, RequestId, Token, TokenLogprobs,
+    Error, FinishReason, Logits, Logprob, Prompt, PromptCell, Request, RequestId, Token,
+    TokenLogprobs,
 };
 use crate::worker::chat::Landmarks;
 use crate::worker::engine::{Generated, Generator, Origin, Sequence};
@@ -36,16 +37,16 @@ impl FakeGenerator {
 }
 
 impl Generator for FakeGenerator {
-    fn choose(&mut self, logits: &Logits, _: &[Token]) -> Result<Token, Error> {
+    fn choose(&mut self, logits: &Logits, _: &[PromptCell]) -> Result<Token, Error> {
         Ok(self.pick(logits.all()[0]))
     }
 
-    fn accept(&mut self, _: &[Token], at_limit: Option<FinishReason>) -> Result<bool, Error> {
+    fn accept(&mut self, _: Token, at_limit: Option<FinishReason>) -> Result<bool, Error> {
         self.unwritten.push_back(at_limit.clone());
         Ok(at_limit.is_some())
     }
 
-    fn take_output(&mut self, _: &[Token]) -> Generated {
+    fn take_output(&mut self, _: &[PromptCell]) -> Generated {
         let ending = self.unwritten.pop_front().expect("no token is written twice");
         Generated { pieces: Vec::new(), ending, reasoning_tokens: 0 }
     }
@@ -95,7 +96,7 @@ impl FakeRequest {
                     let kept = known.whole_up_to(random.random_range(0..known.len()));
                     let namespace =
                         if random.random_ratio(1, 6) { Some([9; 16]) } else { known.namespace };
-                    Prompt::new(namespace, known.tokens[..kept].to_vec())
+                    Prompt::new(namespace, known.cells[..kept].to_vec())
                 }
                 None => Prompt::new(random.random_ratio(1, 8).then_some([7; 16]), Vec::new()),
             };
@@ -103,7 +104,9 @@ impl FakeRequest {
                 prompt.push_medium([random.random_range(0..2); 16], 40);
             }
             let more = *[0, 1, 2, 40, 100, 255, 256, 300].choose(random).unwrap();
-            prompt.tokens.extend((0..more).map(|_| random.random_range(0..VOCABULARY) as Token));
+            prompt.cells.extend(
+                (0..more).map(|_| PromptCell::from(random.random_range(0..VOCABULARY) as Token)),
+            );
             if (1..context_tokens).contains(&prompt.len()) {
                 break prompt;
             }
@@ -136,10 +139,10 @@ impl FakeRequest {
         let mut hash = 0;
         let mut reported = Vec::new();
         for at in 0..length {
-            let given = self.prompt.tokens.get(at).copied();
-            let token = given.unwrap_or_else(|| generator.pick(logit(hash)));
+            let given = self.prompt.cells.get(at).copied();
+            let token = given.unwrap_or_else(|| generator.pick(logit(hash)).into());
             if given.is_none() || request.prompt_logprobs.is_some() {
-                reported.push((token, logit(hash)));
+                reported.push((token.to_bits(), logit(hash)));
             }
             hash = next_hash(hash, self.prompt.namespace, token);
         }

@@ -35,7 +35,7 @@ fn request(
 ) -> FakeRequest {
     let request =
         Request { max_tokens: Some(max_tokens), client: client.into(), ..Request::new([]) };
-    FakeRequest::new(id, Prompt::of_text(vec![topic; length]), request)
+    FakeRequest::new(id, Prompt::of_text(&vec![topic; length]), request)
 }
 
 /// The disk takes no writes meanwhile, and the fetch at `stuck` gets no turn.

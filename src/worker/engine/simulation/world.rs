@@ -18,7 +18,7 @@ use crate::shared::cache::fake::{Faulty, InRam, Storage};
 use crate::shared::cache::{Fetch, Fetched, PromptCache, Store, StoreWriter};
 use crate::shared::llama::{Layout, Shape};
 use crate::shared::protocol::{
-    Error, Event, MissReason, Prompt, RequestId, Token, TokenLogprobs, Usage,
+    Error, Event, MissReason, Prompt, PromptCell, RequestId, Token, TokenLogprobs, Usage,
 };
 use crate::worker::engine::driver::Events;
 use crate::worker::engine::{Engine, Limits, Pace};
@@ -218,7 +218,7 @@ impl World {
         let due: BTreeMap<_, Vec<_>> = due.collect();
         let mut whole = request.prompt.clone();
         if request.origin.request.prompt_logprobs.is_none() {
-            whole.tokens.extend(due[&0].iter().rev().map(|&(token, _)| token));
+            whole.cells.extend(due[&0].iter().rev().map(|&(token, _)| PromptCell::from(token)));
         }
         self.earlier.extend([request.prompt.clone(), whole]);
         self.next_id += 1;
@@ -352,7 +352,7 @@ impl World {
             let actual = (reported.chosen.token, reported.chosen.logprob);
             assert_eq!(Some(actual), expected, "request {id} is not answered as it would be alone");
             self.tally.history =
-                next_hash(self.tally.history ^ self.tally.of("steps"), None, actual.0);
+                next_hash(self.tally.history ^ self.tally.of("steps"), None, actual.0.into());
         };
         match event {
             Ok(Event::Scored { choice, tokens }) => {
