@@ -206,7 +206,7 @@ impl Day {
                     }));
                 }
                 Event::Finished { usage, .. } => return Ok((tokens, reply, *usage)),
-                Event::Scored { .. } => {}
+                Event::Scored { .. } | Event::Progress { .. } => {}
             }
         }
     }

@@ -143,7 +143,7 @@ impl Warm {
         // An agent's request may name a model of its maker's, for which a lone model stands in.
         let model = match (&self.model, request["model"].as_str()) {
             (Some(model), _) => model.clone(),
-            (None, named) => only_model(&self.server, named, paths)?,
+            (None, named) => only_model(&self.server, &self.engine, named, paths)?,
         };
         let connection =
             Connection::open(&model, &self.server, &self.engine, Fetching::Missing, paths)?;

@@ -7,11 +7,12 @@ use serde_json::{Value, json};
 use tokio::runtime::Runtime;
 use tracing::{info, warn};
 
+use super::choice::offer_the_best;
 use super::client::{Client, ServerFlags};
 use super::flags::{EngineFlags, library};
 use super::local::Local;
-use super::models::installed_models;
 use crate::server::http;
+use crate::shared::llama::Header;
 use crate::shared::models::Fetching;
 use crate::shared::paths::Paths;
 use crate::shared::signals;
@@ -101,22 +102,43 @@ impl Connection {
     }
 }
 
-/// For a command that names none. Among several, it is the `preferred` one.
-pub fn only_model(server: &ServerFlags, preferred: Option<&str>, paths: &Paths) -> Result<String> {
-    let servers = server.at_least_one(paths).unwrap_or_default();
-    let mut names = Vec::new();
-    for route in ["/api/ps", "/api/tags"] {
+/// For a command that names none: the one that generates text. Among several, it is the `preferred` one.
+pub fn only_model(
+    server: &ServerFlags,
+    engine: &EngineFlags,
+    preferred: Option<&str>,
+    paths: &Paths,
+) -> Result<String> {
+    let mut served = Vec::new();
+    for server in server.at_least_one(paths).unwrap_or_default() {
+        served.extend(server.models("/served")?);
+    }
+    served.retain(|model| model["generates"] == true);
+    if served.iter().any(|model| model["state"] == "loaded") {
+        served.retain(|model| model["state"] == "loaded");
+    }
+    let names = served.iter().filter_map(|model| model["name"].as_str().map(String::from));
+    let mut names: Vec<_> = names.collect();
+    if names.is_empty() {
+        let library = library(paths)?;
+        let generates = |name: &String| {
+            let model = library.resolve(name, Fetching::Nothing);
+            model
+                .and_then(|model| Header::read(&model.weights))
+                .is_ok_and(|header| header.generates)
+        };
+        names = library.installed_names()?.into_iter().filter(generates).collect();
         if names.is_empty() {
-            let models =
-                servers.iter().map(|server| server.models(route)).collect::<Result<Vec<_>>>()?;
-            names = models
-                .iter()
-                .flatten()
-                .filter_map(|model| model["name"].as_str().map(String::from))
+            names = library
+                .on_this_machine()?
+                .into_iter()
+                .map(|(name, _)| name)
+                .filter(generates)
                 .collect();
         }
     }
-    match &(if names.is_empty() { installed_models(paths)? } else { names })[..] {
+    match &names[..] {
+        [] => offer_the_best(engine),
         [only] => Ok(only.clone()),
         several => preferred
             .map(String::from)

@@ -48,6 +48,9 @@ impl Local {
             store,
             uploads,
             pull: None,
+            ranking: None,
+            has_dashboard: true,
+            has_slots: true,
         };
         tokio::spawn(http::serve(listener, Arc::clone(&pool), options, std::future::pending()));
         Ok(Self { url, key, pool })

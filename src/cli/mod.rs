@@ -2,6 +2,7 @@
 
 mod bench;
 mod cache;
+mod choice;
 mod client;
 mod connection;
 mod doctor;
@@ -45,6 +46,12 @@ use crate::shared::{device, llama, log};
 struct Cli {
     #[command(subcommand)]
     command: Command,
+    /// Also add the log to this file
+    #[arg(long, global = true, env = log::FILE_VARIABLE, value_name = "FILE", help_heading = "Any command")]
+    log_file: Option<PathBuf>,
+    /// Ask the hub for nothing, as HF_HUB_OFFLINE does
+    #[arg(long, global = true, help_heading = "Any command")]
+    offline: bool,
 }
 
 #[derive(Subcommand)]
@@ -69,7 +76,7 @@ enum Command {
     Ps(running::Ps),
     /// Have a running server unload a model
     Stop(running::Stop),
-    /// Show what fits in memory, without loading or fetching weights
+    /// Rank the catalogue for this machine, or show how one model fits; no weights are fetched
     Plan(plan::Args),
     /// Inspect the prompt cache
     Cache(cache::Args),
@@ -89,6 +96,9 @@ enum Command {
     /// Write the man pages into a folder
     #[command(hide = true)]
     Manual { folder: PathBuf },
+    /// Measure a model's sizes, for its entry in the built-in catalogue
+    #[command(hide = true)]
+    Sizes(choice::SizesArgs),
     #[command(hide = true)]
     Worker,
     #[command(hide = true)]
@@ -97,7 +107,7 @@ enum Command {
 
 pub fn main() -> ExitCode {
     let (arguments, notes) = spellings::translate(std::env::args_os().collect());
-    match run(Cli::parse_from(arguments).command, &notes) {
+    match run(Cli::parse_from(arguments), &notes) {
         Ok(()) => ExitCode::SUCCESS,
         // Whoever read the output, such as `head`, has seen enough.
         Err(error)
@@ -114,8 +124,11 @@ pub fn main() -> ExitCode {
     }
 }
 
-fn run(command: Command, notes: &[String]) -> Result<()> {
-    log::start()?;
+fn run(Cli { command, log_file, offline }: Cli, notes: &[String]) -> Result<()> {
+    log::start(log_file)?;
+    if offline {
+        crate::shared::models::go_offline();
+    }
     notes.iter().for_each(|note| info!("{note}"));
     device::check_instructions()?;
     llama::check_cpu_kernels()?;
@@ -146,6 +159,7 @@ fn run(command: Command, notes: &[String]) -> Result<()> {
         Command::Doctor(args) => doctor::run(&args, &paths),
         Command::Oracle(args) => oracle::run(&args, &paths),
         Command::Node(args) => node::run(&args),
+        Command::Sizes(args) => choice::print_sizes(&args, &paths),
         Command::Worker => crate::worker::run(),
         Command::Sweep => crate::bench::sweep::ordered::run(),
     }

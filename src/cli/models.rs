@@ -2,17 +2,18 @@
 
 use std::path::PathBuf;
 
-use anyhow::{Result, anyhow, bail, ensure};
+use anyhow::{Result, bail, ensure};
 use bytesize::ByteSize;
 use serde_json::json;
 use tracing::{info, warn};
 
+use super::choice::offer_the_best;
 use super::client::{Client, ServerFlags};
-use super::flags::{MODEL_HELP, Output, library};
+use super::flags::{EngineFlags, MODEL_HELP, Output, library};
 use crate::shared::models::{Fetching, elsewhere};
 use crate::shared::paths::Paths;
+use crate::shared::progress;
 use crate::shared::report::{self, Cell, Table};
-use crate::shared::{llama, progress};
 
 #[derive(clap::Args)]
 pub struct Names {
@@ -132,10 +133,16 @@ pub fn list(output: &Output, paths: &Paths) -> Result<()> {
         }
     }
     for model in elsewhere::all() {
-        let (status, bytes) = model
-            .read()
-            .map_or(("unusable", Cell::Empty), |(weights, _)| ("installed", bytes_of(weights)));
-        rows.push(row(&model.name, status, bytes, model.store.name()));
+        rows.push(match model.read() {
+            Ok((weights, _)) => {
+                row(&model.name, "installed", bytes_of(weights), model.store.name())
+            }
+            Err(why) => {
+                let mut cells = row(&model.name, "unusable", Cell::Empty, model.store.name());
+                cells.pop();
+                [cells, vec![Cell::Text(format!("{why:#}"))]].concat()
+            }
+        });
     }
     rows.extend(available);
     Table { columns: vec!["name", "status", "bytes", "gpu_gb", "source", "about"], rows }
@@ -161,22 +168,8 @@ pub fn remove(names: &Names, paths: &Paths) -> Result<()> {
     Ok(())
 }
 
-/// Without the heads that only draft for a model. If there are none, the error suggests one.
-pub fn installed_models(paths: &Paths) -> Result<Vec<String>> {
-    let library = library(paths)?;
-    let installed =
-        library.installed.all()?.into_iter().filter(|model| model.is_whole() && !model.is_head());
-    let names: Vec<_> = installed.map(|model| library.name_of(&model)).collect();
-    if names.is_empty() { Err(nothing_installed(paths)) } else { Ok(names) }
-}
-
-pub fn nothing_installed(paths: &Paths) -> anyhow::Error {
-    let gpu_bytes = llama::gpus().iter().map(|gpu| gpu.total_bytes).sum();
-    let fitting = library(paths)
-        .ok()
-        .and_then(|library| Some(library.catalogue.suggest(gpu_bytes)?.name.clone()));
-    anyhow!(
-        "no model is installed; try `longwick serve {}`, or see `longwick list`",
-        fitting.as_deref().unwrap_or("MODEL")
-    )
+/// If there are none, it offers one.
+pub fn installed_models(engine: &EngineFlags, paths: &Paths) -> Result<Vec<String>> {
+    let names = library(paths)?.installed_names()?;
+    if names.is_empty() { Ok(vec![offer_the_best(engine)?]) } else { Ok(names) }
 }

@@ -4,6 +4,7 @@ use anyhow::Result;
 use bytesize::ByteSize;
 use serde_json::{Value, json};
 
+use super::choice;
 use super::flags::{EngineFlags, MODEL_HELP, Output, library};
 use super::values::card_memory;
 use crate::shared::llama::WeightsFile;
@@ -15,8 +16,8 @@ use crate::worker::plan::{Budget, Fit, Plan, Seq2SeqPlan};
 
 #[derive(clap::Args)]
 pub struct Args {
-    #[arg(help = MODEL_HELP)]
-    model: String,
+    #[arg(help = format!("{MODEL_HELP} [default: rank the catalogue]"))]
+    model: Option<String>,
     /// Plan for cards that are not here, such as 12GB or 8GB,8GB
     #[arg(long, value_name = "SIZES", value_delimiter = ',', value_parser = card_memory, conflicts_with = "rpc")]
     vram: Vec<u64>,
@@ -29,22 +30,31 @@ pub struct Args {
     engine: EngineFlags,
 }
 
+impl Args {
+    fn budget(&self, settings: &Settings) -> Result<Budget> {
+        let budget = match &self.vram[..] {
+            [] => Budget::here(settings)?,
+            cards => Budget::imagined(cards, settings)?,
+        };
+        Ok(self.ram.into_iter().fold(budget, Budget::with_ram))
+    }
+}
+
 /// Prints the plan even when the model does not fit, and then fails with what to change.
 pub fn run(args: &Args, paths: &Paths) -> Result<()> {
+    let Some(model) = &args.model else {
+        let settings = args.engine.without_a_model(paths)?;
+        return choice::print_ranking(&settings, &args.budget(&settings)?, args.output.format);
+    };
     let headers = tempfile::tempdir()?;
     let settings = args.engine.resolve_in(
         &library(paths)?,
-        &args.model,
+        model,
         Fetching::Headers(headers.path()),
         paths,
     )?;
     let name = &settings.name;
-    let budget = if args.vram.is_empty() {
-        Budget::here(&settings)?
-    } else {
-        Budget::imagined(&args.vram, &settings)?
-    };
-    let budget = args.ram.into_iter().fold(budget, Budget::with_ram);
+    let budget = args.budget(&settings)?;
     if let Some(file) = WeightsFile::open(&settings.weights)? {
         return print_seq2seq(
             name,

@@ -10,9 +10,10 @@ use tokio::net::TcpListener;
 use tokio::sync::oneshot;
 use tracing::{info, warn};
 
+use super::choice::{self, Best};
 use super::flags::{EngineFlags, MAX_TOKENS, MODEL_HELP};
 use super::keys::KeyFlags;
-use super::models::{installed_models, nothing_installed, pull_for_client};
+use super::models::{installed_models, pull_for_client};
 use super::roster::Roster;
 use super::servers;
 use super::values::{count, duration, plot_path, seconds};
@@ -79,6 +80,12 @@ struct Listening {
     /// A silent stream gets an empty chunk this often
     #[arg(long, value_name = "SECONDS", default_value = "2", value_parser = seconds)]
     stream_keep_alive: Duration,
+    /// Do not serve the dashboard
+    #[arg(long, alias = "no-webui")]
+    no_ui: bool,
+    /// Do not serve /slots
+    #[arg(long)]
+    no_slots: bool,
     /// Delete the conversations that have not been used for this long, such as 30d, unless they are pinned
     #[arg(long, value_name = "DURATION", value_parser = duration, help_heading = "Prompt cache")]
     cache_max_age: Option<Duration>,
@@ -124,8 +131,11 @@ pub fn run(args: Args, paths: &Paths) -> Result<()> {
         (engine.names_a_draft(), "--draft"),
     ];
     let flag = needs_one.iter().find(|(is_given, _)| *is_given).map(|(_, flag)| flag);
-    let names =
-        if named.is_empty() && flag.is_some() { installed_models(paths)? } else { named.clone() };
+    let names = if named.is_empty() && flag.is_some() {
+        installed_models(&engine, paths)?
+    } else {
+        named.clone()
+    };
     if let Some(flag) = flag.filter(|_| names.len() > 1) {
         bail!("{flag} is for one model; name one of {}", names.join(", "));
     }
@@ -139,9 +149,10 @@ pub fn run(args: Args, paths: &Paths) -> Result<()> {
         return sweep.plot.map_or(Ok(()), |path| results.plot(&name, &path));
     }
 
-    let (roster, models) = Roster::start(&names, listening.alias.clone(), engine, paths)?;
-    if models.is_empty() {
-        return Err(nothing_installed(paths));
+    let start = || Roster::start(&names, listening.alias.clone(), engine.clone(), paths);
+    let (mut roster, mut models) = start()?;
+    if models.is_empty() && fetch_the_best(&engine, paths)? {
+        (roster, models) = start()?;
     }
     let policy = Policy {
         unload_after: listening.unload_after.or(Some(UNLOAD_AFTER)),
@@ -150,10 +161,20 @@ pub fn run(args: Args, paths: &Paths) -> Result<()> {
         roster: Some(Mutex::new(Box::new(roster))),
     };
     let runtime = signals::runtime()?;
-    let outcome = runtime.block_on(serve(models, policy, named.len(), listening, paths));
+    let outcome = runtime.block_on(serve(models, policy, named.len(), listening, engine, paths));
     // A thread may be waiting for the cache's lock, which another process holds.
     runtime.shutdown_timeout(GRACE);
     outcome
+}
+
+/// Returns whether the user has agreed to it. Otherwise the server starts empty, and can pull later.
+fn fetch_the_best(engine: &EngineFlags, paths: &Paths) -> Result<bool> {
+    match Best::find(engine) {
+        Ok(best) if best.offer()? => return engine.resolve(&best.name, paths).map(|_| true),
+        Ok(best) => warn!("{}", best.advice()),
+        Err(error) => warn!("{error:#}"),
+    }
+    Ok(false)
 }
 
 /// The first `named` models are loaded at once.
@@ -162,6 +183,7 @@ async fn serve(
     policy: Policy,
     named: usize,
     flags: Listening,
+    engine: EngineFlags,
     paths: &Paths,
 ) -> Result<()> {
     let mut termination = Box::pin(signals::termination()?);
@@ -175,7 +197,8 @@ async fn serve(
         is_loopback || !keys.is_empty() || flags.keys.no_api_key,
         "anyone who can reach {address} could use the model and read its prompts; give --api-key, or --no-api-key if that is what you want"
     );
-    let store = models[0].cache.as_ref().map(|cache| Store::new(&cache.folder, cache.bytes));
+    let common = models.first().cloned().map_or_else(|| engine.without_a_model(paths), Ok)?;
+    let store = common.cache.as_ref().map(|cache| Store::new(&cache.folder, cache.bytes));
     let keys = Keys::new(keys, store.clone())?;
     if let Some((store, age)) = store.clone().zip(flags.cache_max_age) {
         std::thread::spawn(move || keep_expiring(&store, age));
@@ -192,7 +215,10 @@ async fn serve(
         heartbeat_interval: flags.stream_keep_alive,
         client_timeout: flags.client_timeout,
         store,
-        uploads: models[0].scratch_folder(),
+        uploads: common.scratch_folder(),
+        has_dashboard: !flags.no_ui,
+        has_slots: !flags.no_slots,
+        ranking: Some(Arc::new(move || choice::ranking(&engine.typed.of_the_machine().parse()?))),
         pull: Some(Arc::new(move |name, may_fetch, report| {
             pull_for_client(
                 name,
@@ -202,6 +228,7 @@ async fn serve(
         })),
     };
     let names = models.iter().map(|model| model.name.as_str()).collect::<Vec<_>>().join(", ");
+    let names = if names.is_empty() { "no model yet".into() } else { names };
     let pool = Pool::new(models, policy);
     let first = pool.models().into_iter().take(named);
     let (close, closed) = oneshot::channel::<()>();

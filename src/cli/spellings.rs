@@ -31,28 +31,42 @@ const RENAMED: [(&str, &str); 23] = [
     ("--chat-template", "--chat-template-file"),
 ];
 
-/// Flags with nothing to do here: why, those that stand alone, and those that take a value.
-const IDLE: [(&str, &str, &str); 12] = [
+/// Why, the flags that stand alone, and those that take a value.
+type Flags = (&'static str, &'static str, &'static str);
+
+/// They ask for what is so anyway.
+const NOT_NEEDED: [Flags; 8] = [
     ("the model's Jinja template is always used", "--jinja", ""),
+    ("a full context is always an error", "--no-context-shift", ""),
     (
-        "a full context is an error, and is never shifted",
-        "--context-shift --no-context-shift",
-        "--keep",
-    ),
-    (
-        "requests always share one batch and one KV",
-        "-cb --cont-batching -kvu --kv-unified -no-kvu --no-kv-unified",
+        "requests always share one batch and one KV, which is kept packed",
+        "-cb --cont-batching -kvu --kv-unified",
         "-dt --defrag-thold",
     ),
+    ("prompts are always cached, on disk", "--cache-prompt", ""),
     (
-        "prompts are always cached, on disk",
-        "--cache-prompt --swa-full",
-        "--cache-reuse -cram --cache-ram --slot-save-path -ctxcp --ctx-checkpoints --swa-checkpoints -sps --slot-prompt-similarity",
+        "that route is on by default",
+        "--metrics --props --slots --webui --ui --embedding --embeddings --rerank --reranking",
+        "",
+    ),
+    ("speculation is on by default", "--spec-default", ""),
+    ("the trained context is read from the model's file", "", "--yarn-orig-ctx"),
+    ("that is the default", "--warmup --perf --mmap --log-timestamps --log-prefix", ""),
+];
+
+/// They ask for something else than what happens. A server still starts with them.
+const NOT_DONE: [Flags; 13] = [
+    ("a full context is an error, and is never shifted", "--context-shift", "--keep"),
+    ("requests always share one KV", "-no-kvu --no-kv-unified", ""),
+    (
+        "only a prompt's beginning is reused, and text that has moved is computed again",
+        "",
+        "--cache-reuse",
     ),
     (
-        "every route is always on",
-        "--metrics --props --slots --no-slots --webui --no-webui --ui --no-ui --embedding --embeddings --rerank --reranking",
-        "",
+        "the prompt cache manages itself; see --cache-dir and --cache-size",
+        "--swa-full",
+        "-cram --cache-ram --slot-save-path -ctxcp --ctx-checkpoints --swa-checkpoints -sps --slot-prompt-similarity",
     ),
     ("reasoning always comes in a field of its own", "", "--reasoning-format"),
     (
@@ -61,22 +75,24 @@ const IDLE: [(&str, &str, &str); 12] = [
         "-sm --split-mode -mg --main-gpu -fit --fit -fitt --fit-target -fitc --fit-ctx -ngld --gpu-layers-draft --n-gpu-layers-draft",
     ),
     (
-        "drafts are as long as pays",
-        "--spec-default",
+        "drafts are as long as pays; see --speculate and --draft-length",
+        "",
         "--draft-max --draft-n --draft-min --draft-n-min --draft-p-min --spec-draft-n-max --spec-draft-n-min --spec-draft-p-min --spec-type",
     ),
     (
-        "threads follow the machine's load",
+        "threads follow the machine's load; see --threads",
         "",
         "-tb --threads-batch --threads-http --prio --poll --numa",
     ),
-    ("the samplers have one order", "", "--samplers --sampler-seq --sampling-seq"),
-    ("the trained context is read from the model's file", "", "--yarn-orig-ctx"),
+    ("samplers are chosen by their names; see --samplers", "", "--sampler-seq --sampling-seq"),
+    ("a model always takes a first step as it loads", "--no-warmup", ""),
+    ("timings are always kept", "--no-perf", ""),
     (
-        "there is no such choice",
-        "--warmup --no-warmup --perf --no-perf --mmap -v --verbose --log-timestamps --log-prefix --log-disable",
-        "-lv --verbosity --log-verbosity --log-colors -to --timeout",
+        "LONGWICK_LOG sets how much is logged, and NO_COLOR how",
+        "-v --verbose --log-disable",
+        "-lv --verbosity --log-verbosity --log-colors",
     ),
+    ("see --client-timeout", "", "-to --timeout"),
 ];
 
 /// With these values a flag leaves the choice to the server.
@@ -111,11 +127,20 @@ pub fn translate(arguments: Vec<OsString>) -> (Vec<OsString>, Vec<String>) {
             .map_or(&[][..], |(_, values)| values);
         let is_automatic = |value: &str| automatic.contains(&value);
 
-        if let Some((why, _, valued)) =
-            IDLE.iter().find(|(_, lone, valued)| is_among(typed, lone) || is_among(typed, valued))
+        let find = |table: &[Flags]| {
+            table
+                .iter()
+                .copied()
+                .find(|(_, lone, valued)| is_among(typed, lone) || is_among(typed, valued))
+        };
+        let idle = find(&NOT_NEEDED).map(|flags| ("is not needed here", flags));
+        if let Some((verdict, (why, _, valued))) =
+            idle.or(find(&NOT_DONE).map(|flags| ("has no effect here", flags)))
         {
             rest.next_if(|_| attached.is_none() && is_among(typed, valued));
-            notes.push(format!("{typed} is not needed here: {why}"));
+            notes.push(format!("{typed} {verdict}: {why}"));
+        } else if !is_serve && is_among(typed, "--no-ui --no-webui --no-slots") {
+            notes.push(format!("{typed} is not needed here: only `serve` has such routes"));
         } else if ["--cache-type-k", "--cache-type-v"].contains(&flag) {
             let value = attached.map(OsString::from).or_else(|| rest.next()).unwrap_or_default();
             kv_types.push(value.to_string_lossy().to_lowercase());

@@ -14,7 +14,7 @@ use super::pulse::Pulses;
 use crate::shared::cache::PromptCache;
 use crate::shared::protocol::{
     Call, Cancellation, Command, Detokenize, Error, ErrorKind, ReadLedger, Request, RequestId,
-    Tokenize, Transcribe,
+    Spell, Tokenize, Transcribe,
 };
 use crate::worker::speech::Transcriber;
 
@@ -131,6 +131,10 @@ impl Commands {
                         .map(|text| answer::<Detokenize>(outbox, id, text))
                 })
             }
+            Command::Spell(Spell(tokens)) => self.hand_over(id, move |reception, outbox| {
+                let pieces = reception.text()?.tokenizer.spell(&tokens);
+                pieces.map(|pieces| answer::<Spell>(outbox, id, pieces))
+            }),
             Command::ReadLedger(_) => {
                 let mut ledger = self.machine.ledgers.current().unwrap_or_default();
                 if let Some(queue) = self.cache.as_ref().map(|cache| &cache.queue) {

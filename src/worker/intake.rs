@@ -10,8 +10,8 @@ use super::encoder::EmbeddingJob;
 use super::generator::{SpecialTokens, TextGenerator};
 use crate::shared::llama::Passage;
 use crate::shared::protocol::{
-    Accepted, Cancellation, Conversation, Defaults, Embed, Error, Label, ModelInfo, Namespace,
-    Partition, Prompt, PromptCell, PromptInput, Request, RequestId, Token, opening_of,
+    Accepted, Cancellation, Conversation, Defaults, Embed, Error, ErrorKind, Label, ModelInfo,
+    Namespace, Partition, Prompt, PromptCell, PromptInput, Request, RequestId, Token, opening_of,
 };
 use crate::worker::chat::{Encoded, LengthLimit, Tokenizer};
 use crate::worker::engine::{Origin, Sequence};
@@ -74,6 +74,10 @@ impl Intake {
         let labels: Vec<_> = request.prompts.iter().map(label).collect();
         self.defaults.fill(&mut request);
         request.sampling = request.sampling.or(self.info.sampling);
+        for (text, bias) in std::mem::take(&mut request.text_bias) {
+            let tokens = self.tokenizer.lexicon.model.vocab().encode_plain(&text);
+            request.logit_bias.extend(tokens.into_iter().map(|token| (token, bias)));
+        }
         self.tokenizer
             .check_tokens("logit_bias", request.logit_bias.iter().map(|&(token, _)| token))?;
         let inputs = std::mem::take(&mut request.prompts);
@@ -165,32 +169,53 @@ impl Intake {
             }
             _ => {}
         }
-        let longest = self.info.context_tokens.min(self.info.trained_context_tokens);
-        let limit = LengthLimit {
-            field: "input",
-            context: if embed.truncates { usize::MAX } else { longest },
-            for_files: longest,
+        let passage = |(at, input)| {
+            let name = format!("{}[{at}]", embed.field);
+            let name = if embed.texts.len() > 1 { &name } else { &embed.field };
+            self.passage(input, name, embed, &cancellation)
         };
-        let encode = |input: &PromptInput| {
-            if let (Some(query), PromptInput::Text { text, .. }) = (&embed.query, input) {
-                let pair = self.tokenizer.encode_pair(
-                    query,
-                    text,
-                    LengthLimit { field: "documents", ..limit },
-                )?;
-                return check_length(pair.tokens.len(), "documents", longest, 0).map(|()| pair);
-            }
-            let encoded =
-                self.tokenizer.encode(input, None, limit, embed.partition, &cancellation)?;
-            let mut tokens = PromptCell::text_of(&encoded.cells);
-            if embed.truncates {
-                self.tokenizer.truncate(&mut tokens, longest);
-            }
-            check_length(tokens.len(), "input", longest, 0)
-                .map(|()| Passage { tokens, document_start: None })
-        };
-        let texts = embed.texts.iter().map(encode).collect::<Result<_, _>>()?;
+        let texts = embed.texts.iter().enumerate().map(passage).collect::<Result<_, _>>()?;
         Ok(EmbeddingJob { id, texts, cancellation })
+    }
+
+    /// `name` is the text's place in the request.
+    fn passage(
+        &self,
+        input: &PromptInput,
+        name: &str,
+        embed: &Embed,
+        cancellation: &Cancellation,
+    ) -> Result<Passage, Error> {
+        let longest = self.info.context_tokens.min(self.info.trained_context_tokens);
+        let context = if embed.truncates { usize::MAX } else { longest };
+        let limit = LengthLimit { field: "input", context, for_files: longest };
+        let encoded = match (&embed.query, input) {
+            (Some(query), PromptInput::Text { text, .. }) => {
+                self.tokenizer.encode_pair(query, text, limit).map(|pair| {
+                    pair.within(embed.max_document_tokens, embed.truncates.then_some(longest), name)
+                })
+            }
+            _ => self.tokenizer.encode(input, None, limit, embed.partition, cancellation).map(
+                |encoded| {
+                    let mut tokens = PromptCell::text_of(&encoded.cells);
+                    if embed.truncates {
+                        self.tokenizer.fit(&mut tokens, longest, name);
+                    }
+                    Passage { tokens, document_start: None }
+                },
+            ),
+        };
+        let checked = encoded.and_then(|passage| {
+            check_length(passage.tokens.len(), name, longest, 0).map(|()| passage)
+        });
+        checked.map_err(|error| match error.kind {
+            ErrorKind::ContextExceeded { prompt_tokens, .. } => {
+                let or_flag = if longest < self.info.trained_context_tokens { ", or raise --ctx-size" } else { "" };
+                let problem = format!("has {prompt_tokens} tokens, but this model's maximum context length is {longest} tokens; shorten it{or_flag}");
+                Error { kind: error.kind, ..Error::invalid(name, problem) }
+            }
+            _ => error,
+        })
     }
 
     pub fn tokenize(

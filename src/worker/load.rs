@@ -3,7 +3,7 @@
 use std::sync::{Arc, mpsc};
 use std::thread;
 
-use anyhow::{Context as _, Result};
+use anyhow::{Context as _, Result, ensure};
 use bytesize::ByteSize;
 use tracing::{info, warn};
 
@@ -17,7 +17,7 @@ use crate::shared::cache::{
 };
 use crate::shared::llama::{self, Context, Head, Model, Pinned, Reading, Shape};
 use crate::shared::protocol::{
-    Compute, DeviceUsage, HOST, Ledger, ModelInfo, Sampling, Settings, Speculate,
+    Compute, DeviceUsage, HOST, Ledger, ModelInfo, Pooling, Sampling, Settings, Speculate,
 };
 use crate::worker::chat::Tokenizer;
 use crate::worker::engine::{Engine, Limits};
@@ -108,7 +108,7 @@ fn decide(settings: &Settings) -> Result<Decisions> {
         },
         kv_budget_bytes: plan.kv_budget_bytes()?,
         long_rope_cells: plan.long_rope_cells(),
-        state_form: plan.state_form,
+        state_form: plan.trial.state_form,
     })
 }
 
@@ -120,6 +120,14 @@ fn load_as_decided(
     let (models, cache) = open(settings, decisions)?;
     let ledgers = &machine.ledgers;
     let model = &models.target;
+    ensure!(
+        !model.lacks_pooler(),
+        "this reranker's GGUF lacks the pooler that it was trained with, so its scores would be wrong; pull its original repository, which converts whole"
+    );
+    ensure!(
+        settings.compute.pooling != Some(Pooling::Rank) || model.ranks(),
+        "--pooling rank needs a reranker, and this model has no head that scores a text"
+    );
     let (to_decoder, sequences) = mpsc::channel();
     let (to_encoder, texts) = mpsc::channel();
     let mut encoder =
@@ -129,11 +137,6 @@ fn load_as_decided(
     if engine.is_none() {
         let usage = encoder.warm_up().context("the model cannot compute a first step")?;
         ledgers.publish(ledger_of_weights(usage, decisions));
-    }
-    if model.lacks_pooler() {
-        warn!(
-            "its GGUF lacks the pooler that it was trained with, so its scores are wrong; pull its original repository, which converts whole"
-        );
     }
     let needs_checkpoints = engine.as_ref().is_some_and(Engine::needs_checkpoints);
     let tokenizer = Tokenizer::new(
@@ -192,7 +195,8 @@ fn start_engine(
 ) -> Result<LlamaEngine> {
     let Decisions { max_shape, kv_budget_bytes, long_rope_cells, .. } = *decisions;
     let reserved = settings.kv_reserve.max(long_rope_cells.unwrap_or(0)).min(max_shape.cells);
-    let min_shape = first_shape(&models.target, reserved, max_shape.sequences);
+    let min_shape =
+        first_shape(models.target.has_state_per_sequence(), reserved, max_shape.sequences);
     let mut context =
         Context::elastic(&models.target, &decisions.compute, min_shape, max_shape.sequences)
             .context("cannot allocate a context")?;
@@ -333,6 +337,7 @@ fn describe(
         has_encoder: false,
         embeds: model.embeds(),
         ranks: model.ranks(),
+        scores_are_chances: model.scores_are_chances(),
         sees: model.projector().is_some(),
         thinks: tokenizer.chats.as_ref().is_ok_and(|it| it.probe.frame.thinking.is_some()),
         infills: model.vocab().infill_marks().is_some(),

@@ -1,5 +1,6 @@
 """The dashboard, in headless Chromium. Screenshots are left in target/tmp/dashboard."""
 
+import itertools
 import re
 import shutil
 import signal
@@ -11,14 +12,15 @@ from datetime import datetime
 from pathlib import Path
 from typing import Literal
 
+import httpx
 import pytest
 from conftest import ROOT, Server, started
-from playwright.sync_api import Browser, Page, expect, sync_playwright
+from playwright.sync_api import Browser, Locator, Page, Route, expect, sync_playwright
 from scripted import write_model
 
 MARKUP = "<img src=x onerror=alert(1)>"
 CODE = "def f():\n    return '<b>' + 2 * 3 * 4 * 'a line that is much wider than a phone'"
-PLAIN = r"snake_case_name, __init__, x**2 + y**2, C:\Users\*.txt, \[ x \] "
+PLAIN = r"snake_case_name, 2 * 3 * 4, C:\Users\me "
 MARKDOWN = [
     "## Title\n\nSome **bold**, `code` and " + PLAIN,
     f"{MARKUP} [safe](https://example.org/a) [not](javascript:alert(1))\n\n",
@@ -220,37 +222,78 @@ def test_markdown_is_drawn_and_markup_stays_text(page: Page, serve: Serve) -> No
     for place in [".user", ".assistant", "#status", "#models", "#requests"]:
         expect(page.locator(place)).to_contain_text(MARKUP)
     expect(page.locator("img")).to_have_count(0)
+    assert page.locator(".source p").text_content() == "".join(MARKDOWN)
     page.context.grant_permissions(["clipboard-read", "clipboard-write"])
     click(page, "Copy")
     assert page.evaluate("navigator.clipboard.readText()") == CODE
 
 
-def test_no_text_makes_markdown_fail_or_lose_a_word(page: Page, serve: Serve) -> None:
-    serve("talker")
-    lost = page.evaluate(
-        r"""async () => {
-          const { markdown } = await import("./dashboard/markdown.js");
-          const marks = ["\n", "\n", " ", "  ", "*", "**", "`", "```", "> ", "- ", "1. ", "# ", "|", "|-|", "---", "[", "]", "\\", "w"];
-          let seed = 1;
-          const mark = () => marks[(seed = (seed * 48271) % 2147483647) % marks.length];
-          const texts = Array.from({ length: 3000 }, () => Array.from({ length: 30 }, mark).join(""));
-          const words = (text) => text.split("w").length;
-          return [...texts, "> ".repeat(20000) + "w", "- ".repeat(20000) + "w", "**w [".repeat(5000)].filter(
-            (text) => words(markdown(text).map((block) => block.textContent).join("")) !== words(text));
-        }"""
+def drawn(page: Page, text: str) -> Locator:
+    """As a reply would be, in the transcript."""
+    page.evaluate(
+        """async (text) => {
+          const { markdown, read } = await import("./dashboard/markdown.js");
+          const reply = Object.assign(document.createElement("div"), { className: "assistant" });
+          reply.append(...markdown(await read(text)));
+          document.getElementById("transcript").replaceChildren(reply);
+        }""",
+        text,
     )
-    assert lost == []
+    return page.locator(".assistant")
 
 
-def test_code_in_a_list_keeps_its_indents_however_it_is_indented(page: Page, serve: Serve) -> None:
+def test_markdown_is_commonmarks_however_deep_and_fetches_nothing(page: Page, serve: Serve) -> None:
     serve("talker")
-    draw = """async (text) => {
-      const [list] = (await import("./dashboard/markdown.js")).markdown(text);
-      return [...list.children].map((item) => (item.querySelector("pre") ?? item).textContent);
-    }"""
-    for opening in ["1. Run:\n   ```python", "1. ```"]:
-        for code in [CODE, textwrap.indent(CODE, "   ")]:
-            assert page.evaluate(draw, f"{opening}\n{code}\n   ```\n2. Next") == [CODE, "Next"]
+    for text in ["> " * 20000 + "w", "- " * 20000 + "w", "**w [" * 5000]:
+        assert (drawn(page, text).text_content() or "").count("w") == text.count("w")
+    reply = drawn(page, r"(a+b)*(c+d)*(e+f) `C:\Users\_me` ![seen](https://example.org/a.png)")
+    expect(reply.locator("em, code, a")).to_have_text(["(c+d)", r"C:\Users\_me", "seen"])
+    expect(page.locator("img")).to_have_count(0)
+    listed = drawn(page, f"1. Run:\n   ```\n{textwrap.indent(CODE, '   ')}\n   ```\n2. Next")
+    assert listed.locator("li pre").inner_text() == CODE
+
+
+def test_a_wide_table_scrolls_and_a_long_list_shows_its_numbers(page: Page, serve: Serve) -> None:
+    page.set_viewport_size({"width": 360, "height": 720})
+    serve("talker")
+    row = "| 2020 " * 12 + "|\n"
+    reply = drawn(page, row + "|---" * 12 + "|\n" + row + "\n998. a\n999. b\n1000. c")
+    lines = "cell => { const all = new Range(); all.selectNodeContents(cell); return all.getClientRects().length }"
+    assert reply.locator("td").first.evaluate(lines) == 1
+    assert reply.locator(".grid").evaluate("box => box.scrollWidth > box.clientWidth")
+    room = reply.locator("ol").evaluate("list => parseFloat(getComputedStyle(list).paddingLeft)")
+    assert room > reply.locator("td").first.evaluate("cell => cell.clientWidth")
+
+
+def test_arabic_reads_from_the_right_even_if_it_opens_in_latin(page: Page, serve: Serve) -> None:
+    serve("talker")
+    arabic = "Python هي لغة برمجة سهلة"
+    say(page, arabic)
+    expect(page.locator(".user p")).to_have_css("direction", "rtl")
+    expect(page.locator(".figures")).to_be_visible()
+    paragraphs = drawn(page, f"{arabic}\n\nThe word لغة means a language").locator("p")
+    assert paragraphs.evaluate_all("all => all.map(one => one.dir)") == ["rtl", "ltr"]
+
+
+def test_retry_and_a_late_stop_lose_nothing_and_an_error_clears(page: Page, serve: Serve) -> None:
+    serve("talker")
+    say(page, "First")
+    expect(page.locator(".figures")).to_be_visible()
+    stop = page.locator("#stop").evaluate("it => it.getBoundingClientRect().toJSON()")
+    landing = page.evaluate("at => document.elementFromPoint(at.x + 9, at.y + 9).tagName", stop)
+    assert landing != "BUTTON"
+    click(page, "Retry")
+    expect(page.locator(".earlier p")).to_have_text("Hello there my dear friend.")
+    expect(page.locator(".figures")).to_be_visible()
+
+    page.route("**/*", lambda route: route.abort())
+    say(page, "Second")
+    expect(page.locator("#chat-error")).to_have_text("Cannot connect to the server.")
+    page.unroute("**/*")
+    expect(page.locator("#chat-error")).to_be_empty()
+    click(page, "Retry")
+    expect(page.locator(".user")).to_have_text(["First", "Second"])
+    expect(page.locator(".assistant")).to_have_text(["Hello there my dear friend."] * 2)
 
 
 def test_reasoning_is_folded_apart_from_the_answer(page: Page, serve: Serve) -> None:
@@ -278,10 +321,12 @@ def test_an_image_is_attached_and_seen(browser: Browser, page: Page, serve: Serv
 
     expect(page.locator(".figures")).to_be_visible()
     attach(page, red + bytes(8_000_000))
+    page.reload()
+    expect(page.get_by_label("Remove image 1")).to_be_visible()
     say(page, "And this?")
     expect(page.locator(".figures")).to_have_count(2, timeout=180_000)
     page.reload()
-    expect(page.locator(".user .mark")).to_contain_text(["no room to keep"] * 2)
+    expect(page.locator(".user img")).to_have_count(2)
 
 
 def test_the_charts_axis_is_time_with_a_gap_where_nothing_is_known(
@@ -305,11 +350,68 @@ def test_a_long_prefill_shows_its_progress(page: Page, serve: Serve) -> None:
     say(page, "one two three four " * 1900)
     progress = page.locator("#prefills")
     expect(progress).to_contain_text(re.compile(r"Reading a prompt: [1-9][\d,]* of 7,6\d\d tokens"))
+    expect(progress).to_contain_text(re.compile(r", at [\d,.]+ a second"))
     earlier = progress.text_content() or ""
     expect(progress).not_to_have_text(earlier)
     expect(progress).to_contain_text("of 7,6")
     click(page, "Stop")
     expect(progress).to_be_empty()
+
+
+def test_slow_prefills_keep_their_rate_and_the_header_its_height(page: Page, serve: Serve) -> None:
+    """A step of 150 tokens ends at every third look, and four prompts wait for it."""
+    page.set_viewport_size({"width": 360, "height": 720})
+    serve("talker")
+    header = page.locator("header").bounding_box()
+    looks = itertools.count()
+
+    def read_slowly(route: Route) -> None:
+        report, steps = route.fetch().json(), 1 + next(looks) // 3
+        reading = {"tokens": 150 * steps, "prompt_tokens": 9000, "tokens_per_second": 50}
+        waiting = {"tokens": 0, "prompt_tokens": 9000, "tokens_per_second": 0, "is_waiting": True}
+        report["models"][0] |= {
+            "prefills": [reading, *[waiting] * 4],
+            "sequences": [{"state": "running"}] * 5,
+            "prefilled_tokens": 150 * steps,
+            "prefill_ms": 3000 * steps,
+        }
+        route.fulfill(json=report)
+
+    page.route("**/kv", read_slowly)
+    expect(page.locator("#status")).to_have_text("talker: 1 running, 4 waiting")
+    expect(page.locator("#prefills")).to_contain_text("450 of 9,000 tokens, at 50 a second")
+    line = page.locator("#prefill-chart path").get_attribute("d") or ""
+    assert len(set(re.findall(r",([\d.]+)", line)[-4:])) == 1
+    expect(page.locator("#prefill-chart")).to_contain_text("now 50")
+    assert page.locator("header").bounding_box() == header
+    page.unroute_all(behavior="ignoreErrors")
+
+
+def test_a_busy_model_is_unloading_and_a_later_request_waits_for_that(
+    page: Page, serve: Serve
+) -> None:
+    server = serve("endless", "--speculate=off")
+    with httpx.stream("POST", f"{server.url}/completion", json={"prompt": "a", "stream": True}):
+        click(page, "Unload endless")
+        expect(page.locator("#models button")).to_have_text("Unloading")
+        say(page, "Go")
+        expect(page.locator("#status")).to_contain_text("unloading, 2 to finish or waiting")
+    expect(page.locator(".assistant")).to_contain_text("on and on")
+    click(page, "Stop")
+    expect(page.locator("#requests")).to_contain_text("for its model to be unloaded")
+
+
+def test_an_empty_server_ranks_the_catalogue_and_pulls_its_first_choice(
+    page: Page, tmp_path_factory: pytest.TempPathFactory, tmp_path: Path
+) -> None:
+    folders = {name: str(tmp_path) for name in ["LONGWICK_HOME", "OLLAMA_MODELS", "HF_HUB_CACHE"]}
+    with started(tmp_path_factory, "--ram-budget=310MB", **folders) as server:
+        page.goto(server.url)
+        expect(page.locator("#catalogue")).to_contain_text("the first choice is smollm2-135m")
+        click(page, "Pull smollm2-135m")
+        expect(page.locator("#pull-progress progress")).to_be_visible()
+        expect(page.locator("#pull-progress")).to_have_text("smollm2-135m is ready.")
+        expect(page.locator("#model option")).to_have_text(["smollm2-135m"])
 
 
 def test_a_suspended_server_is_not_answering(page: Page, serve: Serve) -> None:
@@ -373,6 +475,9 @@ def test_memory_is_shown_against_each_device_with_its_drafter(page: Page, serve:
     expect(page.locator("#requests")).to_contain_text(
         re.compile(r"[1-9] of \d drafted tokens kept")
     )
+    expect(page.locator(".device").first).to_contain_text(re.compile(r"and [\d.]+ .iB free"))
+    held = re.compile(r"talker holds \d\d tokens of its budget of [\d,]+")
+    expect(page.locator(".tokens")).to_contain_text(held)
 
 
 def test_the_cache_of_experts_is_shown_with_its_hits(
@@ -400,8 +505,10 @@ def test_a_sweep_is_started_watched_and_stopped(page: Page, serve: Serve) -> Non
     expect(page.locator("#sweep-error")).to_be_empty()
     say(page, "Hello")
     expect(page.locator("#status")).to_have_text("talker: sweeping, 1 waiting")
+    page.get_by_label("up to").fill("")
     click(page, "Stop the sweep")
     expect(page.locator("#sweep-status")).to_have_text("The sweep of talker has stopped.")
+    expect(page.locator("#requests")).to_contain_text(re.compile("waited .* for a sweep"))
 
 
 @pytest.mark.parametrize("scheme", ["light", "dark"])

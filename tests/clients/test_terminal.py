@@ -5,6 +5,7 @@ import subprocess
 from pathlib import Path
 
 import pexpect
+import pytest
 from conftest import ROOT
 from huggingface_hub import scan_cache_dir
 
@@ -52,3 +53,17 @@ def test_huggingface_hub_reads_the_cache_after_pull_and_rm(tmp_path: Path) -> No
     assert branches_after("pull", "smollm2-135m", "smollm2-135m:f16") == ["main"]
     assert branches_after("rm", "smollm2-135m") == ["main"]
     assert branches_after("rm", "smollm2-135m:f16") == []
+
+
+@pytest.mark.parametrize("answer", ["n", ""])
+def test_a_first_run_offers_the_best_model(tmp_path: Path, answer: str) -> None:
+    stores = {"LONGWICK_HOME": str(tmp_path), "OLLAMA_MODELS": str(tmp_path), "LONGWICK_URL": ""}
+    # Only the smallest models fit in that.
+    chat = pexpect.spawn(
+        RUN, ["run", "--ram-budget=310MB"], timeout=120, encoding="utf-8", env=os.environ | stores
+    )
+    chat.expect(r"the best for this machine is smollm2-135m, a download of .*\[Y/n\] ")
+    chat.sendline(answer)
+    chat.expect_exact("`longwick pull smollm2-135m` fetches it" if answer else "Ctrl-D leaves")
+    chat.close()
+    assert bool(list(tmp_path.glob("models/*.gguf"))) == (not answer)

@@ -64,6 +64,7 @@ fn a_sweep_has_the_model_to_itself_and_requests_wait_for_it() {
         assert_eq!((server.worker_pids().len(), server.ledger()), (1, Value::Null));
         server.delete("/sweep");
     });
+    assert_eq!(server.get("/activity")["requests"][0]["held_by"], "sweep");
     assert_eq!(
         (server.worker_pids().len(), &server.get("/sweep")["state"]),
         (1, &json!("stopped"))
@@ -114,4 +115,35 @@ fn one_id_joins_a_reply_or_a_refusal_to_its_line_in_the_log() {
     let log = server.stop();
     assert_has(&log, &format!("request {answered}: "));
     assert_has(&log, &format!("request{{id={refused}}}: refused POST"));
+}
+
+#[test]
+fn the_time_saved_is_given_only_if_the_speed_of_each_model_that_reused_is_known() {
+    let home = Home::with(&Tiny::thin());
+    Tiny { seed: 2, ..Tiny::thin() }.write(&home.path("other.gguf"));
+    let saved = |server: &Server, model: &str, seed| {
+        server.post(
+            COMPLETIONS,
+            &json!({"model": model, "prompt": letters(seed, 600), "max_tokens": 1}),
+        );
+        server.get("/activity")["saved"]["ms"].is_number()
+    };
+    let server = Server::start(&home, "tiny.gguf other.gguf");
+    saved(&server, "tiny", 0);
+    server.stop();
+    let server = Server::start(&home, "tiny.gguf other.gguf");
+    let asked = [("other", 0), ("other", 0), ("tiny", 0), ("tiny", 1)];
+    assert_eq!(asked.map(|(model, seed)| saved(&server, model, seed)), [false, true, false, true]);
+}
+
+#[test]
+fn a_prompt_that_gets_no_share_of_a_step_has_waited_for_the_others() {
+    let home = Home::with(&Tiny::thin());
+    let server = home.serve("--ubatch-size 64");
+    let prompts = [0, 1, 2].map(|seed| letters(seed, 600));
+    server.post(COMPLETIONS, &json!({"prompt": prompts, "max_tokens": 1}));
+    let activity = server.get("/activity");
+    let has_waited =
+        |request: &&Value| request["usage"]["figures"]["behind_prompts_ms"].as_f64() > Some(0.0);
+    assert_eq!(items(&activity["requests"]).iter().filter(has_waited).count(), 2);
 }

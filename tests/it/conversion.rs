@@ -195,3 +195,35 @@ fn the_tokenizers_settings_and_the_index_are_read_as_transformers_reads_them() {
         assert_has(&prompt(json!([{"type": "function", "function": {"name": "f"}}])), "TOOLS [");
     }
 }
+
+#[test]
+fn an_edit_to_any_file_that_is_read_converts_anew_and_an_older_record_stays_good() {
+    let home = Home::new();
+    home.write_checkpoint("gpt2");
+    let template = "gpt2/additional_chat_templates/tool_use.jinja";
+    home.write(template, "one");
+    let pull = || home.run("pull gpt2:f16").trim().to_owned();
+    let written = || std::fs::metadata(pull()).unwrap().modified().unwrap();
+    let first = written();
+
+    // Version 1 stamped a record with config.json, tokenizer.json and the weights alone.
+    let path = std::path::Path::new(&pull()).with_extension("json");
+    let mut record: Value = serde_json::from_slice(&std::fs::read(&path).unwrap()).unwrap();
+    let stamp = |name| {
+        home.path("gpt2")
+            .join(name)
+            .metadata()
+            .map(|file| (file.len(), file.modified().unwrap()))
+            .unwrap()
+    };
+    record["stamp"] =
+        format!("{:?}", ["config.json", "tokenizer.json", "model.safetensors"].map(stamp)).into();
+    std::fs::write(&path, record.to_string()).unwrap();
+    assert_eq!(written(), first);
+
+    home.write(template, "two");
+    let second = written();
+    std::fs::write(&path, record.to_string()).unwrap();
+    home.write(template, "three");
+    assert!(first < second && second < written());
+}

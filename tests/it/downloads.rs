@@ -257,3 +257,14 @@ fn a_truncated_or_malformed_file_is_a_one_line_error_that_names_it() {
         assert_eq!(error.lines().count(), 1);
     }
 }
+
+#[test]
+fn of_dynamic_quants_the_one_of_four_bits_is_pulled_though_the_listing_breaks() {
+    let hub = Hub::with([
+        ("m-UD-Q2_K_XL.gguf", vec![1]),
+        ("m-UD-Q4_K_XL.gguf", gguf()),
+        ("m-UD-Q8_K_XL.gguf", vec![2]),
+    ]);
+    hub.state().dropped_listings = 2;
+    assert_has(&hub.home().run("pull owner/repo"), "m-UD-Q4_K_XL.gguf");
+}

@@ -80,3 +80,25 @@ fn the_first_token_of_a_long_text_sees_the_last() {
     let other = embed("b");
     assert!(dot(&one, &other) < 0.999 && dot(&one, &embed("a")) > 0.9999);
 }
+
+#[test]
+fn ollamas_route_cuts_a_long_text_and_says_so_and_the_others_name_it() {
+    let home = Home::with(&Tiny::encoder());
+    let server = home.serve("");
+    let request = json!({"input": ["a", letters(0, 600), ""]});
+    let reply = server.post("/api/embed", &request);
+    assert_eq!((items(&reply["embeddings"]).len(), number(&reply["prompt_eval_count"])), (3, 514));
+    server.wait_for_log("input[1] is cut from 600 tokens to 512");
+    for nothing in [json!(""), json!([])] {
+        assert_eq!(server.post("/api/embed", &json!({"input": nothing}))["embeddings"], json!([]));
+    }
+
+    let refusal = server.refusal(EMBEDDINGS, &request, 400);
+    assert!(
+        refusal["param"] == "input[1]" && !refusal.to_string().contains("--ctx-size"),
+        "{refusal}"
+    );
+    let strict = server.refusal("/api/embed", &with(request, json!({"truncate": false})), 400);
+    assert_has(&strict.to_string(), "input[1]: has 600 tokens");
+    assert_eq!(server.refusal(EMBEDDINGS, &json!({"input": ["a", ""]}), 400)["param"], "input[1]");
+}

@@ -10,6 +10,7 @@ mod cache_faults;
 mod card;
 mod changed_weights;
 mod checkpoints;
+mod choosing;
 mod client_fields;
 mod conversations;
 mod conversion;

@@ -101,3 +101,25 @@ fn an_lm_studio_model_answers_to_the_names_that_it_has_there() {
     let answers = names.map(|name| home.run(&format!("run {name} hi --threads 1")));
     assert_eq!(answers.concat(), "Four.\nFour.\nEight.\nEight.\nEight.\n");
 }
+
+#[test]
+fn a_file_in_ollamas_own_layout_is_marked_with_the_repository_to_pull() {
+    let home = Home::new();
+    let seeing =
+        Tiny { extra: vec![("gemma3.vision.block_count", 27)], ..Tiny::of(Family::Window) };
+    let renamed = Tiny { architecture: "gptoss", ..Tiny::of(Family::Plain) };
+    create(&home, "library/gemma3/12b-it-qat", &[("model", &seeing.bytes())]);
+    create(&home, "library/gpt-oss/latest", &[("model", &renamed.bytes())]);
+    create(&home, "library/gemma3/1b", &[("model", &Tiny::of(Family::Window).bytes())]);
+    let listed = home.json("list");
+    let row = |name: &str| items(&listed).iter().find(|model| model["name"] == name).unwrap();
+    assert_eq!(row("gemma3:1b")["status"], "installed");
+    for (name, repository) in [
+        ("gemma3:12b-it-qat", "ggml-org/gemma-3-12b-it-GGUF"),
+        ("gpt-oss:latest", "ggml-org/gpt-oss-20b-GGUF"),
+    ] {
+        assert_eq!(row(name)["status"], "unusable");
+        assert_has(row(name)["about"].as_str().unwrap(), &format!("`longwick pull {repository}`"));
+    }
+    assert_eq!(items(&Server::start(&home, "").get("/api/tags")["models"]).len(), 1);
+}

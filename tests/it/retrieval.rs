@@ -96,3 +96,38 @@ fn a_reranker_of_qwens_kind_gives_the_chance_of_yes_for_texts_that_stay_text() {
         );
     }
 }
+
+#[test]
+fn scores_come_from_0_to_1_when_asked_and_in_the_form_of_text_embeddings_inference() {
+    let home = Home::new();
+    let server = Server::start(&home, &pulled("minilm-reranker"));
+    let texts = json!(["Bath has Roman baths.", "Emma is a novel by Jane Austen."]);
+    let request = json!({"query": "Who wrote Emma?", "documents": texts});
+    let best = |request: &Value| {
+        server.post(RERANK, request)["results"][0]["relevance_score"].as_f64().unwrap()
+    };
+    let logit = best(&request);
+    let chance = best(&with(request.clone(), json!({"normalize": true})));
+    assert!(logit > 1.0 && (chance - 1.0 / (1.0 + (-logit).exp())).abs() < 1e-6);
+
+    let tei = json!({"query": "Who wrote Emma?", "texts": texts, "return_text": true});
+    assert_eq!(
+        server.post("/rerank", &tei)[0],
+        json!({"index": 1, "score": chance, "text": texts[1]})
+    );
+    assert_eq!(server.post("/rerank", &with(tei, json!({"raw_scores": true})))[0]["score"], logit);
+    let tokens = |more| {
+        number(&server.post("/v2/rerank", &with(request.clone(), more))["usage"]["total_tokens"])
+    };
+    assert_eq!(
+        tokens(json!({"max_tokens_per_doc": 3})) - tokens(json!({"max_tokens_per_doc": 1})),
+        4
+    );
+    assert_eq!(tokens(json!({"documents": ["word ".repeat(600)]})), 512);
+}
+
+#[test]
+fn a_cross_encoder_without_its_pooler_is_refused() {
+    let home = Home::with(&Tiny { is_reranker: true, ..Tiny::encoder() });
+    assert_has(&home.fail("serve tiny.gguf --port 0"), "its scores would be wrong");
+}

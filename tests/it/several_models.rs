@@ -58,7 +58,6 @@ fn bare_serve_loads_an_installed_model_on_demand_and_unloads_it_when_idle() {
         std::fs::read(Home::of(Family::Plain).path("tiny.gguf")).unwrap(),
     )]);
     let home = hub.home();
-    assert_has(&home.fail("serve --port 0"), "try `longwick serve ");
     home.run("pull owner/repo");
     let server = Server::start(&home, "--unload-after 0.2");
     assert!(server.get("/health")["status"] == "ok" && server.worker_pids().is_empty());

@@ -157,3 +157,16 @@ fn a_sweep_compares_the_same_however_its_table_was_saved() {
     ];
     tables.iter().for_each(|table| assert!(plot(table) == plot(clean), "{table}"));
 }
+
+#[test]
+fn a_bad_cell_is_named_by_its_line_and_column() {
+    let home = Home::new();
+    for cell in ["fast", "-1", ""] {
+        home.write(
+            "saved.csv",
+            format!("A title\n\nctx_tokens,prefill_tps,gen_tps\n8,100,20\n16,90,{cell}\n"),
+        );
+        let error = home.fail("bench plot saved.csv --plot plot.svg");
+        assert_has(&error, &format!("line 5 has `{cell}` in the column gen_tps"));
+    }
+}

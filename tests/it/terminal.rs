@@ -158,3 +158,11 @@ fn launch_tells_opencode_whether_the_model_sees() {
     let seeing = launched(&home, "opencode tiny.gguf -t 1 --mmproj mmproj.gguf");
     assert_has(&seeing, r#""input":["text","image"]"#);
 }
+
+#[test]
+fn launch_takes_the_only_served_model_that_can_answer() {
+    let home = Home::of(Family::Plain);
+    Tiny::encoder().write(&home.path("embedder.gguf"));
+    let _server = Server::start(&home, "embedder.gguf tiny.gguf");
+    assert_has(&launched(&home, "claude"), "ANTHROPIC_MODEL=tiny");
+}

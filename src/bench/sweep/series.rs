@@ -3,6 +3,7 @@
 use std::path::Path;
 
 use anyhow::{Context as _, Result, ensure};
+use clap::ValueEnum;
 use serde::Deserialize;
 
 use super::Variant;
@@ -40,7 +41,6 @@ impl Series {
     pub fn read(path: &Path) -> Result<Vec<Self>> {
         let rows = parse(&files::read_text(path)?.to_lowercase())
             .with_context(|| format!("{} is not the CSV or the JSON of a sweep", path.display()))?;
-        let is_rate = |value: f64| (0.0..1e18).contains(&value);
         let are_sound = rows
             .iter()
             .all(|row| [row.prefill_tps, row.gen_tps, row.kvcache_bytes].into_iter().all(is_rate));
@@ -80,30 +80,54 @@ fn parse(text: &str) -> Result<Vec<Row>> {
         return Ok(serde_json::from_str::<Report>(text)?.rows);
     }
     // A spreadsheet or a page may have put a title above the table, and rules and notes in and below it.
-    let mut lines = text
-        .lines()
-        .map(str::trim_end)
-        .skip_while(|line| !["ctx_tokens", "gen_tps"].iter().all(|name| line.contains(name)));
-    let header = lines.next().context("no line names the columns ctx_tokens and gen_tps")?;
+    let mut lines =
+        text.lines().map(str::trim_end).zip(1..).skip_while(|(line, _)| {
+            !["ctx_tokens", "gen_tps"].iter().all(|name| line.contains(name))
+        });
+    let (header, _) = lines.next().context("no line names the columns ctx_tokens and gen_tps")?;
     let delimiter =
         *b"|\t;".iter().find(|&&mark| header.contains(char::from(mark))).unwrap_or(&b',');
-    let is_row = |line: &&str| {
+    let is_row = |(line, _): &(&str, usize)| {
         line.contains(char::from(delimiter)) && line.contains(|c: char| c.is_ascii_digit())
     };
-    let table = [header].into_iter().chain(lines.filter(is_row)).collect::<Vec<_>>().join("\n");
+    let (rows, numbers): (Vec<_>, Vec<_>) = lines.filter(is_row).unzip();
+    let table = [header].into_iter().chain(rows).collect::<Vec<_>>().join("\n");
     let mut reader = csv::ReaderBuilder::new()
         .delimiter(delimiter)
         .trim(csv::Trim::All)
         .flexible(true)
         .from_reader(table.as_bytes());
     let columns = reader.headers()?.clone();
-    let row = |record: csv::Result<csv::StringRecord>| {
+    let row = |(record, number): (csv::Result<csv::StringRecord>, usize)| {
         let record = record?;
         let cells: csv::StringRecord =
             (0..columns.len()).map(|at| plain_number(record.get(at).unwrap_or_default())).collect();
-        Ok(cells.deserialize(Some(&columns))?)
+        // The reader does not say which cell it refuses, so each is read alone.
+        for (column, cell) in columns.iter().zip(&cells) {
+            ensure!(
+                is_sound(column, cell),
+                "line {number} has `{cell:.40}` in the column {column}"
+            );
+        }
+        cells.deserialize(Some(&columns)).with_context(|| format!("in line {number}"))
     };
-    reader.records().map(row).collect()
+    reader.records().zip(numbers).map(row).collect()
+}
+
+fn is_sound(column: &str, cell: &str) -> bool {
+    let is_count = cell.parse::<usize>().is_ok();
+    match column {
+        "ctx_tokens" => is_count,
+        "prefill_tps" | "gen_tps" | "kvcache_bytes" => cell.parse().is_ok_and(is_rate),
+        "ubatch_size" => cell.is_empty() || is_count,
+        "kv_type" => cell.is_empty() || KvType::from_str(cell, false).is_ok(),
+        "flash_attn" => ["", "auto", "on", "off"].contains(&cell),
+        _ => true,
+    }
+}
+
+fn is_rate(value: f64) -> bool {
+    (0.0..1e18).contains(&value)
 }
 
 /// Without a decimal comma, or the unit that our own tables give to bytes.

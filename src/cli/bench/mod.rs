@@ -240,8 +240,10 @@ fn speculation(args: &SpeculationArgs, paths: &Paths) -> Result<()> {
 
 fn perplexity(args: &PerplexityArgs, paths: &Paths) -> Result<()> {
     let text = files::read_text(&args.file)?;
-    let models =
-        args.model.clone().map_or_else(|| installed_models(paths), |model| Ok(vec![model]))?;
+    let models = args
+        .model
+        .clone()
+        .map_or_else(|| installed_models(&args.engine, paths), |model| Ok(vec![model]))?;
     ensure!(models.len() == 1, "name a model before the file: {}", models.join(", "));
     let (name, settings) = args.engine.resolve(&models[0], paths)?;
     let report = bench::describe_run(&name, &settings);

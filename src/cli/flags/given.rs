@@ -65,7 +65,8 @@ impl Given {
         all.parse()
     }
 
-    pub fn parse(&self) -> Result<EngineFlags> {
+    /// As a command line has them.
+    pub fn words(&self) -> Result<Vec<OsString>> {
         let command = command();
         let mut words = Vec::new();
         for (id, values) in &self.0 {
@@ -80,7 +81,11 @@ impl Given {
                 }
             }
         }
-        let matches = command.try_get_matches_from(words).map_err(|error| {
+        Ok(words)
+    }
+
+    pub fn parse(&self) -> Result<EngineFlags> {
+        let matches = command().try_get_matches_from(self.words()?).map_err(|error| {
             let text = error.to_string();
             let lines =
                 text.trim_start_matches("error: ").lines().take_while(|line| !line.is_empty());

@@ -17,7 +17,9 @@ use super::values::{
 };
 use crate::shared::models::{Catalogue, Library, ModelsFolder};
 use crate::shared::paths::Paths;
-use crate::shared::protocol::{AdapterFile, FlashAttention, KvType, RopeScaling, Speculate};
+use crate::shared::protocol::{
+    AdapterFile, FlashAttention, KvType, Pooling, RopeScaling, Speculate,
+};
 use crate::shared::report::Format;
 use crate::shared::{files, llama};
 use crate::worker::chat::CHATML;
@@ -117,6 +119,9 @@ pub struct EngineFlags {
     /// By how much to stretch it
     #[arg(long, value_name = "FACTOR", help_heading = "Computing")]
     rope_scale: Option<f32>,
+    /// How an embedding is made of a text's tokens [default: as the model says, or else mean]
+    #[arg(long, value_enum, ignore_case = true, help_heading = "Computing")]
+    pooling: Option<Pooling>,
     #[command(flatten)]
     template: TemplateFile,
     /// A LoRA adapter, which a request chooses by giving its name as the model; a lone one without a name always applies [default name: the file's]

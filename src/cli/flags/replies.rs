@@ -1,8 +1,12 @@
 //! Flags that stand for a request's fields where it leaves them out.
 
+use std::sync::Once;
+
+use anyhow::Result;
 use clap::builder::NonEmptyStringValueParser;
 use clap::{Args, ValueEnum};
 use serde_json::{Map, Value};
+use tracing::warn;
 
 use crate::shared::protocol::{Defaults, Sampling, Thinking};
 
@@ -57,6 +61,9 @@ pub struct ReplyFlags {
     /// The strength of DRY, which penalises repeated phrases
     #[arg(long, value_name = "X")]
     dry_multiplier: Option<f32>,
+    /// The samplers to keep, such as top_k;temperature. The others are off
+    #[arg(long, value_name = "NAMES", value_delimiter = ';')]
+    samplers: Vec<String>,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -69,9 +76,22 @@ enum Reasoning {
 }
 
 impl ReplyFlags {
+    pub fn check(&self) -> Result<()> {
+        let mut stages = self.samplers.clone();
+        Sampling::sort_stages(&mut stages);
+        Sampling::check_stages(&stages)?;
+        if stages != self.samplers {
+            static SAID: Once = Once::new();
+            SAID.call_once(|| {
+                warn!("--samplers cannot change their order, which is {}", stages.join(";"))
+            });
+        }
+        Ok(self.defaults().sampling.check()?)
+    }
+
     /// As in llama-server and Ollama, a negative number means no limit, or no seed.
     pub fn defaults(&self) -> Defaults {
-        let sampling = Sampling {
+        let mut sampling = Sampling {
             temperature: self.temperature,
             top_k: self.top_k.map(|count| count.max(0) as usize),
             top_p: self.top_p,
@@ -83,6 +103,7 @@ impl ReplyFlags {
             dry_multiplier: self.dry_multiplier,
             ..Sampling::default()
         };
+        sampling.keep_only(&self.samplers);
         Defaults {
             system: self.system.clone().filter(|system| !system.is_empty()),
             sampling,

@@ -44,6 +44,12 @@ impl EngineFlags {
         self.lay_over(library, model, fetching, paths, true)
     }
 
+    /// For what holds whichever model is chosen.
+    pub fn without_a_model(&self, paths: &Paths) -> Result<Settings> {
+        self.check()?;
+        self.settings(Resolved::default(), paths, false)
+    }
+
     pub fn resolve_untuned(&self, model: &str, paths: &Paths) -> Result<(String, Settings)> {
         self.check()?;
         let settings = self.lay_over(&library(paths)?, model, Fetching::Missing, paths, false)?;
@@ -138,7 +144,7 @@ impl EngineFlags {
             shares.is_empty() || are_shares,
             "--tensor-split needs shares of zero or more, and not all zero"
         );
-        self.replies.defaults().sampling.check()?;
+        self.replies.check()?;
         self.compute(self.given()).map(drop)
     }
 
@@ -176,8 +182,8 @@ impl EngineFlags {
             );
         }
         let mut compute = self.compute(self.given())?;
-        let tuning =
-            Tuning::load(&Tuning::path(&paths.tuning, &weights[0])).usable_with(self.kv_type[0]);
+        let tuning = weights.first().map(|file| Tuning::load(&Tuning::path(&paths.tuning, file)));
+        let tuning = tuning.unwrap_or_default().usable_with(self.kv_type[0]);
         let has_ubatch = !self.ubatch_size.is_empty() || (is_tuned && tuning.ubatch_size.is_some());
         if is_tuned && tuning != Tuning::default() {
             compute = self.compute(self.given().or(tuning))?;
@@ -299,6 +305,7 @@ impl EngineFlags {
             rope_scaling: self.rope_scaling,
             rope_scale: self.rope_scale,
             kv_tier: self.kv_tier,
+            pooling: self.pooling,
             takes_drafts: false,
         })
     }

@@ -74,7 +74,10 @@ pub fn run(args: &Args, paths: &Paths) -> Result<()> {
             "{program} is not installed, or not on the PATH; `npm install -g {package}` installs it"
         );
     }
-    let model = args.model.clone().map_or_else(|| only_model(&args.server, None, paths), Ok)?;
+    let model = args
+        .model
+        .clone()
+        .map_or_else(|| only_model(&args.server, &args.engine, None, paths), Ok)?;
     let connection =
         Connection::open(&model, &args.server, &args.engine, Fetching::Missing, paths)?;
     connection.load()?;

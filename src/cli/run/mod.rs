@@ -15,7 +15,7 @@ use serde_json::{Value, json};
 use tracing::info;
 
 use super::client::ServerFlags;
-use super::connection::Connection;
+use super::connection::{Connection, only_model};
 use super::flags::{EngineFlags, MODEL_HELP};
 use crate::shared::models::Fetching;
 use crate::shared::paths::Paths;
@@ -31,8 +31,8 @@ Ctrl-C        stops the reply"#;
 
 #[derive(clap::Args)]
 pub struct Args {
-    #[arg(help = MODEL_HELP)]
-    model: String,
+    #[arg(help = format!("{MODEL_HELP} [default: the one that is loaded, served or installed]"))]
+    model: Option<String>,
     /// It follows any piped input. With neither, a chat starts
     prompt: Vec<String>,
     /// A picture to go with the first message
@@ -72,8 +72,12 @@ pub fn run(args: &Args, paths: &Paths) -> Result<()> {
         .map(|file| Ok(BASE64_STANDARD.encode(read(file)?)))
         .collect::<Result<_>>()?;
 
+    let model = args
+        .model
+        .clone()
+        .map_or_else(|| only_model(&args.server, &args.engine, None, paths), Ok)?;
     let connection =
-        Connection::open(&args.model, &args.server, &args.engine, Fetching::Missing, paths)?;
+        Connection::open(&model, &args.server, &args.engine, Fetching::Missing, paths)?;
     connection.load()?;
     log::quieten();
     let mut session = Session {

@@ -3,14 +3,25 @@
 use std::collections::{HashMap, VecDeque};
 use std::sync::Mutex;
 
+use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::error;
+use crate::server::pool::Hold;
 use crate::shared::protocol::{Error, Owner, Partition, PerPartition, Usage, unix_time};
+use crate::shared::report::merge;
 
 const KEPT: usize = 50;
 /// A shorter prefill does not fill a batch, so its speed would flatter the cache.
 const FAIR_PREFILL_TOKENS: usize = 128;
+
+/// What a request has waited for before it reached its model.
+#[derive(Default, Serialize)]
+pub struct Waits {
+    pub held_by: Option<Hold>,
+    pub held_ms: f64,
+    pub load_ms: f64,
+}
 
 #[derive(Default)]
 pub struct Activity(Mutex<HashMap<Owner, PerPartition<Log>>>);
@@ -33,9 +44,9 @@ struct Savings {
 }
 
 impl Activity {
-    /// `load_ms` is how long the request waited for its model to be loaded.
-    pub fn note_reply(&self, partition: Partition, model: &str, load_ms: f64, usage: &Usage) {
-        let reply = json!({"model": model, "load_ms": load_ms, "reuse": usage.describe_reuse(), "usage": usage});
+    pub fn note_reply(&self, partition: Partition, model: &str, waits: Waits, usage: &Usage) {
+        let mut reply = json!({"model": model, "reuse": usage.describe_reuse(), "usage": usage});
+        merge(&mut reply, json!(waits));
         self.with_log(partition, |log| {
             log.savings.entry(model.to_owned()).or_default().add(usage);
             log.push(|log| &mut log.replies, reply);
@@ -47,21 +58,25 @@ impl Activity {
         &self,
         partition: Partition,
         model: Option<&str>,
-        load_ms: f64,
+        waits: Waits,
         error: Option<&Error>,
     ) {
         let (code, message) = error
             .map_or(("cancelled", "the client left before the end"), |error| {
                 (error::code(error), &error.message)
             });
-        let failure = json!({"model": model, "load_ms": load_ms, "code": code, "message": format!("{message:.500}")});
+        let mut failure =
+            json!({"model": model, "code": code, "message": format!("{message:.500}")});
+        merge(&mut failure, json!(waits));
         self.with_log(partition, |log| log.push(|log| &mut log.failures, failure));
     }
 
     pub fn report(&self, partition: Partition) -> Value {
         self.with_log(partition, |log| {
             let tokens: usize = log.savings.values().map(|savings| savings.reused_tokens).sum();
-            let ms = log.savings.values().filter_map(Savings::ms).reduce(|sum, ms| sum + ms);
+            // A sum that left out a model would be given for all of the tokens.
+let reusing = log.savings.values().filter(|savings| savings.reused_tokens > 0);
+let ms: Option<f64> = if tokens > 0 { reusing.map(Savings::ms).sum() } else { None };
             json!({"requests": log.replies, "failures": log.failures, "saved": {"tokens": tokens, "ms": ms}})
         })
     }
@@ -75,7 +90,7 @@ impl Activity {
 impl Log {
     fn push(&mut self, list: fn(&mut Self) -> &mut VecDeque<Value>, mut entry: Value) {
         self.count += 1;
-        crate::shared::report::merge(&mut entry, json!({"order": self.count, "time": unix_time()}));
+        merge(&mut entry, json!({"order": self.count, "time": unix_time()}));
         list(self).push_front(entry);
         list(self).truncate(KEPT);
     }

@@ -31,12 +31,18 @@ pub struct Options {
     /// Where a recording lies until its worker has opened it. The system's own may be in RAM.
     pub uploads: PathBuf,
     pub pull: Option<Pull>,
+    pub ranking: Option<Ranking>,
+    pub has_dashboard: bool,
+    pub has_slots: bool,
 }
 
 /// Fetches a model by its name. The flag says whether the hub may be asked.
 pub type Pull = Arc<
     dyn Fn(&str, bool, &dyn Fn(Progress) -> anyhow::Result<()>) -> anyhow::Result<()> + Send + Sync,
 >;
+
+/// The catalogue's models, with the best for this machine first.
+pub type Ranking = Arc<dyn Fn() -> anyhow::Result<serde_json::Value> + Send + Sync>;
 
 pub struct App {
     pub options: Options,
@@ -47,16 +53,50 @@ pub struct App {
     pub started_at: u64,
 }
 
+#[derive(Clone, Copy)]
+pub enum Task {
+    Generate,
+    Infill,
+    Embed,
+    Rank,
+    Transcribe,
+}
+
 pub type Shared = axum::extract::State<Arc<App>>;
 pub type Peer = axum::extract::ConnectInfo<SocketAddr>;
 
 impl App {
     /// Finds the model that the request names, and keeps it loaded for as long as the request asks.
-    pub fn select_model(&self, body: &mut Body) -> Result<Chosen, Error> {
-        let model = self.pool.find(body.take::<String>("model")?.as_deref())?;
+    /// If it names none, it means the only one that can do the `task`.
+    pub async fn select_model(&self, body: &mut Body, task: Task) -> Result<Chosen, Error> {
+        let name = match body.take::<String>("model")?.filter(|name| !name.is_empty()) {
+            None => self.only_model_for(task).await,
+            named => named,
+        };
+        let model = self.pool.find(name.as_deref())?;
         body.may_have_images = model.sees();
         model.keep_alive_for(keep_alive(body)?);
         Ok(model)
+    }
+
+    async fn only_model_for(&self, task: Task) -> Option<String> {
+        let models = self.pool.models();
+        if models.len() < 2 {
+            return None;
+        }
+        let mut able = Vec::new();
+        for model in &models {
+            let header = model.header().await;
+            let is_able = match task {
+                Task::Generate => header.generates,
+                Task::Infill => header.infills && header.generates,
+                Task::Embed => header.embeds && !header.ranks,
+                Task::Rank => header.ranks,
+                Task::Transcribe => header.transcribes(),
+            };
+            able.extend(is_able.then(|| model.name.clone()));
+        }
+        <[String; 1]>::try_from(able).ok().map(|[only]| only)
     }
 
     /// Off the runtime's thread, since another process may hold the store. `None` if there is none.

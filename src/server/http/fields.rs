@@ -6,7 +6,7 @@ use serde::Deserialize;
 
 use super::body::Body;
 use super::{caller, constraint, sampling, unsupported};
-use crate::shared::protocol::{Constraint, Error, PromptInput, Request, Token};
+use crate::shared::protocol::{Constraint, Error, PromptInput, PromptPart, Request, Token};
 
 const MAX_STOPS: usize = 64;
 const LONGEST_STOP: usize = 1024;
@@ -26,6 +26,21 @@ enum Stops {
 enum OnePrompt {
     Text(String),
     Tokens(Vec<Token>),
+    Parts(Mixed),
+}
+
+/// Texts and token ids in one list. Texts alone would be a prompt each.
+#[derive(Deserialize)]
+#[serde(try_from = "Vec<PromptPart>")]
+struct Mixed(Vec<PromptPart>);
+
+impl TryFrom<Vec<PromptPart>> for Mixed {
+    type Error = &'static str;
+
+    fn try_from(parts: Vec<PromptPart>) -> Result<Self, Self::Error> {
+        let has_token = parts.iter().any(|part| matches!(part, PromptPart::Token(_)));
+        has_token.then_some(Self(parts)).ok_or("it has no token id")
+    }
 }
 
 #[derive(Deserialize)]
@@ -61,7 +76,6 @@ pub fn request(
         max_tokens: max_tokens.and_then(|count| count.try_into().ok()),
         sampling: sampling::read(body)?,
         seed: seed.map(|seed| seed as u64),
-        logit_bias: sampling::bias(body)?,
         ignore_eos: body.flag("ignore_eos", false)?,
         stop: stops(body, own.stop)?,
         stop_tokens: body.take("stop_token_ids")?.unwrap_or_default(),
@@ -77,6 +91,7 @@ pub fn request(
         ),
         ..Request::new(prompts)
     };
+    sampling::read_bias(body, &mut request)?;
     if request.stop_tokens.len() > MAX_STOPS {
         return Err(Error::invalid("stop_token_ids", format!("may hold at most {MAX_STOPS}")));
     }
@@ -91,6 +106,7 @@ pub fn prompts(body: &mut Body, field: &str) -> Result<Vec<PromptInput>, Error> 
     let convert = |prompt| match prompt {
         OnePrompt::Text(text) => PromptInput::Text { text, add_special },
         OnePrompt::Tokens(tokens) => PromptInput::Tokens(tokens),
+        OnePrompt::Parts(Mixed(parts)) => PromptInput::Parts { parts, add_special },
     };
     Ok(match body.require(field)? {
         Prompts::One(prompt) => vec![convert(prompt)],

@@ -41,7 +41,7 @@ pub async fn check_key(app: Shared, request: Request, next: Next) -> Result<Resp
             Ok(caller::as_owner(owner, answer).await)
         }
         None if is_public(path) => Ok(next.run(request).await),
-        None if path == "/" => {
+        None if path == "/" && app.options.has_dashboard => {
             Ok((StatusCode::UNAUTHORIZED, dashboard::page().await).into_response())
         }
         None => Err(Error::new(

@@ -8,10 +8,12 @@ mod audio;
 mod body;
 mod cache;
 mod caller;
+mod cohere;
 mod connections;
 mod constraint;
 mod dashboard;
 mod dialect;
+mod encoding;
 mod error;
 mod fields;
 mod generation;
@@ -21,6 +23,7 @@ mod llama_server;
 mod metrics;
 mod ollama;
 mod openai;
+mod place;
 mod refusals;
 mod request_id;
 mod rerank;
@@ -79,7 +82,6 @@ pub async fn serve(
         .route("/responses", post(responses::create))
         .route("/responses/input_tokens", post(responses::count_tokens))
         .route("/responses/{id}", get(responses::get).delete(responses::delete))
-        .route("/embeddings", post(openai::embeddings))
         .route("/rerank", post(rerank::rerank))
         .route("/reranking", post(rerank::rerank))
         .route("/messages", post(anthropic::messages))
@@ -87,10 +89,17 @@ pub async fn serve(
         .route("/models", get(openai::models))
         .route("/models/{*name}", get(openai::model))
         .route("/health", get(status::health));
-    let router = Router::new()
+    let only_versioned = Router::new()
+        .route("/completions", post(openai::completions))
+        .route("/embeddings", post(openai::embeddings))
+        .route("/embed", post(cohere::embed));
+    let dashboard = Router::new()
         .route("/", get(dashboard::page))
         .route("/dashboard/{file}", get(dashboard::file))
-        .nest("/v1", versioned.clone().route("/completions", post(openai::completions)))
+        .route("/markdown", post(dashboard::markdown::render));
+    let router = if app.options.has_dashboard { dashboard } else { Router::new() }
+        .nest("/v1", versioned.clone().merge(only_versioned))
+        .route("/v2/embed", post(cohere::embed))
         .merge(versioned)
         .route("/v2/rerank", post(rerank::rerank))
         .route("/api/chat", post(ollama::chat))
@@ -104,6 +113,10 @@ pub async fn serve(
         .route("/api/version", get(ollama::models::version))
         .route("/completion", post(llama_server::completion))
         .route("/completions", post(llama_server::either_completion))
+        .route("/embedding", post(llama_server::embedding))
+        .route("/embeddings", post(llama_server::either_embedding))
+        .route("/slots", get(llama_server::slots::list))
+        .route("/slots/{id}", post(llama_server::slots::act))
         .route("/infill", post(llama_server::infill))
         .route("/apply-template", post(llama_server::apply_template))
         .route("/props", get(llama_server::properties))
@@ -114,6 +127,7 @@ pub async fn serve(
         .route("/cache/{id}", delete(cache::remove))
         .route("/cache/{id}/pin", put(cache::pin).delete(cache::pin))
         .route("/served", get(status::served))
+        .route("/catalogue", get(status::catalogue))
         .route("/sweep", get(sweep::show).post(sweep::start).delete(sweep::stop))
         .route("/tokenize", post(tokens::tokenize))
         .route("/detokenize", post(tokens::detokenize))
@@ -144,7 +158,7 @@ async fn with_current_models(app: Shared, request: Request, next: Next) -> Respo
     let path = request.uri().path();
     let is_report = ["/", "/kv", "/metrics", "/activity", "/sweep", "/cache"].contains(&path)
         && request.method() == Method::GET;
-    if !is_report && !guard::is_public(path) {
+    if !is_report && path != "/markdown" && !guard::is_public(path) {
         app.pool.refresh(None).await;
     }
     next.run(request).await

@@ -27,7 +27,7 @@ pub async fn note_refusals(app: Shared, request: Request, next: Next) -> Respons
     let answer = async { (next.run(request).await, HAS_MODEL.with(Cell::get)) };
     let (response, has_model) = HAS_MODEL.scope(Cell::new(false), answer).await;
     if let Some(error) = response.extensions().get::<Error>().filter(|_| is_work && !has_model) {
-        app.activity.note_failure(caller::partition(), None, 0.0, Some(error));
+        app.activity.note_failure(caller::partition(), None, Default::default(), Some(error));
     }
     response
 }

@@ -1,24 +1,10 @@
 //! The sampler's settings, which every dialect takes under the same names.
 
+use serde::Deserialize;
 use serde_json::Value;
 
 use super::body::Body;
-use crate::shared::protocol::{Error, Sampling, Token};
-
-/// llama-server's `samplers`, in the order in which they run here. Those without a setting here do
-/// nothing, and are refused by their own fields.
-const STAGES: [&str; 10] = [
-    "penalties",
-    "dry",
-    "top_n_sigma",
-    "top_k",
-    "typ_p",
-    "top_p",
-    "min_p",
-    "xtc",
-    "infill",
-    "temperature",
-];
+use crate::shared::protocol::{Error, PromptPart, Request, Sampling};
 
 pub fn read(body: &mut Body) -> Result<Sampling, Error> {
     let mut sampling = Sampling {
@@ -38,54 +24,43 @@ pub fn read(body: &mut Body) -> Result<Sampling, Error> {
         xtc_probability: body.take("xtc_probability")?,
         xtc_threshold: body.take("xtc_threshold")?,
     };
-    if let Some(stages) = body.take::<Vec<String>>("samplers")?.filter(|stages| !stages.is_empty())
-    {
-        keep_only(&stages, &mut sampling)?;
-    }
+    let stages = body.take::<Vec<String>>("samplers")?.unwrap_or_default();
+    Sampling::check_stages(&stages)?;
+    sampling.keep_only(&stages);
     sampling.check().map(|()| sampling)
 }
 
-fn keep_only(stages: &[String], sampling: &mut Sampling) -> Result<(), Error> {
-    let places: Vec<_> =
-        stages.iter().map(|stage| STAGES.iter().position(|known| known == stage)).collect();
-    if places[0].is_none() || !places.is_sorted() {
-        return Err(Error::invalid(
-            "samplers",
-            format!("must be some of {}, in that order", STAGES.join(", ")),
-        ));
-    }
-    let lacks = |name: &str| !stages.iter().any(|stage| stage == name);
-    sampling.top_k = lacks("top_k").then_some(0).or(sampling.top_k);
-    for (stage, setting, neutral) in [
-        ("penalties", &mut sampling.repeat_penalty, 1.0),
-        ("penalties", &mut sampling.presence_penalty, 0.0),
-        ("penalties", &mut sampling.frequency_penalty, 0.0),
-        ("dry", &mut sampling.dry_multiplier, 0.0),
-        ("top_p", &mut sampling.top_p, 1.0),
-        ("min_p", &mut sampling.min_p, 0.0),
-        ("xtc", &mut sampling.xtc_probability, 0.0),
-        ("temperature", &mut sampling.temperature, 1.0),
-    ] {
-        *setting = lacks(stage).then_some(neutral).or(*setting);
-    }
-    Ok(())
-}
-
-/// OpenAI's map, or llama-server's list of pairs, in which `false` forbids a token.
-pub fn bias(body: &mut Body) -> Result<Vec<(Token, f32)>, Error> {
-    let read = |token: &str, bias: &Value| {
-        let number = bias.as_f64().filter(|bias| bias.abs() <= 100.0).map(|bias| bias as f32);
-        let problem =
-            || format!("must map token ids to numbers from -100 to 100, and {token:.40} does not");
-        let bias = number.or((bias == false).then_some(f32::MIN));
-        token.parse().ok().zip(bias).ok_or_else(|| Error::invalid("logit_bias", problem()))
-    };
-    match body.take_value("logit_bias") {
-        Value::Null => Ok(Vec::new()),
-        Value::Object(all) => all.iter().map(|(token, bias)| read(token, bias)).collect(),
-        Value::Array(pairs) => {
-            pairs.iter().map(|pair| read(&pair[0].to_string(), &pair[1])).collect()
+/// OpenAI's map, or llama-server's list of pairs, in which `false` forbids a token. A text stands
+/// for each of its tokens.
+pub fn read_bias(body: &mut Body, request: &mut Request) -> Result<(), Error> {
+    const MAX_TEXT_BYTES: usize = 1 << 20;
+    let refuse = |problem: &str| Err(Error::invalid("logit_bias", problem));
+    let pairs: Vec<_> = match body.take_value("logit_bias") {
+        Value::Null => Vec::new(),
+        Value::Object(all) => {
+            let key = |key: String| key.parse::<i64>().map_or(Value::String(key), Value::from);
+            all.into_iter().map(|(token, bias)| (key(token), bias)).collect()
         }
-        _ => Err(Error::invalid("logit_bias", "must map token ids to numbers")),
+        Value::Array(pairs) => {
+            pairs.iter().map(|pair| (pair[0].clone(), pair[1].clone())).collect()
+        }
+        _ => return refuse("must map token ids or texts to numbers"),
+    };
+    for (key, bias) in pairs {
+        let number = bias.as_f64().filter(|bias| bias.abs() <= 100.0).map(|bias| bias as f32);
+        match (PromptPart::deserialize(&key), number.or((bias == false).then_some(f32::MIN))) {
+            (Ok(PromptPart::Token(token)), Some(bias)) => request.logit_bias.push((token, bias)),
+            (Ok(PromptPart::Text(text)), Some(bias)) => request.text_bias.push((text, bias)),
+            _ => {
+                return refuse(&format!(
+                    "must map token ids or texts to numbers from -100 to 100, and {:.40} does not",
+                    key.to_string()
+                ));
+            }
+        }
+    }
+    match request.text_bias.iter().map(|(text, _)| text.len()).sum() {
+        ..=MAX_TEXT_BYTES => Ok(()),
+        _ => refuse("its texts may have 1 MiB together"),
     }
 }

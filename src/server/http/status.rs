@@ -10,9 +10,9 @@ use serde_json::{Value, json};
 use super::app::{App, Shared};
 use super::caller;
 use super::metrics::Snapshot;
-use crate::server::pool::{Served, Status};
+use crate::server::pool::{Hold, Status};
 use crate::shared::cache::Store;
-use crate::shared::protocol::{DeviceUsage, Ledger};
+use crate::shared::protocol::{DeviceUsage, Error, ErrorKind};
 
 pub async fn health(app: Shared) -> impl IntoResponse {
     let workers: Vec<_> = app.pool.models().iter().filter_map(|model| model.worker()).collect();
@@ -39,12 +39,12 @@ pub async fn kv(app: Shared) -> Json<Value> {
     let mut models = Vec::new();
     let mut devices = Vec::new();
     for model in &app.pool.models() {
-        let Some(ledger) = ledger(model).await else { continue };
+        let Some(ledger) = model.ledger().await else { continue };
         ledger
             .devices
             .iter()
             .for_each(|part| DeviceUsage::named(&mut devices, &part.name).add(part));
-        let mut entry = json!({"name": model.name, "context_length": model.info().map(|info| info.context_tokens)});
+        let mut entry = json!({"name": model.name, "requests": model.in_flight.load(Ordering::Relaxed), "context_length": model.info().map(|info| info.context_tokens)});
         crate::shared::report::merge(&mut entry, json!(ledger));
         models.push(entry);
     }
@@ -60,7 +60,7 @@ pub async fn metrics(app: Shared) -> impl IntoResponse {
     for model in &app.pool.models() {
         models.push(Snapshot {
             name: model.name.clone(),
-            ledger: ledger(model).await,
+            ledger: model.ledger().await,
             in_flight: model.in_flight.load(Ordering::Relaxed),
             restarts: model.worker().map_or(0, |worker| worker.restarts()),
         });
@@ -86,6 +86,7 @@ pub async fn served(app: Shared) -> Json<Value> {
         let (state, error) =
             match model.worker().map(|worker| (worker.status(), worker.is_unresponsive())) {
                 _ if app.sweeps.is_measuring(&model.settings.name) => ("sweeping", None),
+                _ if model.hold() == Some(Hold::Unload) => ("unloading", None),
                 None | Some((Status::Stopped, _)) => ("unloaded", None),
                 Some((Status::Loading, _)) => ("loading", None),
                 Some((Status::Failed(reason), _)) => ("failed", Some(reason)),
@@ -98,9 +99,15 @@ pub async fn served(app: Shared) -> Json<Value> {
     Json(json!({"models": models}))
 }
 
-/// `None` unless the model is loaded. Looking does not keep it so.
-async fn ledger(model: &Served) -> Option<Ledger> {
-    model.worker()?.ledger().await
+/// The rows of `longwick plan`.
+pub async fn catalogue(app: Shared) -> Result<Json<Value>, Error> {
+    let ranking = app.options.ranking.clone();
+    let ranking = ranking
+        .ok_or_else(|| Error::new(ErrorKind::Forbidden, "this server's models are fixed"))?;
+    let models =
+        tokio::task::spawn_blocking(move || ranking()).await.map_err(anyhow::Error::from).flatten();
+    let models = models.map_err(|error| Error::new(ErrorKind::Internal, format!("{error:#}")))?;
+    Ok(Json(json!({"models": models})))
 }
 
 /// A report does without a store that cannot be read.

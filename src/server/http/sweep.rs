@@ -14,7 +14,7 @@ use super::app::{App, Shared};
 use super::body::Body;
 use super::sweeps::{State, Sweep, Sweeps};
 use crate::bench::sweep::ordered::{Order, Report};
-use crate::server::pool::{self, Served};
+use crate::server::pool::{self, Hold, Served};
 use crate::shared::protocol::{Error, ErrorKind};
 
 pub async fn show(app: Shared) -> Json<Value> {
@@ -59,7 +59,7 @@ async fn conduct(app: Arc<App>, model: Arc<Served>, order: Order, stop: Arc<Noti
 /// The sweep loads the model itself, so the server's copy makes way, and requests for it wait.
 async fn measure(sweeps: &Sweeps, model: &Served, order: &Order, stop: &Notify) -> Result<State> {
     let _unloaded = tokio::select! {
-        guard = model.keep_unloaded("for a sweep") => guard,
+        guard = model.keep_unloaded(Hold::Sweep, "for a sweep") => guard,
         () = stop.notified() => return Ok(State::Stopped),
     };
     let mut command = pool::own_program("sweep")?;

@@ -5,10 +5,10 @@ use axum::extract::Query;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::app::Shared;
+use super::app::{Shared, Task};
 use super::body::Body;
-use super::{caller, openai};
-use crate::shared::protocol::{Error, PromptInput};
+use super::{caller, openai, unsupported};
+use crate::shared::protocol::{Error, PromptCell, PromptInput};
 
 #[derive(Deserialize)]
 pub struct Which {
@@ -16,7 +16,9 @@ pub struct Which {
 }
 
 pub async fn tokenize(app: Shared, mut body: Body) -> Result<Json<Value>, Error> {
-    let model = app.select_model(&mut body)?;
+    let model = app.select_model(&mut body, Task::Generate).await?;
+    unsupported::refuse_field(&body, "parse_special", &["true"])?;
+    let has_pieces = body.flag("with_pieces", false)?;
     let prompt = match (body.take("prompt")?, body.take("content")?) {
         (Some(text), _) => {
             PromptInput::Text { text, add_special: body.flag("add_special_tokens", true)? }
@@ -27,14 +29,25 @@ pub async fn tokenize(app: Shared, mut body: Body) -> Result<Json<Value>, Error>
         _ if body.has("messages") => PromptInput::Chat(openai::read_chat(&mut body)?),
         _ => return Err(Error::invalid("prompt", "is required, unless `messages` is given")),
     };
-    let tokens =
-        app.pool.lease(&model).await?.worker.tokenize_in(caller::partition(), prompt).await?;
+    let lease = app.pool.lease(&model).await?;
+    let cells = lease.worker.tokenize_in(caller::partition(), prompt).await?;
+    let mut tokens = json!(cells);
+    if has_pieces {
+        let ids = PromptCell::text_of(&cells);
+        // A token may end in the middle of a character.
+        let describe = |(id, bytes): (_, Vec<u8>)| {
+            let piece =
+                String::from_utf8(bytes).map_or_else(|error| json!(error.as_bytes()), Value::from);
+            json!({"id": id, "piece": piece})
+        };
+        tokens = ids.iter().zip(lease.worker.spell(ids.clone()).await?).map(describe).collect();
+    }
     let context = app.info(&model).await?.context_tokens;
-    Ok(Json(json!({"count": tokens.len(), "max_model_len": context, "tokens": tokens})))
+    Ok(Json(json!({"count": cells.len(), "max_model_len": context, "tokens": tokens})))
 }
 
 pub async fn detokenize(app: Shared, mut body: Body) -> Result<Json<Value>, Error> {
-    let model = app.select_model(&mut body)?;
+    let model = app.select_model(&mut body, Task::Generate).await?;
     let tokens = body.require("tokens")?;
     let text = app.pool.lease(&model).await?.worker.detokenize(tokens).await?;
     Ok(Json(json!({"prompt": text, "content": text})))

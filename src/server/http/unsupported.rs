@@ -22,6 +22,7 @@ const FIELDS: &[(&str, &[&str])] = &[
     ("adaptive_target", &["-1"]),
     ("dynatemp_range", &["0"]),
     ("grammar_lazy", &["false"]),
+    ("image_data", &[]),
     ("lora", &[]),
     ("min_keep", &["0", "1"]),
     ("mirostat", &["0"]),

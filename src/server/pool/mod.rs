@@ -18,7 +18,7 @@ pub use self::link::Status;
 pub use self::process::own_program;
 use self::roster::Models;
 pub use self::roster::{Chosen, Roster};
-pub use self::served::{Lease, Served};
+pub use self::served::{Hold, Lease, Served};
 pub use self::worker::{ReplyStream, Worker};
 use crate::shared::protocol::{Error, ErrorKind, Settings};
 

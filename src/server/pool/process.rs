@@ -18,6 +18,7 @@ use tracing::{error, warn};
 
 use super::link::{Connection, Delivery, Link, Status};
 use super::watchdog::{Verdict, Watchdog};
+use crate::shared::log;
 use crate::shared::protocol::{Error, ErrorKind, Heartbeat, Report, RequestId, Settings};
 
 const LONGEST_PAUSE: Duration = Duration::from_secs(30);
@@ -201,6 +202,7 @@ pub fn own_program(subcommand: &str) -> io::Result<Command> {
     let mut command = Command::new(crate::shared::files::own_executable()?);
     // Ctrl-C is for the server, which then stops the child in good order.
     command.arg0("longwick").arg(subcommand).process_group(0);
+    command.envs(log::file().map(|file| (log::FILE_VARIABLE, file)));
     Ok(command)
 }
 

@@ -93,18 +93,16 @@ impl Pool {
             .or((takes_first && !models.is_empty()).then_some(0));
         found.map(|at| models.swap_remove(at)).ok_or_else(|| {
             let names: Vec<_> = models.iter().map(|model| model.name.as_str()).collect();
+            if names.is_empty() {
+                return Error::new(ErrorKind::UnknownModel, "this server has no model yet; pull one in its dashboard, or with `longwick pull`");
+            }
             let Some(name) = name else {
                 return Error::invalid(
                     "model",
                     format!("is required, to choose among {}", names.join(", ")),
                 );
             };
-            let hint = did_you_mean(name, &names).unwrap_or_else(|| {
-                format!(
-                    "there are {}",
-                    if names.is_empty() { "none".into() } else { names.join(", ") }
-                )
-            });
+let hint = did_you_mean(name, &names).unwrap_or_else(|| format!("there are {}", names.join(", ")));
             Error::new(
                 ErrorKind::UnknownModel,
                 format!("the model '{name:.200}' is not served; {hint}"),

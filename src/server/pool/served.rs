@@ -5,15 +5,16 @@
 
 use std::os::unix::fs::MetadataExt;
 use std::sync::atomic::AtomicUsize;
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::{Arc, Mutex, MutexGuard, Weak};
 use std::time::{Duration, Instant, SystemTime};
 
+use serde::Serialize;
 use tokio::sync::{OwnedRwLockReadGuard, OwnedRwLockWriteGuard, RwLock};
 use tracing::info;
 
 use super::{Status, Worker};
 use crate::shared::llama::Header;
-use crate::shared::protocol::{ModelInfo, Settings};
+use crate::shared::protocol::{Ledger, ModelInfo, Settings};
 
 pub struct Served {
     pub name: String,
@@ -31,9 +32,25 @@ pub(super) struct State {
     pub(super) info: Option<Arc<ModelInfo>>,
     /// With the time at which its file was written.
     header: Option<(Option<SystemTime>, Arc<Header>)>,
+    /// The latest, for as long as it lasts.
+    hold: Weak<Hold>,
     pub(super) last_used: Instant,
     /// How long the latest request asked for it to stay loaded.
     pub(super) keep_alive: Option<Duration>,
+}
+
+/// Why requests for a model have to wait, although it is not loading.
+#[derive(Clone, Copy, PartialEq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Hold {
+    Unload,
+    Sweep,
+}
+
+/// Keeps a model unloaded.
+pub struct Unloaded {
+    _gate: OwnedRwLockWriteGuard<()>,
+    _hold: Arc<Hold>,
 }
 
 /// Keeps a model loaded.
@@ -49,6 +66,7 @@ impl Served {
             worker: None,
             info: None,
             header: None,
+            hold: Weak::new(),
             last_used: Instant::now(),
             keep_alive: None,
         });
@@ -107,12 +125,17 @@ impl Served {
 
     /// Its sequences go to the prompt cache, from which they resume when it is loaded again.
     pub async fn unload(&self, why: &str) {
-        drop(self.keep_unloaded(why).await);
+        drop(self.keep_unloaded(Hold::Unload, why).await);
     }
 
     /// Requests for it wait until the guard is dropped.
-    pub async fn keep_unloaded(&self, why: &str) -> OwnedRwLockWriteGuard<()> {
-        let gate = Arc::clone(&self.gate).write_owned().await;
+    pub async fn keep_unloaded(&self, hold: Hold, why: &str) -> Unloaded {
+        let hold = Arc::new(hold);
+        // A model that is not loaded has nothing to unload, however often that is tried.
+        if *hold == Hold::Sweep || (self.worker().is_some() && self.hold().is_none()) {
+            self.state().hold = Arc::downgrade(&hold);
+        }
+        let gate = Unloaded { _gate: Arc::clone(&self.gate).write_owned().await, _hold: hold };
         let Some(worker) = self.worker() else { return gate };
         let news = format!("unloaded {}, {why}", self.name);
         // In a task of its own, so that a caller that leaves cannot open the gate to a worker
@@ -123,6 +146,19 @@ impl Served {
             gate
         });
         stop.await.expect("stopping does not panic")
+    }
+
+    pub fn hold(&self) -> Option<Hold> {
+        self.state().hold.upgrade().map(|hold| *hold)
+    }
+
+    pub async fn wait_for_release(&self) {
+        drop(self.gate.read().await);
+    }
+
+    /// `None` unless it is loaded. Looking does not keep it so.
+    pub async fn ledger(&self) -> Option<Ledger> {
+        self.worker()?.ledger().await
     }
 
     pub(super) fn is_busy(&self) -> bool {

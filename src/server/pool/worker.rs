@@ -16,7 +16,7 @@ use super::process;
 use crate::shared::protocol::{
     Accepted, Call, Command, Detokenize, Embed, Embedding, Error, ErrorKind, Event, GiveBack,
     Ledger, ModelInfo, Partition, PromptCell, PromptInput, ReadLedger, Request, RequestId,
-    Settings, StreamEvent, Token, Tokenize, Transcribe, Transcribed,
+    Settings, Spell, StreamEvent, Token, Tokenize, Transcribe, Transcribed,
 };
 
 /// A worker that takes longer over its ledger is shown as it was at its last heartbeat.
@@ -107,6 +107,10 @@ impl Worker {
 
     pub async fn detokenize(&self, tokens: Vec<Token>) -> Result<String, Error> {
         self.ask(Detokenize(tokens)).await
+    }
+
+    pub async fn spell(&self, tokens: Vec<Token>) -> Result<Vec<Vec<u8>>, Error> {
+        self.ask(Spell(tokens)).await
     }
 
     /// `None` unless the model is loaded.

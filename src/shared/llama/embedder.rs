@@ -10,7 +10,7 @@ use llama_cpp_sys_2 as sys;
 use super::context::params;
 use super::handle::Handle;
 use super::{Batch, Model, Shape, shim};
-use crate::shared::protocol::{Compute, DeviceUsage, KvType, PromptCell, Token};
+use crate::shared::protocol::{Compute, DeviceUsage, KvType, Pooling, PromptCell, Token};
 
 /// llama.cpp also computes logits for each token of a model that generates, so those go in parts.
 const CAUSAL_PART: usize = 128;
@@ -21,6 +21,8 @@ pub struct Embedder {
     handle: Handle,
     model: Arc<Model>,
     pooling: sys::llama_pooling_type,
+    /// The flag's.
+    chosen_pooling: Option<Pooling>,
     part: usize,
     sequences: usize,
     capacity: usize,
@@ -49,7 +51,14 @@ impl Embedder {
     ) -> Result<Self> {
         let capacity = passage.tokens.len().next_multiple_of(2 * Shape::CELL_STEP);
         let with_parts = |part| {
-            Self::with_parts(model, compute, pooling(model, passage), capacity, part, free_bytes)
+            Self::with_parts(
+                model,
+                compute,
+                pooling(model, compute.pooling, passage),
+                capacity,
+                part,
+                free_bytes,
+            )
         };
         if model.is_causal() {
             let in_parts = with_parts(CAUSAL_PART)?;
@@ -63,7 +72,8 @@ impl Embedder {
     }
 
     pub fn takes(&self, passage: &Passage) -> bool {
-        self.capacity >= passage.tokens.len() && self.pooling == pooling(&self.model, passage)
+        self.capacity >= passage.tokens.len()
+            && self.pooling == pooling(&self.model, self.chosen_pooling, passage)
     }
 
     fn with_parts(
@@ -100,6 +110,7 @@ impl Embedder {
             handle: Handle::new(model, params, model.kv_tier(compute.kv_tier))?,
             model: Arc::clone(model),
             pooling,
+            chosen_pooling: compute.pooling,
             part,
             sequences,
             capacity,
@@ -205,8 +216,14 @@ impl Embedder {
     }
 }
 
-/// As the model says, or else by the mean.
-fn pooling(model: &Model, passage: &Passage) -> sys::llama_pooling_type {
+/// As the user or the model says, or else by the mean.
+fn pooling(model: &Model, chosen: Option<Pooling>, passage: &Passage) -> sys::llama_pooling_type {
     let rank = passage.document_start.map(|_| sys::LLAMA_POOLING_TYPE_RANK);
-    rank.or(model.pooling()).unwrap_or(sys::LLAMA_POOLING_TYPE_MEAN)
+    let chosen = chosen.and_then(|chosen| match chosen {
+        Pooling::Mean => Some(sys::LLAMA_POOLING_TYPE_MEAN),
+        Pooling::Cls => Some(sys::LLAMA_POOLING_TYPE_CLS),
+        Pooling::Last => Some(sys::LLAMA_POOLING_TYPE_LAST),
+        Pooling::Rank => None,
+    });
+    rank.or(chosen).or(model.pooling()).unwrap_or(sys::LLAMA_POOLING_TYPE_MEAN)
 }

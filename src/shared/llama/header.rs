@@ -36,7 +36,10 @@ pub struct Header {
     pub chat_template: String,
     pub generates: bool,
     pub embeds: bool,
+    pub ranks: bool,
     pub infills: bool,
+    /// Ollama publishes some families in layouts of its own, which llama.cpp does not read.
+    pub has_ollamas_layout: bool,
 }
 
 impl Header {
@@ -62,8 +65,12 @@ impl Header {
         let Self { parameters, quantization, .. } = Self::of_tensors(&tensors);
         let pooling = setting("pooling_type").unwrap_or(0);
         let has_decoder = setting("attention.causal") != Some(0) && pooling == 0;
+        let has_classifier = tensors.iter().any(|tensor| tensor.name.starts_with("cls."));
+        let ranks = !has_decoder && (pooling == RANK_POOLING || (pooling == 0 && has_classifier));
         Ok(Self {
             parameters,
+            ranks,
+            has_ollamas_layout: has_ollamas_layout(first, &architecture, &tensors),
             quantization: mixture.map_or(quantization, |(_, name)| (*name).into()),
             trained_context_tokens: setting("context_length").unwrap_or(0) as usize,
             embedding_width: setting("embedding_length").unwrap_or(0) as usize,
@@ -95,6 +102,27 @@ impl Header {
             ..Self::default()
         }
     }
+}
+
+fn has_ollamas_layout(file: &Gguf, architecture: &str, tensors: &[Listed]) -> bool {
+    const OWN_NAMES: [&str; 8] = [
+        "deepseekocr",
+        "glm4moelite",
+        "glmocr",
+        "gptoss",
+        "mllama",
+        "nemotron_h_omni",
+        "olmo3",
+        "qwen25vl",
+    ];
+    // llama.cpp keeps what sees and hears in a projector's file, and a head among the layers.
+    const OTHER_PARTS: [&str; 5] = ["a.", "mm.", "model.", "mtp.", "v."];
+    let is_foreign = |tensor: &Listed| OTHER_PARTS.iter().any(|part| tensor.name.starts_with(part));
+    OWN_NAMES.contains(&architecture)
+        || tensors.iter().any(is_foreign)
+        || file.number(&format!("{architecture}.vision.block_count")).is_some()
+        || (architecture == "gemma3"
+            && file.fraction("gemma3.attention.layer_norm_rms_epsilon").is_none())
 }
 
 pub fn has_whole_header(path: &Path) -> bool {

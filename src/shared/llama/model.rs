@@ -185,6 +185,11 @@ impl Model {
         self.pooling() != Some(sys::LLAMA_POOLING_TYPE_RANK)
     }
 
+    /// llama.cpp turns a Qwen3 reranker's logits for yes and no into the chance of a yes.
+    pub fn scores_are_chances(&self) -> bool {
+        ["qwen3", "qwen3vl"].contains(&self.architecture().as_str())
+    }
+
     /// llama.cpp's own converter drops it from a BERT cross-encoder, whose scores are then wrong.
     pub fn lacks_pooler(&self) -> bool {
         self.ranks() && self.architecture() == "bert" && !self.classifier().has_pooler

@@ -7,6 +7,7 @@ use anyhow::{Context as _, Result, bail, ensure};
 use serde::Deserialize;
 use toml::{Spanned, Value};
 
+use super::Sizes;
 use super::hub::Reference;
 use crate::shared::files;
 use crate::shared::paths::expand;
@@ -45,6 +46,13 @@ pub struct Entry {
     pub about: String,
     #[serde(default)]
     pub sampling: Sampling,
+    /// Its template has a form for tool calls, and it was trained to use it.
+    #[serde(default)]
+    pub tools: bool,
+    #[serde(default)]
+    pub images: bool,
+    /// With these, `plan` ranks a built-in entry among the models to chat with.
+    pub sizes: Option<Sizes>,
     #[serde(flatten)]
     other_fields: toml::Table,
     /// The other fields.
@@ -102,9 +110,14 @@ impl Entry {
 }
 
 impl Catalogue {
+    /// In the order of their file.
+    pub fn built_in() -> Result<Vec<Entry>> {
+        Ok(toml::from_str::<File<Entry>>(BUILT_IN)?.model)
+    }
+
     /// The user's entries replace built-in ones of the same name. `check` judges their flags.
     pub fn load(own_path: &Path, check: impl Fn(&Flag) -> Result<()>) -> Result<Self> {
-        let mut entries = toml::from_str::<File<Entry>>(BUILT_IN)?.model;
+        let mut entries = Self::built_in()?;
         if own_path.exists() {
             let own = read_own(own_path, &mut entries, check);
             entries.extend(own.with_context(|| format!("cannot use {}", own_path.display()))?);
@@ -122,15 +135,6 @@ impl Catalogue {
     /// A path as the user's file has it.
     pub fn path(&self, written: &str) -> PathBuf {
         self.folder.join(expand(written))
-    }
-
-    /// The last entry among those for the largest card that `gpu_bytes` is enough for.
-    pub fn suggest(&self, gpu_bytes: u64) -> Option<&Entry> {
-        let fitting = self.entries.iter().filter(|entry| {
-            !["embedding", "reranker", "whisper"].iter().any(|kind| entry.name.contains(kind))
-                && entry.gpu_gb.unwrap_or(0) <= gpu_bytes / 1_000_000_000
-        });
-        fitting.max_by_key(|entry| entry.gpu_gb)
     }
 }
 
@@ -185,14 +189,14 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_suggestion_follows_the_card() {
+    fn every_entry_is_sound_and_those_that_chat_have_their_sizes() {
         let catalogue = Catalogue::load(Path::new("absent"), |_| Ok(())).unwrap();
         for entry in &catalogue.entries {
             entry.check(&catalogue.entries).unwrap();
             assert!(entry.other_fields.is_empty());
+            let kinds = ["embedding", "reranker", "whisper"];
+            let chats = !kinds.iter().any(|kind| entry.name.contains(kind));
+            assert_eq!(entry.sizes.is_some(), chats, "{}", entry.name);
         }
-        let names =
-            [0, 8, 16, 48].map(|gib: u64| catalogue.suggest(gib << 30).unwrap().name.as_str());
-        assert_eq!(names, ["smollm2-1.7b", "qwen3.5-9b", "gpt-oss-20b", "qwen3.8-27b"]);
     }
 }

@@ -46,13 +46,21 @@ impl Fetcher<'_> {
                 Ok(files.iter().map(|file| folder.join(file)).collect())
             }
             Selection::Safetensors { files, quant } => {
-                let stamped = files.iter().filter(|file| select::is_stamped(file));
                 let stamp = |file: &String| {
                     fs::metadata(folder.join(file))
                         .and_then(|file| Ok((file.len(), file.modified()?)))
                 };
-                let stamp = format!("{:?}", stamped.map(stamp).collect::<Result<Vec<_>, _>>()?);
-                self.convert(Installed::new(&source, quant.name(), &stamp), folder, quant)
+                let stamps = files.iter().map(stamp).collect::<Result<Vec<_>, _>>()?;
+                let first =
+                    files.iter().zip(&stamps).filter(|(file, _)| select::is_in_first_stamps(file));
+                let first = format!("{:?}", Vec::from_iter(first.map(|(_, stamp)| stamp)));
+                let model = Installed::new(&source, quant.name(), &format!("{stamps:?}"));
+                self.installed.restamp(
+                    &model,
+                    &first,
+                    stamps.iter().map(|&(_, modified)| modified).max(),
+                )?;
+                self.convert(model, folder, quant)
             }
         }
     }

@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::path::{Path, PathBuf};
+use std::time::SystemTime;
 
 use anyhow::{Context as _, Result};
 use serde::{Deserialize, Serialize};
@@ -120,6 +121,24 @@ impl ModelsFolder {
     pub fn converted(&self, model: &Installed) -> Result<Option<Vec<PathBuf>>> {
         let mut done = self.matching(&model.source, Some(&model.quant))?.into_iter();
         Ok(done.find(|done| done.stamp == model.stamp && done.is_whole()).map(|done| done.weights))
+    }
+
+    /// Migrates a record whose `earlier` stamp left some files out, if it was converted after the
+    /// `latest` change to any of them.
+    pub fn restamp(
+        &self,
+        model: &Installed,
+        earlier: &str,
+        latest: Option<SystemTime>,
+    ) -> Result<()> {
+        for known in self.matching(&model.source, Some(&model.quant))? {
+            let converted =
+                known.weights.first().and_then(|file| file.metadata().ok()?.modified().ok());
+            if known.stamp == earlier && known.stamp != model.stamp && converted >= latest {
+                self.record(Installed { stamp: model.stamp.clone(), ..known })?;
+            }
+        }
+        Ok(())
     }
 
     /// Has `convert` write the model, unless another process has just done so.

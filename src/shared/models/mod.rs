@@ -9,6 +9,7 @@ mod hollow;
 mod hub;
 mod installed;
 mod select;
+mod sizes;
 
 use std::path::{Path, PathBuf};
 
@@ -19,9 +20,11 @@ pub use self::catalogue::{Catalogue, Entry, Flag};
 use self::elsewhere::{Foreign, Store};
 use self::fetch::Fetcher;
 pub use self::fetch::{Fetching, Progress};
+pub use self::hub::go_offline;
 use self::hub::{CachedRepo, Reference};
 pub use self::installed::{Installed, ModelsFolder};
 use self::select::split_quant;
+pub use self::sizes::Sizes;
 use crate::shared::protocol::{Sampling, did_you_mean};
 
 pub struct Library {
@@ -160,6 +163,13 @@ impl Library {
         });
         let name = entries().next().map_or(&model.source, |entry| &entry.name);
         exact.map_or_else(|| format!("{name}:{}", model.quant), |entry| entry.name.clone())
+    }
+
+    /// Without the heads that only draft for a model.
+    pub fn installed_names(&self) -> Result<Vec<String>> {
+        let installed = self.installed.all()?.into_iter();
+        let usable = installed.filter(|model| model.is_whole() && !model.is_head());
+        Ok(usable.map(|model| self.name_of(&model)).collect())
     }
 
     /// The name of each model that can run without a download, with others that should reach it.

@@ -14,7 +14,10 @@ const SIDE_FILES: [&str; 6] = ["mmproj", "imatrix", "mtp-", "eagle3-", "dflash-"
 /// As a quant, this names the repository's MTP head.
 pub const HEAD: &str = "mtp";
 /// Without a quant, the first of these that the repository has.
-const PREFERRED: [&str; 4] = ["q4_k_m", "q4_0", "mxfp4", "q8_0"];
+const PREFERRED: [&str; 11] = [
+    "q4_k_m", "q4_0", "mxfp4", "q8_0", "q4_k_xl", "q4_k_l", "q4_k_s", "q4_k", "iq4_xs", "iq4_nl",
+    "q4_1",
+];
 pub const TOKENIZER: &str = "tokenizer.json";
 pub const VOCAB: &str = "vocab.json";
 pub const MERGES: &str = "merges.txt";
@@ -185,8 +188,8 @@ pub fn are_of_one_model(names: &[String]) -> bool {
     gguf_models(names).iter().map(stem).collect::<BTreeSet<_>>().len() == 1
 }
 
-/// Whether the first release read such a file, and so stamped its records with it.
-pub fn is_stamped(name: &str) -> bool {
+/// A record of version 1 is stamped with such files alone.
+pub fn is_in_first_stamps(name: &str) -> bool {
     ![INDEX, TOOL_TEMPLATE, MODULES, POOLING, PROCESSOR_TEMPLATE, PREPROCESSOR].contains(&name)
 }
 

@@ -17,6 +17,7 @@ pub enum Command {
     Transcribe(Transcribe),
     Tokenize(Box<Tokenize>),
     Detokenize(Detokenize),
+    Spell(Spell),
     ReadLedger(ReadLedger),
     GiveBack(GiveBack),
     /// Answers `Report::WantsRoom`: whether another model has given anything up.
@@ -47,8 +48,12 @@ pub struct Embed {
     pub texts: Vec<PromptInput>,
     /// With one, each text's vector is a single number: how well it answers this.
     pub query: Option<String>,
-    /// A text that is too long is cut, and not refused.
+    /// A text that is too long is cut, and an empty one stands for the end of a text. Otherwise both are refused.
     pub truncates: bool,
+    /// A document is cut to so many tokens, whether it would fit or not.
+    pub max_document_tokens: Option<usize>,
+    /// The request's field that holds the texts.
+    pub field: String,
     pub partition: Partition,
 }
 
@@ -63,6 +68,10 @@ pub struct Tokenize(pub PromptInput, pub Partition);
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Detokenize(pub Vec<Token>);
+
+/// Asks for the bytes of each token.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Spell(pub Vec<Token>);
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct ReadLedger;
@@ -89,6 +98,7 @@ calls! {
     Transcribe => Transcribe -> (),
     Tokenize => Tokenize -> Vec<PromptCell>,
     Detokenize => Detokenize -> String,
+    Spell => Spell -> Vec<Vec<u8>>,
     ReadLedger => ReadLedger -> Ledger,
     GiveBack => GiveBack -> bool,
 }

@@ -26,6 +26,8 @@ pub struct ModelInfo {
     pub has_encoder: bool,
     pub embeds: bool,
     pub ranks: bool,
+    /// A reranker's scores are from 0 to 1, and no logits.
+    pub scores_are_chances: bool,
     pub sees: bool,
     pub thinks: bool,
     pub infills: bool,
@@ -56,12 +58,27 @@ pub enum Event {
         choice: usize,
         tokens: Vec<TokenLogprobs>,
     },
+    /// After each step that reads the prompt, if that was asked for.
+    Progress {
+        choice: usize,
+        progress: PromptProgress,
+    },
     Delta(Delta),
     Finished {
         choice: usize,
         reason: FinishReason,
         usage: Box<Usage>,
     },
+}
+
+/// As llama-server has it.
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+pub struct PromptProgress {
+    pub total: usize,
+    pub cache: usize,
+    /// With those from the cache.
+    pub processed: usize,
+    pub time_ms: u64,
 }
 
 /// One generated token.

@@ -83,6 +83,7 @@ impl Conversation {
             PromptInput::Chat(chat) => first_turn(&chat.messages),
             PromptInput::Text { text, .. } => vec![text.clone()],
             PromptInput::Tokens(tokens) => vec![format!("{tokens:?}")],
+            PromptInput::Parts { parts, .. } => vec![serde_json::json!(parts).to_string()],
             PromptInput::Infill(_) => Vec::new(),
         };
         let source = serde_json::to_vec(&(partition, &texts)).expect("it is plain data");

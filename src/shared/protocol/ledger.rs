@@ -13,6 +13,7 @@ pub struct Ledger {
     pub kv_used_bytes: u64,
     pub kv_allocated_bytes: u64,
     pub kv_budget_bytes: u64,
+    pub kv_used_tokens: usize,
     pub kv_allocated_tokens: usize,
     pub kv_budget_tokens: usize,
     pub allocated_slots: usize,
@@ -25,6 +26,9 @@ pub struct Ledger {
     /// Since the model was loaded.
     pub prefilled_tokens: u64,
     pub generated_tokens: u64,
+    /// The time of the steps in which they were. A step may count for both.
+    pub prefill_ms: f64,
+    pub decode_ms: f64,
     /// KV that has been handed to the prompt cache.
     pub written_bytes: u64,
     /// The copies of KV to a device, from it and within it.
@@ -134,6 +138,10 @@ pub struct Prefill {
     /// Reused or computed so far.
     pub tokens: usize,
     pub prompt_tokens: usize,
+    /// Over the steps that it has had, or zero before the first.
+    pub tokens_per_second: f64,
+    /// The step under way is for other prompts.
+    pub is_waiting: bool,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]

@@ -16,6 +16,7 @@ mod per_partition;
 mod prompt;
 mod prompt_cell;
 mod request;
+mod sampling;
 mod settings;
 mod speech;
 mod units;
@@ -25,12 +26,13 @@ pub use cancellation::Cancellation;
 pub use chat::{Chat, Image, Message, Role, Thinking, ToolCall, ToolChoice};
 pub use command::{
     Accepted, Call, Command, Detokenize, Embed, Embedding, GiveBack, Heartbeat, ReadLedger, Report,
-    Tokenize,
+    Spell, Tokenize,
 };
 pub use defaults::Defaults;
 pub use error::{Error, ErrorKind};
 pub use event::{
-    Delta, Event, FinishReason, Logprob, ModelInfo, Piece, StreamEvent, TokenLogprobs,
+    Delta, Event, FinishReason, Logprob, ModelInfo, Piece, PromptProgress, StreamEvent,
+    TokenLogprobs,
 };
 pub use label::{Conversation, ConversationId, Label, Owner, Partition, opening_of};
 pub use ledger::{DeviceUsage, ExpertCache, HOST, Ledger, Prefill, SequenceState, SequenceUsage};
@@ -40,10 +42,11 @@ pub use payload::{Payload, Source};
 pub use per_partition::PerPartition;
 pub use prompt::{Namespace, Prompt, common_prefix};
 pub use prompt_cell::PromptCell;
-pub use request::{Constraint, Infill, PromptInput, Request, Rules, Sampling};
+pub use request::{Constraint, Infill, PromptInput, PromptPart, Request, Rules};
+pub use sampling::Sampling;
 pub use settings::{
     AdapterFile, CacheSettings, Claim, Compute, FlashAttention, GivenSizes, KvTier, KvType,
-    Loading, ProjectorFile, RopeScaling, Settings, Speculate, Speculation,
+    Loading, Pooling, ProjectorFile, RopeScaling, Settings, Speculate, Speculation,
 };
 pub use speech::{Segment, Transcribe, Transcribed};
 pub use units::{RequestId, Token, unix_time};

@@ -157,8 +157,20 @@ pub struct Compute {
     pub rope_scale: Option<f32>,
     /// The model's architecture may allow only the base tier.
     pub kv_tier: KvTier,
+    /// In place of the model's own.
+    pub pooling: Option<Pooling>,
     /// Recurrent state then needs a tape.
     pub takes_drafts: bool,
+}
+
+/// How the vectors of a text's tokens become one.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, ValueEnum)]
+#[serde(rename_all = "lowercase")]
+pub enum Pooling {
+    Mean,
+    Cls,
+    Last,
+    Rank,
 }
 
 /// How a context's KV is handled.
@@ -196,12 +208,16 @@ impl KvType {
     pub const ALL: [Self; 3] = [Self::F16, Self::Q8_0, Self::Q4_0];
 
     pub fn values_in(self, bytes: u64) -> u64 {
+        bytes / self.bytes_of(32) * 32
+    }
+
+    pub fn bytes_of(self, values: u64) -> u64 {
         let bytes_of_32 = match self {
             Self::F16 => 64,
             Self::Q8_0 => 34,
             Self::Q4_0 => 18,
         };
-        bytes / bytes_of_32 * 32
+        values / 32 * bytes_of_32
     }
 
     pub fn name(self) -> &'static str {

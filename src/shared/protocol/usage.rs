@@ -58,6 +58,8 @@ pub struct Stats {
     pub execution_plan: String,
 
     pub queue_ms: f64,
+    /// How long steps that read other prompts kept it waiting, in the queue and after it.
+    pub behind_prompts_ms: f64,
     pub prefill_ms: f64,
     pub decode_ms: f64,
     /// Of `prefill_ms`.

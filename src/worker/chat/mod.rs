@@ -20,6 +20,7 @@ mod markup;
 mod memo;
 mod opening;
 mod output;
+mod pair;
 mod parser;
 mod probe;
 mod prompt;

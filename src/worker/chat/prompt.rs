@@ -10,12 +10,13 @@ use super::encoded::Encoded;
 use super::guidance::Guidance;
 use super::length::LengthLimit;
 use super::lexicon::Lexicon;
+use super::pair::{Pair, warn_of_cut};
 use super::recent::Recent;
 use crate::shared::cache::{Notes, PromptCache};
-use crate::shared::llama::{Model, Passage};
+use crate::shared::llama::Model;
 use crate::shared::protocol::{
     Cancellation, Constraint, Error, Infill, Partition, PerPartition, PromptCell, PromptInput,
-    Token,
+    PromptPart, Token,
 };
 
 pub const WAY_OUT: &str =
@@ -104,6 +105,9 @@ impl Tokenizer {
                 limit.check(&[&infill.prefix, &infill.suffix], &self.model.vocab())?;
                 self.encode_infill(infill, limit.for_files)?
             }
+            PromptInput::Parts { parts, add_special } => {
+                (self.encode_parts(parts, *add_special, limit)?, 0)
+            }
             PromptInput::Tokens(tokens) => {
                 self.check_tokens("prompt", tokens.iter().copied())?;
                 (tokens.clone(), 0)
@@ -118,18 +122,16 @@ impl Tokenizer {
         })
     }
 
-    /// A query with a document, as a reranker reads them. If `limit` has no context, the document
-    /// is cut to what it gives for files.
     pub fn encode_pair(
         &self,
         query: &str,
         document: &str,
         limit: LengthLimit,
-    ) -> Result<Passage, Error> {
+    ) -> Result<Pair, Error> {
         let vocab = self.model.vocab();
         let lexicon = &self.lexicon;
         limit.check(&[query, document], &vocab)?;
-        let (mut tokens, document_start, close) =
+        let (tokens, document_start, close) =
             match self.model.metadata::<String>("tokenizer.chat_template.rerank") {
                 Some(template) => {
                     let (before, after) =
@@ -147,17 +149,50 @@ impl Tokenizer {
                     ([&first[..], &vocab.encode_plain(document)].concat(), first.len(), close)
                 }
             };
-        if limit.context == usize::MAX {
-            tokens.truncate(limit.for_files.saturating_sub(close.len()).max(document_start));
-        }
-        Ok(Passage { tokens: [tokens, close].concat(), document_start: Some(document_start) })
+        Ok(Pair { tokens, document_start, close })
     }
 
-    /// Keeps the token that closes the text, by which some models pool it.
-    pub fn truncate(&self, tokens: &mut Vec<Token>, length: usize) {
-        let closing = tokens.pop_if(|last| self.model.vocab().is_control(*last));
-        tokens.truncate(length - usize::from(closing.is_some()));
-        tokens.extend(closing);
+    /// Cuts a text to `length`, but keeps the token that closes it, by which some models pool it. An
+    /// empty text gets such a token.
+    pub fn fit(&self, tokens: &mut Vec<Token>, length: usize, name: &str) {
+        let vocab = self.model.vocab();
+        if tokens.is_empty() {
+            tokens.extend(vocab.end_tokens().first());
+        }
+        if tokens.len() > length {
+            warn_of_cut(name, tokens.len(), length);
+            let closing = tokens.pop_if(|last| vocab.is_control(*last));
+            tokens.truncate(length - usize::from(closing.is_some()));
+            tokens.extend(closing);
+        }
+    }
+
+    pub fn spell(&self, tokens: &[Token]) -> Result<Vec<Vec<u8>>, Error> {
+        self.check_tokens("tokens", tokens.iter().copied())?;
+        Ok(tokens.iter().map(|&token| self.model.vocab().spelling(token)).collect())
+    }
+
+    /// As in llama-server, only a text at the very start gets the tokens that open one.
+    fn encode_parts(
+        &self,
+        parts: &[PromptPart],
+        add_special: bool,
+        limit: LengthLimit,
+    ) -> Result<Vec<Token>, Error> {
+        let vocab = self.model.vocab();
+        let texts = parts.iter().filter_map(|part| match part {
+            PromptPart::Text(text) => Some(text.as_str()),
+            PromptPart::Token(_) => None,
+        });
+        limit.check(&Vec::from_iter(texts), &vocab)?;
+        let mut tokens = Vec::new();
+        for (at, part) in parts.iter().enumerate() {
+            match part {
+                PromptPart::Text(text) => tokens.extend(vocab.encode(text, add_special && at == 0)),
+                PromptPart::Token(token) => tokens.push(*token),
+            }
+        }
+        self.check_tokens("prompt", tokens.iter().copied()).map(|()| tokens)
     }
 
     pub fn tokens_holding(&self, texts: &[String]) -> HashSet<Token> {

@@ -316,6 +316,16 @@ impl<G: Generator> Scheduler<G> {
         parts.collect()
     }
 
+    /// A step with prompts in it has taken so long, and the other prompts have waited for it.
+    pub fn charge_those_left_out(&mut self, batch: &[Part], millis: f64) {
+        for Entry { state, sequence } in &mut self.entries {
+            let is_in_it = batch.iter().any(|part| Some(part.slot) == state.slot());
+            if !is_in_it && sequence.reply().is_empty() {
+                sequence.usage.stats.behind_prompts_ms += millis;
+            }
+        }
+    }
+
     /// Whether a running sequence has yet to reach the end of what it shares with this waiting one.
     /// If so, it is asked to stop there for a checkpoint.
     fn waits_for_a_leader(&mut self, at: usize) -> bool {

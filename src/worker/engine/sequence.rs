@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use crate::shared::protocol::{
     Cancellation, Delta, Error, Event, FinishReason, Logits, Phases, Piece, Prompt, PromptCell,
-    Request, RequestId, Stats, Token, TokenLogprobs, Usage, millis,
+    PromptProgress, Request, RequestId, Stats, Token, TokenLogprobs, Usage, millis,
 };
 use crate::worker::chat::Landmarks;
 use crate::worker::kv::Mark;
@@ -161,6 +161,16 @@ impl<G: Generator> Sequence<G> {
     /// With how many alternatives it scores its prompt, if it does and may share that.
     pub fn shared_scoring(&self) -> Option<usize> {
         self.origin.request.prompt_logprobs.filter(|_| self.uses_cache())
+    }
+
+    pub fn progress(&self, computed: usize) -> Event {
+        let progress = PromptProgress {
+            total: self.usage.prompt_tokens,
+            cache: self.usage.cached_tokens,
+            processed: computed,
+            time_ms: self.usage.stats.prefill_ms as u64,
+        };
+        Event::Progress { choice: self.choice, progress }
     }
 
     /// Takes the scores of its prompt's next tokens, and reports them.

@@ -78,6 +78,7 @@ pub fn of_slots(slots: &Slots<impl KvContext>, rates: Rates) -> Ledger {
         fixed_bytes_per_sequence: rates.per_sequence,
         kv_used_bytes: rates.per_token * cells as u64 + rates.per_sequence * sequences.len() as u64,
         kv_allocated_bytes: kv_bytes(&devices),
+        kv_used_tokens: cells,
         kv_allocated_tokens: shape.cells,
         allocated_slots: shape.sequences,
         host_state_bytes: checkpoints::bytes(slots.all().iter().map(|slot| &slot.checkpoints)),

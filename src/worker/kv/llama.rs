@@ -6,12 +6,12 @@ use std::time::Duration;
 use anyhow::Result;
 
 use super::context::{Chunk, KvContext, SlotId, StepKind};
-use crate::shared::llama::{Allocation, Batch, Context, Layout, Model, Shape};
+use crate::shared::llama::{Allocation, Batch, Context, Layout, Shape};
 use crate::shared::protocol::{DeviceUsage, ExpertCache, Logits, Payload};
 
 /// The shape that serves one request of `cells` tokens. Sequence slots that are free come at once.
-pub fn first_shape(model: &Model, cells: usize, parallel: usize) -> Shape {
-    let sequences = if model.has_state_per_sequence() { 1 } else { parallel };
+pub fn first_shape(has_state_per_sequence: bool, cells: usize, parallel: usize) -> Shape {
+    let sequences = if has_state_per_sequence { 1 } else { parallel };
     Shape { cells: cells.next_multiple_of(Shape::CELL_STEP), sequences }
 }
 

@@ -1,9 +1,13 @@
 //! Decides everything about memory before any weight is read: placement, context and slots.
 
 mod budget;
+mod measure;
 mod models;
+mod placed;
 mod placement;
+mod ranking;
 mod seq2seq;
+mod sized;
 mod speed;
 
 use anyhow::{Context as _, Result, bail, ensure};
@@ -11,13 +15,17 @@ use bytesize::ByteSize;
 use tracing::{info, warn};
 
 pub use self::budget::Budget;
+pub use self::measure::measure_sizes;
 pub use self::models::{Assistant, Models};
+use self::placed::{Open, Trial};
 pub use self::placement::AGENT_CONTEXT;
 use self::placement::{DryRun, MIN_CONTEXT, place};
+pub use self::ranking::{Ranked, rank};
 pub use self::seq2seq::Seq2SeqPlan;
 use crate::shared::device;
-use crate::shared::llama::{Context, Placement, Reading, Shape, WeightsFile};
-use crate::shared::protocol::{Compute, DeviceUsage, HOST, KvType, Settings};
+use crate::shared::llama::{Placement, Reading, Shape, WeightsFile};
+use crate::shared::models::Sizes;
+use crate::shared::protocol::{Compute, DeviceUsage, HOST, KvType, Settings, Speculate};
 use crate::worker::kv::{Rates, first_shape, kv_bytes};
 
 const DEFAULT_PARALLEL: usize = 8;
@@ -33,11 +41,7 @@ pub struct Plan {
     pub context_tokens: usize,
     /// The largest shape that the context may grow to.
     pub max_shape: Shape,
-    /// What the devices could compute with, however much memory they had.
-    max_cells: usize,
-    unsupported_head: Option<usize>,
-    /// For the prompt cache's fingerprint.
-    pub state_form: Option<&'static str>,
+    pub trial: Trial,
     /// Why this cannot run, and what to change.
     problem: Option<String>,
 }
@@ -67,7 +71,10 @@ impl Plan {
             settings.name
         );
         let opens = || Models::open(settings, None, &Placement::default(), Reading::DryRun).is_ok();
-        Self::with_any_drafter(settings, budget).map_err(|error| match settings.is_ollamas && !opens() {
+        let open: Open = &|assistant, placement| {
+            Ok(Box::new(Models::open(settings, assistant, placement, Reading::DryRun)?))
+        };
+        Self::with_any_drafter(settings, open, Assistant::choose(settings), budget).map_err(|error| match settings.is_ollamas && !opens() {
             true => error.context(format!(
                 "only Ollama can load its file of {}; get the same model's GGUF with `longwick pull OWNER/REPO:QUANT`",
                 settings.name
@@ -76,11 +83,31 @@ impl Plan {
         })
     }
 
+    /// For a model that is not here. It leaves out a projector, and a drafter in a file of its own.
+    pub fn of_sizes(sizes: &Sizes, settings: &Settings, budget: Budget) -> Result<Self> {
+        let open: Open = &|assistant, placement| {
+            let sizes = sizes.clone();
+            Ok(Box::new(sized::SizedModel {
+                sizes,
+                placement: placement.clone(),
+                uses_head: assistant.is_some(),
+            }))
+        };
+        let may_use_head = matches!(settings.speculation.mode, Speculate::Auto | Speculate::Mtp);
+        let assistant = (sizes.has_head() && may_use_head).then_some(Assistant::OwnHead);
+        Self::with_any_drafter(settings, open, Ok(assistant), budget)
+    }
+
     /// A drafter that nobody asked for is left out if it does not work, or if it is what pushes the
     /// model off the GPU or leaves an agent too little context.
-    fn with_any_drafter(settings: &Settings, budget: Budget) -> Result<Self> {
-        let assisted = Assistant::choose(settings)
-            .and_then(|assistant| Self::with(settings, assistant, budget.clone()));
+    fn with_any_drafter(
+        settings: &Settings,
+        open: Open,
+        assistant: Result<Option<Assistant>>,
+        budget: Budget,
+    ) -> Result<Self> {
+        let assisted =
+            assistant.and_then(|assistant| Self::with(settings, open, assistant, budget.clone()));
         if settings.speculation.is_required
             || assisted
                 .as_ref()
@@ -88,7 +115,7 @@ impl Plan {
         {
             return assisted;
         }
-        let alone = Self::with(settings, None, budget)?;
+        let alone = Self::with(settings, open, None, budget)?;
         match assisted {
             Ok(plan) if plan.problem.is_none() && plan.fit() >= alone.fit() => return Ok(plan),
             Ok(_) => {
@@ -99,33 +126,32 @@ impl Plan {
         Ok(alone)
     }
 
-    fn with(settings: &Settings, assistant: Option<Assistant>, budget: Budget) -> Result<Self> {
-        let dry_run = place(settings, assistant.as_ref(), &budget)?;
+    fn with(
+        settings: &Settings,
+        open: Open,
+        assistant: Option<Assistant>,
+        budget: Budget,
+    ) -> Result<Self> {
+        let dry_run = place(settings, open, assistant.as_ref(), &budget)?;
         let compute = &dry_run.compute.clone();
         let max_shape =
             Shape { cells: Shape::CELL_STEP, sequences: settings.parallel.unwrap_or(1) };
+        // Shows a setting that llama.cpp refuses as such, and not as a lack of memory.
+        let trial =
+            dry_run.model.try_context(compute, max_shape).context("cannot make a context")?;
         let mut plan = Self {
             dry_run,
+            trial,
             settings: Settings { compute: compute.clone(), ..settings.clone() },
-            max_cells: 0,
-            unsupported_head: None,
-            state_form: None,
             budget,
             assistant,
             context_tokens: 0,
             max_shape,
             problem: None,
         };
-        // Shows a setting that llama.cpp refuses as such, and not as a lack of memory.
-        let smallest = Context::new(&plan.dry_run.models.target, compute, max_shape);
-        let smallest = smallest.context("cannot make a context")?;
-        plan.max_cells = smallest.max_cells();
-        plan.unsupported_head = smallest.unsupported_head();
-        plan.state_form = smallest.state_form();
-        drop(smallest);
 
         let wanted = settings.ctx_size.unwrap_or_else(|| plan.trained_context());
-        let positions = plan.dry_run.models.target.max_positions();
+        let positions = plan.dry_run.facts.max_positions;
         ensure!(
             wanted <= positions,
             "this model has weights for {positions} positions and no more, so --ctx-size cannot be {wanted}"
@@ -144,7 +170,7 @@ impl Plan {
             None => alone - alone / 16,
         };
         let affordable = |&sequences: &usize| {
-            plan.dry_run.models.target.bears_several_slots()
+            plan.dry_run.facts.bears_several_slots
                 && sequences <= compute.batch_size
                 && plan.fits(compute, enough, sequences)
         };
@@ -157,9 +183,7 @@ impl Plan {
             plan.longest(compute, (each * parallel).min(MAX_SHARED_CELLS.max(each)), parallel);
         plan.max_shape = Shape { cells, sequences: parallel };
         plan.context_tokens = wanted.min(cells);
-        if let (Some(short), None) =
-            (plan.dry_run.models.target.short_rope_cells(), plan.long_rope_cells())
-        {
+        if let (Some(short), None) = (plan.dry_run.facts.short_rope_cells, plan.long_rope_cells()) {
             plan.max_shape.cells = cells.min(short / Shape::CELL_STEP * Shape::CELL_STEP);
         }
         Ok(plan)
@@ -203,7 +227,7 @@ impl Plan {
     }
 
     pub fn caches_experts(&self) -> bool {
-        self.dry_run.models.target.weights_read().iter().any(|read| read.cacheable_bytes > 0)
+        self.dry_run.model.weights_read().iter().any(|read| read.cacheable_bytes > 0)
     }
 
     pub fn check(&self) -> Result<()> {
@@ -213,7 +237,7 @@ impl Plan {
     /// Keys of both kinds must never meet, so a LongRoPE model's context stays on one side of its
     /// threshold. If that is the long side, this is the fewest cells that it may have.
     pub fn long_rope_cells(&self) -> Option<usize> {
-        let short = self.dry_run.models.target.short_rope_cells()?;
+        let short = self.dry_run.facts.short_rope_cells?;
         (self.context_tokens.next_multiple_of(Shape::CELL_STEP) > short).then_some(short + 1)
     }
 
@@ -222,18 +246,18 @@ impl Plan {
     }
 
     pub fn layers(&self) -> u32 {
-        self.dry_run.models.target.layers()
+        self.dry_run.facts.layers
     }
 
     /// Stretched by `--rope-scale`, if that was given.
     pub fn trained_context(&self) -> usize {
-        (self.dry_run.models.target.trained_context() as f32
+        (self.dry_run.facts.trained_context as f32
             * self.settings.compute.rope_scale.unwrap_or(1.0)) as usize
     }
 
     /// What is allocated while one request of `tokens` runs.
     pub fn usage(&self, kv_type: KvType, tokens: usize) -> Result<Vec<DeviceUsage>> {
-        self.dry_run.models.usage(
+        self.dry_run.model.usage(
             &self.compute_with(kv_type),
             self.single_shape(tokens),
             self.max_shape.sequences,
@@ -247,7 +271,7 @@ impl Plan {
 
     /// The bytes of weights that decoding one token reads, on each device.
     pub fn weights_read(&self) -> impl Iterator<Item = (String, u64)> {
-        let devices = self.dry_run.models.target.weights_read().into_iter();
+        let devices = self.dry_run.model.weights_read().into_iter();
         devices.map(|device| (device.name, device.weights_bytes))
     }
 
@@ -299,7 +323,7 @@ impl Plan {
 
     /// Why attention runs on the CPU although its layers are on a GPU.
     pub fn attention_warning(&self) -> Option<String> {
-        let head = self.unsupported_head?;
+        let head = self.trial.unsupported_head?;
         let (cause, remedy) = match self.compute().kv_type {
             KvType::F16 => ("--flash-attn on asks for", "--flash-attn auto"),
             _ => ("quantised KV needs", "--kv-type f16"),
@@ -329,7 +353,7 @@ impl Plan {
     }
 
     pub fn bears_quantised_kv(&self) -> bool {
-        self.dry_run.models.target.bears_quantised_kv()
+        self.dry_run.facts.bears_quantised_kv
     }
 
     fn advises_q8_0(&self) -> bool {
@@ -346,7 +370,7 @@ impl Plan {
     }
 
     fn single_shape(&self, tokens: usize) -> Shape {
-        first_shape(&self.dry_run.models.target, tokens, self.max_shape.sequences)
+        first_shape(self.dry_run.facts.has_state_per_sequence, tokens, self.max_shape.sequences)
     }
 
     fn compute_with(&self, kv_type: KvType) -> Compute {
@@ -355,7 +379,7 @@ impl Plan {
 
     fn fits(&self, compute: &Compute, tokens: usize, sequences: usize) -> bool {
         let shape = Shape { cells: tokens.next_multiple_of(Shape::CELL_STEP), sequences };
-        shape.cells <= self.max_cells
+        shape.cells <= self.trial.max_cells
             && self.dry_run.usage(compute, shape).is_ok_and(|usage| {
                 let within_kv_budget =
                     self.settings.kv_budget_bytes.is_none_or(|budget| kv_bytes(&usage) <= budget);
@@ -384,8 +408,8 @@ impl Plan {
         let settings = &self.settings;
         let tokens = self.context_tokens;
         let shape = Shape { cells: tokens.next_multiple_of(Shape::CELL_STEP), ..self.max_shape };
-        if shape.cells > self.max_cells {
-            let most = self.max_cells;
+        if shape.cells > self.trial.max_cells {
+            let most = self.trial.max_cells;
             let or_kv = if self.advises_q8_0() { ", or --kv-type q8_0" } else { "" };
             bail!(
                 "this GPU cannot compute with the KV of more than {most} tokens; try --ctx-size {most}{or_kv}"

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use anyhow::{Context as _, Result, ensure};
 use tracing::warn;
 
+use super::placed::{Facts, Placed, Trial};
 use crate::shared::llama::{Context, Model, OutOfMemory, Placement, Reading, Shape};
 use crate::shared::protocol::{Compute, DeviceUsage, KvTier, Settings, Speculate};
 
@@ -153,14 +154,39 @@ impl Models {
             .map(|draft| Context::new(draft, &compute, shape).map(Context::with_shortlists))
             .transpose()
     }
+}
 
-    /// What they take with a context of this shape, and a draft context for `parallel` sequences.
-    pub fn usage(
-        &self,
-        compute: &Compute,
-        shape: Shape,
-        parallel: usize,
-    ) -> Result<Vec<DeviceUsage>> {
+impl Placed for Models {
+    fn facts(&self) -> Facts {
+        let model = &self.target;
+        Facts {
+            layers: model.layers(),
+            trained_context: model.trained_context(),
+            max_positions: model.max_positions(),
+            short_rope_cells: model.short_rope_cells(),
+            parameters: model.parameters(),
+            queries_per_key: model.queries_per_key(),
+            has_experts: model.has_experts(),
+            has_state_per_sequence: model.has_state_per_sequence(),
+            bears_quantised_kv: model.bears_quantised_kv(),
+            bears_several_slots: model.bears_several_slots(),
+        }
+    }
+
+    fn weights_read(&self) -> Vec<DeviceUsage> {
+        self.target.weights_read()
+    }
+
+    fn try_context(&self, compute: &Compute, shape: Shape) -> Result<Trial> {
+        let context = Context::new(&self.target, compute, shape)?;
+        Ok(Trial {
+            max_cells: context.max_cells(),
+            unsupported_head: context.unsupported_head(),
+            state_form: context.state_form(),
+        })
+    }
+
+    fn usage(&self, compute: &Compute, shape: Shape, parallel: usize) -> Result<Vec<DeviceUsage>> {
         let compute = Compute { threads: 1, ..compute.clone() };
         let mut usage = Context::new(&self.target, &compute, shape)?.for_serving().usage();
         if let Some(draft) = self.draft_context(&compute, parallel)? {

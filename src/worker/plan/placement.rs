@@ -5,9 +5,10 @@ use std::ops::Range;
 use anyhow::{Result, ensure};
 
 use super::budget::Budget;
-use super::models::{Assistant, Models};
+use super::models::Assistant;
+use super::placed::{Facts, Open, Placed};
 use super::speed::Estimate;
-use crate::shared::llama::{ExpertCaching, Gpu, Placement, Reading, Shape};
+use crate::shared::llama::{ExpertCaching, Gpu, Placement, Shape};
 use crate::shared::protocol::{Compute, DeviceUsage, HOST, Settings};
 use crate::worker::kv::{Rates, first_shape};
 
@@ -18,7 +19,7 @@ pub const MIN_CONTEXT: usize = 4096;
 /// Without a cache of experts, a longer context is cheap while decoding keeps this share of its speed.
 const CHEAP: f64 = 0.85;
 /// Each pass of a prefill sends all the experts that are in RAM to the GPU, so it should be long.
-const UBATCH_WITH_EXPERTS_IN_RAM: usize = 2048;
+pub const UBATCH_WITH_EXPERTS_IN_RAM: usize = 2048;
 /// A GPU starts on a step's next pass while the next GPU has the last. llama.cpp keeps this many going.
 const PASSES_IN_FLIGHT: usize = 4;
 /// Of what `--gpu-memory-utilization` leaves, the cache of experts keeps this share free.
@@ -26,7 +27,8 @@ const FREE_BESIDE_EXPERTS: f64 = 0.75;
 
 /// A model that is placed without being read, to ask llama.cpp what it would allocate.
 pub struct DryRun {
-    pub models: Models,
+    pub model: Box<dyn Placed>,
+    pub facts: Facts,
     pub placement: Placement,
     pub compute: Compute,
     /// Its experts are in RAM only for a context that is longer than an agent needs.
@@ -34,18 +36,14 @@ pub struct DryRun {
 }
 
 impl DryRun {
-    fn new(
-        settings: &Settings,
-        assistant: Option<&Assistant>,
-        placement: Placement,
-    ) -> Result<Self> {
-        let models = Models::open(settings, assistant, &placement, Reading::DryRun)?;
+    fn new(settings: &Settings, model: Box<dyn Placed>, placement: Placement) -> Self {
+        let facts = model.facts();
         let mut compute = settings.compute.clone();
         let given = settings.given;
-        let is_split = placement.gpus.len() > 1 && placement.gpu_layers >= models.target.layers();
+        let is_split = placement.gpus.len() > 1 && placement.gpu_layers >= facts.layers;
         let has_tensors_in_ram =
             placement.cpu_moe_layers > 0 || !placement.loading.cpu_tensors.is_empty();
-        if has_tensors_in_ram && models.target.has_experts() && placement.gpu_layers > 0 {
+        if has_tensors_in_ram && facts.has_experts && placement.gpu_layers > 0 {
             let batch_size = if given.batch { compute.batch_size } else { usize::MAX };
             if !given.ubatch {
                 compute.ubatch_size = UBATCH_WITH_EXPERTS_IN_RAM.min(batch_size);
@@ -54,18 +52,19 @@ impl DryRun {
         } else if is_split && !given.batch {
             compute.batch_size = compute.batch_size.max(PASSES_IN_FLIGHT * compute.ubatch_size);
         }
-        Ok(Self { models, placement, compute, could_stay_whole: false })
+        Self { model, facts, placement, compute, could_stay_whole: false }
     }
 
     pub fn usage(&self, compute: &Compute, shape: Shape) -> Result<Vec<DeviceUsage>> {
-        self.models.usage(compute, shape, shape.sequences)
+        self.model.usage(compute, shape, shape.sequences)
     }
 
     /// With `usage` in use.
     pub fn estimate<'a>(&'a self, usage: &'a [DeviceUsage], budget: &'a Budget) -> Estimate<'a> {
         let cap = self.placement.expert_caching.and_then(|caching| caching.most_bytes);
         Estimate {
-            model: &self.models.target,
+            facts: self.facts,
+            weights_read: self.model.weights_read(),
             usage,
             budget,
             layers_with_experts_in_ram: self.placement.cpu_moe_layers,
@@ -78,11 +77,12 @@ impl DryRun {
 /// them are read for each token; then whole layers. Flags that place layers are taken as given.
 pub fn place(
     settings: &Settings,
+    open: Open,
     assistant: Option<&Assistant>,
     budget: &Budget,
 ) -> Result<DryRun> {
     let on_cpu = Placement { loading: settings.loading.clone(), ..Placement::default() };
-    let on_cpu = DryRun::new(settings, assistant, on_cpu)?;
+    let on_cpu = DryRun::new(settings, open(assistant, &on_cpu)?, on_cpu);
     let given = settings.tensor_split.len();
     let cards = budget.gpus.len();
     ensure!(
@@ -92,7 +92,7 @@ pub fn place(
     if cards == 0 {
         return Ok(on_cpu);
     }
-    let search = Search::new(settings, assistant, budget, &on_cpu)?;
+    let search = Search::new(settings, open, assistant, budget, &on_cpu)?;
     let (step, tokens) = match (search.choose_with_a_cache()?, settings.ctx_size) {
         (Some(choice), _) => choice,
         (None, Some(tokens)) => (search.first_fitting(0..search.steps.len(), tokens)?, tokens),
@@ -111,6 +111,7 @@ pub fn place(
 
 struct Search<'a> {
     settings: &'a Settings,
+    open: Open<'a>,
     assistant: Option<&'a Assistant>,
     budget: &'a Budget,
     /// How many layers are on the GPUs, and how many have their experts in RAM. Each step leaves more room.
@@ -140,13 +141,14 @@ impl Attempt {
 impl<'a> Search<'a> {
     fn new(
         settings: &'a Settings,
+        open: Open<'a>,
         assistant: Option<&'a Assistant>,
         budget: &'a Budget,
         on_cpu: &DryRun,
     ) -> Result<Self> {
-        let model = &on_cpu.models.target;
-        let layers = on_cpu.models.target.layers();
-        let expert_layers = match (model.has_experts(), settings.cpu_moe_layers) {
+        let Facts { layers, has_experts, trained_context, has_state_per_sequence, .. } =
+            on_cpu.facts;
+        let expert_layers = match (has_experts, settings.cpu_moe_layers) {
             (false, _) => 0..=0,
             (true, Some(given)) => given.min(layers - 1)..=given.min(layers - 1),
             (true, None) => 0..=layers - 1,
@@ -155,14 +157,15 @@ impl<'a> Search<'a> {
         let fewer_layers = (0..most_layers).rev().filter(|_| settings.gpu_layers.is_none());
         let steps = (expert_layers.clone().map(|experts| (most_layers, experts)))
             .chain(fewer_layers.map(|layers| (layers, *expert_layers.end())));
-        let mut max_tokens = model.trained_context();
+        let mut max_tokens = trained_context;
         if let Some(bytes) = settings.kv_budget_bytes {
-            let shape = first_shape(model, 1, 1);
+            let shape = first_shape(has_state_per_sequence, 1, 1);
             let rates = Rates::of(&on_cpu.usage(&on_cpu.compute, shape)?, shape);
             max_tokens = max_tokens.min((bytes / rates.per_token.max(1)) as usize).max(1);
         }
         Ok(Self {
             settings,
+            open,
             assistant,
             budget,
             steps: steps.collect(),
@@ -264,7 +267,7 @@ impl<'a> Search<'a> {
     /// Shares the layers in proportion to memory, then moves some off any card that overflows.
     fn attempt(&self, step: usize, tokens: usize) -> Result<Attempt> {
         const ROUNDS: usize = 6;
-        let Self { settings, assistant, budget, .. } = self;
+        let Self { settings, open, assistant, budget, .. } = self;
         let (gpu_layers, cpu_moe_layers) = self.steps[step];
         let room: Vec<_> =
             budget.gpus.iter().map(|gpu| budget.bytes(&gpu.name).max(1) as f32).collect();
@@ -300,7 +303,7 @@ impl<'a> Search<'a> {
                 shares: shares.clone(),
                 loading: loading.clone(),
             };
-            let dry_run = DryRun::new(settings, *assistant, placement)?;
+            let dry_run = DryRun::new(settings, open(*assistant, &placement)?, placement);
             let usage = dry_run.usage(&dry_run.compute, shape)?;
             let taken = |gpu: &Gpu| budget.needs(&gpu.name, &usage) as f32;
             let taken: Vec<_> = budget.gpus.iter().map(taken).collect();

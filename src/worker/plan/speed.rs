@@ -2,7 +2,7 @@
 //! token reads the weights that it uses and all of the KV. Arithmetic and the link limit a prefill.
 
 use super::budget::Budget;
-use crate::shared::llama::Model;
+use super::placed::Facts;
 use crate::shared::protocol::{DeviceUsage, HOST};
 
 /// What decoding reaches on a middling card, in unified memory, and in two channels of RAM.
@@ -19,7 +19,8 @@ const SECONDS_AT_A_ROUTER: f64 = 50e-6;
 
 /// A model as it is placed, with a context of some depth.
 pub struct Estimate<'a> {
-    pub model: &'a Model,
+    pub facts: Facts,
+    pub weights_read: Vec<DeviceUsage>,
     pub usage: &'a [DeviceUsage],
     pub budget: &'a Budget,
     pub layers_with_experts_in_ram: u32,
@@ -41,7 +42,7 @@ impl Estimate<'_> {
             let hits = read.cacheable_bytes as f64 * hit_share;
             seconds(&read.name, read.weights_bytes as f64 - hits) + hits / CARD_BYTES_PER_SECOND
         };
-        let reading: f64 = self.model.weights_read().iter().map(weights).sum();
+        let reading: f64 = self.weights_read.iter().map(weights).sum();
         let kv: f64 =
             self.usage.iter().map(|device| seconds(&device.name, device.kv_bytes as f64)).sum();
         (reading + kv + f64::from(self.layers_with_experts_in_ram) * SECONDS_AT_A_ROUTER).recip()
@@ -52,9 +53,9 @@ impl Estimate<'_> {
         let weights = |devices: &[DeviceUsage]| {
             devices.iter().map(|device| device.weights_bytes as f64).sum::<f64>()
         };
-        let used_share = weights(&self.model.weights_read()) / weights(self.usage);
-        let products = 2.0 * self.model.parameters() as f64 * used_share;
-        let attention = 2.0 * kv_values as f64 * self.model.queries_per_key() as f64;
+        let used_share = weights(&self.weights_read) / weights(self.usage);
+        let products = 2.0 * self.facts.parameters as f64 * used_share;
+        let attention = 2.0 * kv_values as f64 * f64::from(self.facts.queries_per_key);
         // A GPU takes over the large batches of weights that are in RAM.
         let fastest = self.usage.last().map_or(HOST, |device| &device.name);
         let rates =

@@ -20,6 +20,8 @@ pub struct State {
     pub token: Option<String>,
     /// So many requests are answered with a 429.
     pub throttled: usize,
+    /// So many requests for the list of files are dropped unanswered.
+    pub dropped_listings: usize,
     /// Stands in the listing for each file's own.
     pub size: Option<u64>,
     pub sent_bytes: usize,
@@ -69,6 +71,10 @@ impl State {
         let last = range.and_then(|(_, last)| last.parse::<usize>().ok());
         self.requests.push((path.to_owned(), from));
 
+        if path.contains("/tree/") && self.dropped_listings > 0 {
+            self.dropped_listings -= 1;
+            return;
+        }
         let file = path.strip_prefix("/owner/repo/resolve/").and_then(|rest| rest.split_once('/'));
         let token = header("authorization: Bearer ");
         let is_throttled = self.throttled > 0;
@@ -98,7 +104,9 @@ impl State {
             None => match path.trim_start_matches("/api/models/owner/repo/") {
                 "revision/main" => revision(self.commit.as_deref().unwrap_or(COMMIT)),
                 "revision/old" => revision(COMMIT),
-                route if route.starts_with("tree/") => (200, self.listing().to_string().into()),
+                route if route.starts_with("tree/") => {
+                    (200, self.listing(token).to_string().into())
+                }
                 _ => (404, Vec::new()),
             },
         };
@@ -111,10 +119,11 @@ impl State {
         _ = client.write_all(&body[..length.saturating_sub(unsent)]);
     }
 
-    fn listing(&self) -> Value {
+    fn listing(&self, token: Option<&str>) -> Value {
+        let is_masked = self.token.is_some() && token.is_none();
         let describe = |(path, content): (&String, &Vec<u8>)| {
             json!({"type": "file", "path": path, "size": self.size.unwrap_or(content.len() as u64), "oid": COMMIT,
-                "lfs": {"oid": hex::encode(Sha256::digest(content))}})
+                "lfs": {"oid": if is_masked { "*".repeat(64) } else { hex::encode(Sha256::digest(content)) }}})
         };
         self.files.iter().map(describe).collect()
     }

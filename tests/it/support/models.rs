@@ -266,6 +266,7 @@ impl Tiny {
         }
         if self.is_reranker {
             let labels = ["yes", "no"].map(|label| Value::Text(label.into()));
+            fields.retain(|(key, _)| *key != "pooling_type");
             fields.extend([
                 ("pooling_type", count(4)),
                 ("classifier.output_labels", Value::List(labels.into())),

@@ -10,7 +10,7 @@ use axum::response::Response;
 use serde_json::{Value, json};
 
 use self::reply::ReplyWriter;
-use super::app::{Peer, Shared};
+use super::app::{Peer, Shared, Task};
 use super::body::Body;
 use super::fields::Own;
 use super::generation::Generation;
@@ -18,7 +18,7 @@ use super::{caller, constraint, dialect, fields};
 use crate::shared::protocol::{Error, PromptInput};
 
 pub async fn messages(app: Shared, peer: Peer, mut body: Body) -> Result<Response, Error> {
-    let model = app.select_model(&mut body)?;
+    let model = app.select_model(&mut body, Task::Generate).await?;
     let output = body.take_value("output_config");
     let chat = request::read_chat(&mut body, &output)?;
     let constraint = constraint::output_format(&output["format"], "output_config.format")?
@@ -32,7 +32,7 @@ pub async fn messages(app: Shared, peer: Peer, mut body: Body) -> Result<Respons
 }
 
 pub async fn count_tokens(app: Shared, mut body: Body) -> Result<Json<Value>, Error> {
-    let model = app.select_model(&mut body)?;
+    let model = app.select_model(&mut body, Task::Generate).await?;
     let output = body.take_value("output_config");
     let prompt = PromptInput::Chat(request::read_chat(&mut body, &output)?);
     let tokens =

@@ -10,7 +10,7 @@ use axum::response::{IntoResponse, Response};
 use self::form::Form;
 pub use self::form::LIMIT;
 use self::reply::Format;
-use super::app::{App, Shared};
+use super::app::{App, Shared, Task};
 use super::body::Body;
 use super::generation::Transcription;
 use crate::server::pool::Chosen;
@@ -69,7 +69,7 @@ async fn model(app: &App, fields: &mut Body) -> Result<Chosen, Error> {
             }
         }
     }
-    let model = app.select_model(fields)?;
+    let model = app.select_model(fields, Task::Transcribe).await?;
     let header = model.header().await;
     // Loading a file that has no header says what is wrong with it.
     if !header.transcribes() && !header.architecture.is_empty() {

@@ -1,22 +1,29 @@
 // The chat panel. Whatever goes wrong, what the user has written stays.
 
 import { find, offer, onButtons, show } from "./elements.js";
+import { keepOnly, keysOf, loadImages } from "./image_store.js";
 import { attachedImages, setImages } from "./images.js";
-import { call, chunks, explain, Refusal } from "./server.js";
-import { drawLastReply, drawTranscript } from "./transcript.js";
+import { call, chunks, explain, Refusal, UNREACHABLE } from "./server.js";
+import { drawLastReply, drawTranscript, readReply } from "./transcript.js";
 
 /** @import {Served} from "./models.js" */
 /** @import {Question, Reply, Turn} from "./transcript.js" */
 
-const [composer, system, model] = [find("question"), find("system"), find("model")];
+/** The server reads a reply's Markdown no more often while it is written. */
+const READING_PAUSE_MS = 60;
+
+const composer = find("question");
+const system = find("system");
+const model = find("model");
 const saved = JSON.parse(sessionStorage.getItem("chat") ?? "{}");
-/** @type {Turn[]} */
-let turns = saved.turns ?? [];
-/**
- * The chat before this one, until this one has begun.
- * @type {Turn[]}
- */
-let cleared = [];
+let turns = await withImages(saved.turns ?? []);
+/** The chat before this one, until this one has begun. */
+let cleared = await withImages(saved.cleared ?? []);
+/** The text in the composer came back from a send that failed. */
+let hasFailedToSend = false;
+let hasBeenShown = false;
+/** Since when the chat has said that the server cannot be reached. */
+let unreachableAt = Infinity;
 /** @type {AbortController | undefined} */
 let writing;
 /** @type {Served[]} */
@@ -25,7 +32,8 @@ let models = [];
 /** @param {Served[]} served */
 export function offerForChat(served) {
   // Until now the panel was hidden, and could not scroll.
-  if (!models.length) drawTranscript(turns);
+  if (!hasBeenShown) redraw();
+  hasBeenShown = true;
   models = served.filter(({ generates }) => generates);
   const loaded = models.find(({ state }) => state === "loaded");
   offer(
@@ -36,18 +44,34 @@ export function offerForChat(served) {
   drawButtons();
 }
 
+/** @param {number} asked When the question was sent that the server has answered. */
+export function noteAnswerOfServer(asked) {
+  if (unreachableAt > asked) return;
+  complain("");
+  if (!writing) redraw();
+}
+
+async function redraw() {
+  const shown = turns;
+  drawTranscript(shown);
+  await Promise.all(shown.map(({ reply }) => readReply(reply)));
+  if (turns === shown && !writing) drawTranscript(shown);
+}
+
 function drawButtons() {
   const focused = document.activeElement;
-  find("stop").hidden = !writing;
-  find("retry").hidden = !!writing || !turns.length;
+  // It keeps its place, so that a late click on it lands on no other button.
+  find("stop").disabled = !writing;
+  find("retry").hidden = !!writing || !(turns.length || hasFailedToSend);
   find("undo").hidden = !!turns.length || !cleared.length;
   find("attach").hidden = !models.some(({ name, sees }) => sees && name === model.value);
-  if (focused instanceof HTMLElement && focused.hidden) composer.focus();
+  if (focused instanceof HTMLButtonElement && (focused.hidden || focused.disabled)) composer.focus();
 }
 
 /** @param {string} text */
 function complain(text) {
   show(find("chat-error"), text);
+  unreachableAt = text === UNREACHABLE ? Date.now() : Infinity;
   if (text) find("chat-error").scrollIntoView({ block: "nearest" });
 }
 
@@ -64,6 +88,19 @@ function messagesOf({ question: { text, images }, reply }) {
 }
 
 /**
+ * Draws the turn as its reply grows, for as long as that is being written.
+ * @param {Turn} turn
+ * @param {AbortController} own
+ */
+async function follow(turn, own) {
+  while (writing === own) {
+    await readReply(turn.reply);
+    if (writing === own) drawLastReply(turn, true);
+    await new Promise((resolve) => setTimeout(resolve, READING_PAUSE_MS));
+  }
+}
+
+/**
  * Fills in the last turn's reply.
  * @param {Reply} reply
  * @param {AbortSignal} signal
@@ -77,20 +114,12 @@ async function receive(reply, signal) {
     stream: true,
     stream_options: { include_usage: true },
   };
-  let frame = 0;
-  try {
-    for await (const { choices, usage } of chunks(
-      await call("v1/chat/completions", { body, signal }),
-    )) {
-      reply.text += choices[0]?.delta.content ?? "";
-      reply.reasoning += choices[0]?.delta.reasoning_content ?? "";
-      reply.ending = choices[0]?.finish_reason ?? reply.ending;
-      reply.usage = usage ?? reply.usage;
-      cancelAnimationFrame(frame);
-      frame = requestAnimationFrame(() => drawLastReply(reply, true));
-    }
-  } finally {
-    cancelAnimationFrame(frame);
+  const response = await call("v1/chat/completions", { body, signal });
+  for await (const { choices, usage } of chunks(response)) {
+    reply.text += choices[0]?.delta.content ?? "";
+    reply.reasoning += choices[0]?.delta.reasoning_content ?? "";
+    reply.ending = choices[0]?.finish_reason ?? reply.ending;
+    reply.usage = usage ?? reply.usage;
   }
   if (!reply.ending) throw new Refusal("the stream ended early", 200);
 }
@@ -99,31 +128,37 @@ async function receive(reply, signal) {
  * Returns false if nothing came of it, and the conversation is then as it was.
  * @param {Turn[]} history
  * @param {Question} question
+ * @param {Reply[]} earlier The replies that this one is to replace.
  */
-async function ask(history, question) {
+async function ask(history, question, earlier = []) {
   /** @type {Reply} */
   const reply = { text: "", reasoning: "" };
-  const [before, own] = [turns, new AbortController()];
-  [turns, writing] = [[...history, { question, reply }], own];
+  const turn = { question, reply, earlier };
+  const before = turns;
+  const own = new AbortController();
+  turns = [...history, turn];
+  writing = own;
+  hasFailedToSend = false;
   complain("");
   drawTranscript(turns);
-  drawLastReply(reply, true);
+  follow(turn, own);
   drawButtons();
   const problem = await receive(reply, own.signal).then(
     () => "",
     (error) => (own.signal.aborted ? "" : explain(error)),
   );
+  await readReply(reply);
   // A new chat has begun meanwhile.
   if (writing !== own) return true;
   writing = undefined;
   if (own.signal.aborted) reply.ending ??= "stopped";
-  drawLastReply(reply, false);
+  drawLastReply(turn, false);
   const isRetry = history !== before;
   const isVoid = (!!problem || (isRetry && own.signal.aborted)) && !reply.text && !reply.reasoning;
   if (isVoid) drawTranscript((turns = before));
   drawButtons();
   complain(problem);
-  remember();
+  if (!isVoid) remember();
   return !isVoid;
 }
 
@@ -137,34 +172,50 @@ async function send() {
   if (await ask(turns, question)) return;
   composer.value = [question.text, composer.value].filter(Boolean).join("\n");
   setImages([...question.images, ...attachedImages()]);
+  hasFailedToSend = true;
+  drawButtons();
+}
+
+function retry() {
+  if (hasFailedToSend || !turns.length) return send();
+  const { question, reply, earlier = [] } = turns[turns.length - 1];
+  ask(turns.slice(0, -1), question, reply.text || reply.reasoning ? [...earlier, reply] : earlier);
 }
 
 /** @param {Turn[]} others */
 function switchTo(others) {
   writing?.abort();
-  [turns, writing] = [others, undefined];
+  turns = others;
+  writing = undefined;
+  hasFailedToSend = false;
   complain("");
-  drawTranscript(turns);
+  redraw();
   drawButtons();
   composer.focus();
 }
 
 function remember() {
-  const chat = { system: system.value, draft: composer.value, model: model.value };
-  // A browser keeps only a few megabytes, which images soon fill.
-  const plain = turns.map(({ question, reply }) => ({
-    question: {
-      text: question.text,
-      images: [],
-      hasLostImages: question.hasLostImages || question.images.length > 0,
-    },
-    reply,
-  }));
-  try {
-    sessionStorage.setItem("chat", JSON.stringify({ ...chat, turns, images: attachedImages() }));
-  } catch {
-    sessionStorage.setItem("chat", JSON.stringify({ ...chat, turns: plain }));
+  /** @param {Turn} turn */
+  const withKeys = (turn) => ({ ...turn, question: { ...turn.question, images: keysOf(turn.question.images) } });
+  const chat = {
+    system: system.value,
+    draft: composer.value,
+    model: model.value,
+    turns: turns.map(withKeys),
+    cleared: turns.length ? [] : cleared.map(withKeys),
+    images: keysOf(attachedImages()),
+  };
+  sessionStorage.setItem("chat", JSON.stringify(chat));
+}
+
+/** @param {Turn[]} remembered Their images are keys. */
+async function withImages(remembered) {
+  for (const { question } of remembered) {
+    const images = await loadImages(question.images);
+    question.hasLostImages ||= images.length < question.images.length;
+    question.images = images;
   }
+  return remembered;
 }
 
 find("chat").addEventListener("submit", (event) => {
@@ -178,7 +229,7 @@ composer.addEventListener("keydown", (event) => {
   send();
 });
 onButtons(find("stop"), () => writing?.abort());
-onButtons(find("retry"), () => ask(turns.slice(0, -1), turns[turns.length - 1].question));
+onButtons(find("retry"), retry);
 onButtons(find("new-chat"), () => {
   if (turns.length) cleared = turns;
   switchTo([]);
@@ -189,5 +240,10 @@ model.addEventListener("change", drawButtons);
 document.addEventListener("visibilitychange", remember);
 addEventListener("pagehide", remember);
 
-[system.value, composer.value] = [saved.system ?? "", saved.draft ?? ""];
-setImages(saved.images ?? []);
+system.value = saved.system ?? "";
+composer.value = saved.draft ?? "";
+setImages(await loadImages(saved.images ?? []));
+if (attachedImages().length < (saved.images?.length ?? 0)) {
+  complain("The browser could not keep the images that you had not sent yet.");
+}
+keepOnly([...attachedImages(), ...[...turns, ...cleared].flatMap(({ question }) => question.images)]);

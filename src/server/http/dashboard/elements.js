@@ -129,3 +129,13 @@ export function duration(ms) {
   if (ms >= 7_200_000) return `${count(ms / 3_600_000)} h`;
   return ms < 120_000 ? `${count(ms / 1000)} s` : `${count(ms / 60_000)} min`;
 }
+
+/**
+ * By most of its words. A browser goes by the first, which in a technical text is often a Latin one.
+ * @param {string} text
+ */
+export function direction(text) {
+  const words = text.slice(0, 2000).match(/\p{L}[\p{L}\p{M}]*/gu) ?? [];
+  const leftward = words.filter((word) => /[\p{sc=Arab}\p{sc=Hebr}\p{sc=Syrc}\p{sc=Thaa}]/u.test(word));
+  return 2 * leftward.length >= Math.max(words.length, 1) ? "rtl" : "ltr";
+}

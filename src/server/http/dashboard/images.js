@@ -1,6 +1,7 @@
 // The images that wait to be sent with the next message, as data URLs.
 
 import { find, make, onButtons, show } from "./elements.js";
+import { storeImage } from "./image_store.js";
 
 /** @type {string[]} */
 let attached = [];
@@ -23,9 +24,12 @@ async function attach(files) {
     const reader = new FileReader();
     reader.readAsDataURL(file);
     await new Promise((resolve) => reader.addEventListener("loadend", resolve));
-    if (file.type.startsWith("image/") && reader.result)
+    if (file.type.startsWith("image/") && reader.result) {
+      await storeImage(`${reader.result}`);
       setImages([...attached, `${reader.result}`]);
-    else show(find("chat-error"), `${file.name} cannot be read as an image.`);
+    } else {
+      show(find("chat-error"), `${file.name} cannot be read as an image.`);
+    }
   }
 }
 

@@ -1,6 +1,7 @@
 // Keeps the panels up to date, and says whether the server answers and takes the key.
 
-import { offerForChat } from "./chat.js";
+import { offerCatalogue } from "./catalogue.js";
+import { noteAnswerOfServer, offerForChat } from "./chat.js";
 import { followConversations } from "./conversations.js";
 import { find, show } from "./elements.js";
 import { drawMemory } from "./memory.js";
@@ -26,6 +27,8 @@ function drawStatus() {
   const isLocked = !find("unlock").hidden;
   document.body.classList.toggle("stale", !!problem && !isLocked);
   show(find("status"), isLocked ? "" : (problem ?? summary));
+  // The header has room for two lines.
+  find("status").title = find("status").textContent ?? "";
   show(find("key-error"), (isLocked && problem) || "");
 }
 
@@ -44,6 +47,7 @@ function setLocked(isLocked) {
 async function follow(path, drawAnswer) {
   for (;;) {
     const key = savedKey();
+    const asked = Date.now();
     const { answer, error } = await report(path).then(
       (answer) => ({ answer, error: undefined }),
       (error) => ({ answer: undefined, error }),
@@ -51,8 +55,10 @@ async function follow(path, drawAnswer) {
     // That was the verdict on an earlier key.
     if (key !== savedKey()) continue;
     // What went wrong while the server was away is out of date. The chat's text is still unsent.
-    if (problems.delete(path) && answer)
-      [find("models-error"), find("sweep-error")].forEach((error) => show(error));
+    if (problems.delete(path) && answer) {
+      ["models-error", "sweep-error", "cache-error"].forEach((id) => show(find(id)));
+    }
+    if (answer && path === "served") noteAnswerOfServer(asked);
     if (answer) {
       setLocked(false);
       drawAnswer(answer);
@@ -83,7 +89,7 @@ follow("kv", ({ models, devices, cache }) => {
 });
 follow("served", ({ models }) => {
   state.delays = describeDelays(models);
-  [drawModels, offerForChat, offerForSweep].forEach((draw) => draw(models));
+  [drawModels, offerCatalogue, offerForChat, offerForSweep].forEach((draw) => draw(models));
 });
 follow("activity", (activity) => [drawActivity, followConversations].forEach((draw) => draw(activity)));
 follow("sweep", drawSweep);

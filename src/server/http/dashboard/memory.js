@@ -1,13 +1,13 @@
 // The memory panel: what longwick and other programs take of each device.
 
-import { draw, find, legend, make, show, size } from "./elements.js";
+import { count, draw, find, legend, make, show, size } from "./elements.js";
 
 /**
  * @typedef {{name: string, weights_bytes: number, compute_bytes: number, kv_bytes: number,
  *   draft_bytes: number, overhead_bytes: number, expert_cache_bytes: number, free_bytes?: number,
  *   capacity_bytes?: number}} Device
  * @typedef {{bytes: number, expert_bytes: number, lookups: number, hits: number, pays: boolean}} ExpertCache
- * @typedef {{name: string, expert_cache: ExpertCache | null}} Model
+ * @typedef {{name: string, kv_used_tokens: number, kv_budget_tokens: number, expert_cache: ExpertCache | null}} Model
  */
 
 /** @param {Device} device */
@@ -42,11 +42,16 @@ function drawDevice(device) {
       "p",
       {},
       `${device.name} `,
-      make("span", { class: "quiet" }, `${size(own)} of ${size(capacity)}`),
+      make("span", { class: "quiet" }, `${size(own)} of ${size(capacity)}, and ${size(device.free_bytes ?? 0)} free`),
     ),
     draw("svg", { class: "bar", "aria-hidden": "true" }, ...segments),
     legend(present.map(([ink, name, bytes]) => [ink, `${name} ${size(bytes)}`])),
   );
+}
+
+/** @param {Model} model */
+function describeTokens({ name, kv_used_tokens: held, kv_budget_tokens: budget }) {
+  return make("p", { class: "tokens" }, `${name} holds ${count(held)} tokens of its budget of ${count(budget)}.`);
 }
 
 /** @param {Model} model */
@@ -66,5 +71,5 @@ function describeExperts({ name, expert_cache: cache }) {
 export function drawMemory(devices, models) {
   const nothing = make("p", { class: "quiet" }, "No model is loaded.");
   const drawn = devices.length ? devices.map(drawDevice) : [nothing];
-  show(find("devices"), ...drawn, ...models.flatMap(describeExperts));
+  show(find("devices"), ...drawn, ...models.map(describeTokens), ...models.flatMap(describeExperts));
 }

@@ -1,5 +1,7 @@
 //! The page at `/`, and its files. None holds any data, so that the page can ask for the API key.
 
+pub mod markdown;
+
 use axum::extract::Path;
 use axum::http::header;
 use axum::response::{Html, IntoResponse};
@@ -24,7 +26,9 @@ const FILES: &[(&str, &str)] = embedded![
     "chat.js",
     "transcript.js",
     "images.js",
+    "image_store.js",
     "models.js",
+    "catalogue.js",
     "memory.js",
     "speed.js",
     "requests.js",

@@ -11,7 +11,7 @@ const ACTIONS = { unloaded: "Load", loaded: "Unload", failed: "Unload" };
 /** @param {Served} model */
 function drawModel({ name, state, error }) {
   // The button stays while it has nothing to do, so that the keyboard's focus does too.
-  const action = ACTIONS[state] ?? "Wait";
+  const action = ACTIONS[state] ?? (state === "unloading" ? "Unloading" : "Wait");
   const button = {
     value: name,
     "aria-label": `${action} ${name}`,
@@ -37,7 +37,10 @@ export const drawModels = (models) =>
 export const describeDelays = (models) =>
   models
     .filter(({ state }) => !["loaded", "unloaded"].includes(state))
-    .map(({ name, state, requests }) => `${name}: ${state}, ${requests} waiting`);
+    .map(({ name, state, requests }) => {
+      const which = state === "unloading" ? "to finish or waiting" : "waiting";
+      return `${name}: ${state}, ${requests} ${which}`;
+    });
 
 onButtons(find("models"), ({ value, textContent, ariaDisabled }) => {
   if (ariaDisabled === "true") return;

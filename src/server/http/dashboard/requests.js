@@ -3,9 +3,11 @@
 import { count, duration, find, make, show, size, table } from "./elements.js";
 
 /**
- * @typedef {{order: number, time: number, model: string | null, load_ms: number}} Ended
+ * @typedef {{order: number, time: number, model: string | null, load_ms: number, held_ms: number,
+ *   held_by: "sweep" | "unload" | null}} Ended
  * @typedef {{prompt_tokens: number, completion_tokens: number, draft_tokens: number, draft_tokens_accepted: number,
- *   figures: {queue_ms: number, ttft_ms: number, mean_inter_token_ms: number}}} Usage
+ *   figures: {queue_ms: number, behind_prompts_ms: number, ttft_ms: number, mean_inter_token_ms: number,
+ *   prefill_tokens: number, prefill_ms: number}}} Usage
  * @typedef {Ended & {reuse: string, usage: Usage}} Answered
  * @typedef {Ended & {code: string, message: string}} Failed
  * @typedef {{model: string, tokens: number, bytes: number, idle_seconds: number}} Stored
@@ -19,40 +21,46 @@ const COLUMNS = [
   "Queue",
   "First token",
   "Prompt",
+  "Prompt tokens/s",
   "Reply",
   "Tokens/s",
   "Outcome",
 ];
 
+/** A shorter wait is not worth a word. */
+const NOTABLE_MS = 5;
+const HOLDS = { sweep: "a sweep", unload: "its model to be unloaded" };
+
+/** @type {(ms: number, cause: string) => string} */
+const waited = (ms, cause) => (ms < NOTABLE_MS ? "" : `waited ${duration(ms)} for ${cause}; `);
+
+/** @param {Ended} request */
+const describeHold = ({ held_by, held_ms }) => (held_by ? waited(held_ms, HOLDS[held_by]) : "");
+
 /** @param {Answered} request */
-function figuresOf({ reuse, usage }) {
-  const { queue_ms, ttft_ms, mean_inter_token_ms } = usage.figures;
+function figuresOf(request) {
+  const { reuse, usage, held_ms } = request;
+  const { queue_ms, behind_prompts_ms, ttft_ms, mean_inter_token_ms, prefill_tokens, prefill_ms } = usage.figures;
   const drafts = `; ${count(usage.draft_tokens_accepted)} of ${count(usage.draft_tokens)} drafted tokens kept`;
+  const waits = describeHold(request) + waited(behind_prompts_ms, "other prompts to be read");
   return [
-    duration(queue_ms),
+    duration(held_ms + Math.max(queue_ms, behind_prompts_ms)),
     duration(ttft_ms),
     count(usage.prompt_tokens),
+    prefill_ms ? count((1000 * prefill_tokens) / prefill_ms) : "",
     count(usage.completion_tokens),
     mean_inter_token_ms ? count(1000 / mean_inter_token_ms) : "",
-    reuse + (usage.draft_tokens ? drafts : ""),
+    waits + reuse + (usage.draft_tokens ? drafts : ""),
   ];
 }
 
 /** @param {Answered | Failed} request */
 function row(request) {
-  const rest =
-    "usage" in request
-      ? figuresOf(request)
-      : [
-          "",
-          "",
-          "",
-          "",
-          "",
-          make("span", { class: "failure" }, `${request.code}: ${request.message}`),
-        ];
-  const load = request.load_ms < 5 ? "" : duration(request.load_ms);
-  return [new Date(request.time * 1000).toLocaleTimeString(), request.model ?? "", load, ...rest];
+  const load = request.load_ms < NOTABLE_MS ? "" : duration(request.load_ms);
+  const start = [new Date(request.time * 1000).toLocaleTimeString(), request.model ?? "", load];
+  if ("usage" in request) return [...start, ...figuresOf(request)];
+  const failure = make("span", { class: "failure" }, `${describeHold(request)}${request.code}: ${request.message}`);
+  return [...start, ...Array(COLUMNS.length - start.length - 1).fill(""), failure];
 }
 
 /** @param {Activity["saved"]} saved */

@@ -1,7 +1,9 @@
 // Talking to the server: its key, its errors and its streams.
 
 /** A server that takes longer over a report is not answering. */
-const PATIENCE_MS = 4000;
+export const PATIENCE_MS = 4000;
+
+export const UNREACHABLE = "Cannot connect to the server.";
 
 /** The server has answered, with an error. */
 export class Refusal extends Error {
@@ -50,22 +52,23 @@ export function explain(error) {
   if (error instanceof DOMException && error.name === "TimeoutError") {
     return "The server is not answering.";
   }
-  return "Cannot connect to the server.";
+  return UNREACHABLE;
 }
 
 /**
- * The chunks of a stream of server-sent events.
+ * The chunks of a stream, whether they come as events or as lines.
  * @param {Response} response
  */
 export async function* chunks(response) {
   const reader = response.body?.pipeThrough(new TextDecoderStream()).getReader();
   let unread = "";
   for (let part; (part = await reader?.read()) && !part.done;) {
-    const events = (unread + part.value).split("\n\n");
-    unread = events.pop() ?? "";
-    for (const event of events.filter((event) => event.startsWith("data: {"))) {
-      const chunk = JSON.parse(event.slice("data: ".length));
-      if (chunk.error) throw new Refusal(chunk.error.message, response.status);
+    const lines = (unread + part.value).split("\n");
+    unread = lines.pop() ?? "";
+    for (const line of lines.map((line) => line.replace(/^data: /, ""))) {
+      if (!line.startsWith("{")) continue;
+      const chunk = JSON.parse(line);
+      if (chunk.error) throw new Refusal(chunk.error.message ?? chunk.error, response.status);
       yield chunk;
     }
   }

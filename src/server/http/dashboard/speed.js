@@ -6,8 +6,9 @@ import { count, find, make, show } from "./elements.js";
 /**
  * @import {Point} from "./chart.js"
  * @typedef {{name: string, kv_used_bytes: number, kv_allocated_bytes: number, waiting_sequences: number,
- *   prefilled_tokens: number, generated_tokens: number, sequences: {state: string}[],
- *   prefills: {tokens: number, prompt_tokens: number}[]}} Loaded
+ *   requests: number, allocated_slots: number, prefilled_tokens: number, prefill_ms: number,
+ *   generated_tokens: number, decode_ms: number, sequences: {state: string}[], prefills: Prefill[]}} Loaded
+ * @typedef {{tokens: number, prompt_tokens: number, tokens_per_second: number, is_waiting: boolean}} Prefill
  * @typedef {{time: number, models: Loaded[]}} Sample
  */
 
@@ -15,39 +16,51 @@ const MINUTE = 60_000;
 const SPAN = 5 * MINUTE;
 /** A tab in the background is seldom allowed to ask, and a server that is down says nothing. */
 const LONGEST_STEP = 5000;
-/** A prefill is counted a batch at a time, so a rate over one second would jump. */
-const SAMPLES_PER_RATE = 3;
 
 /** @type {Sample[]} */
 let samples = [];
 
-/** @type {(models: Loaded[], figure: (model: Loaded) => number) => number} */
-const sum = (models, figure) => models.reduce((total, model) => total + figure(model), 0);
+/** @type {<T>(items: T[], figure: (item: T) => number) => number} */
+const sum = (items, figure) => items.reduce((total, item) => total + figure(item), 0);
+
+/** @param {Loaded} model */
+function loadOf({ sequences, prefills, requests, waiting_sequences, allocated_slots }) {
+  // A model that only embeds has no slots, and takes its requests in turns.
+  if (!allocated_slots) return { running: requests, waiting: 0 };
+  const behind = prefills.filter(({ is_waiting }) => is_waiting).length;
+  const running = sequences.filter(({ state }) => state === "running").length - behind;
+  // The model has not yet seen a request that came during its step.
+  return { running, waiting: Math.max(waiting_sequences + behind, requests - running) };
+}
 
 /** @param {Loaded[]} models */
 export function describeWork(models) {
   if (!models.length) return [];
-  const running = sum(
-    models,
-    ({ sequences }) => sequences.filter(({ state }) => state === "running").length,
-  );
-  const waiting = sum(models, (model) => model.waiting_sequences);
+  const loads = models.map(loadOf);
+  const running = sum(loads, (load) => load.running);
+  const waiting = sum(loads, (load) => load.waiting);
   return [`${models.map(({ name }) => name).join(", ")}: ${running} running, ${waiting} waiting`];
+}
+
+/** @param {Prefill} prefill */
+function drawPrefill({ tokens, prompt_tokens, tokens_per_second, is_waiting }) {
+  const rate = tokens_per_second ? `, at ${count(tokens_per_second)} a second` : "";
+  return make(
+    "label",
+    {},
+    make("progress", { value: tokens, max: prompt_tokens }),
+    ` Reading a prompt: ${count(tokens)} of ${count(prompt_tokens)} tokens`,
+    is_waiting ? "; waiting for other prompts" : rate,
+  );
 }
 
 /** @param {Loaded[]} models */
 export function drawPrefills(models) {
-  const bars = models
-    .flatMap(({ prefills }) => prefills)
-    .map(({ tokens, prompt_tokens }) =>
-      make(
-        "label",
-        {},
-        make("progress", { value: tokens, max: prompt_tokens }),
-        ` Reading a prompt: ${count(tokens)} of ${count(prompt_tokens)} tokens`,
-      ),
-    );
-  show(find("prefills"), ...bars);
+  const prefills = models.flatMap((model) => model.prefills);
+  show(find("prefills"), ...prefills.map(drawPrefill));
+  find("reading").hidden = !prefills.length;
+  find("reading").setAttribute("max", `${sum(prefills, (prefill) => prefill.prompt_tokens)}`);
+  find("reading").setAttribute("value", `${sum(prefills, (prefill) => prefill.tokens)}`);
 }
 
 /** @param {Loaded[]} models */
@@ -56,15 +69,29 @@ export function addSample(models) {
   samples = [...samples.filter((sample) => sample.time < time), { time, models }];
 }
 
-/** @type {(key: "prefilled_tokens" | "generated_tokens") => Point[]} */
-const rates = (key) =>
-  samples.slice(1).map((now, at) => {
-    const then = samples[Math.max(0, at + 1 - SAMPLES_PER_RATE)];
-    // A model counts from zero each time that it is loaded.
-    const tokens = sum(now.models, (model) =>
-      Math.max(0, model[key] - (then.models.find(({ name }) => name === model.name) ?? model)[key]),
-    );
-    return [now.time, (1000 * tokens) / (now.time - then.time)];
+/**
+ * The tokens of the steps that have ended between two samples, over the time of those steps.
+ * @type {(tokens: number, ms: number) => number}
+ */
+const rateOf = (tokens, ms) => (tokens > 0 && ms > 0 ? (1000 * tokens) / ms : 0);
+
+/**
+ * A step may last for several samples, and its prompts then keep the rate that they have had.
+ * @type {(now: Loaded, then: Loaded) => number}
+ */
+const prefillRate = (now, then) =>
+  rateOf(now.prefilled_tokens - then.prefilled_tokens, now.prefill_ms - then.prefill_ms) ||
+  sum(now.prefills, (prefill) => (prefill.is_waiting ? 0 : prefill.tokens_per_second));
+
+/** @type {(now: Loaded, then: Loaded) => number} */
+const decodeRate = (now, then) => rateOf(now.generated_tokens - then.generated_tokens, now.decode_ms - then.decode_ms);
+
+/** @type {(rate: (now: Loaded, then: Loaded) => number) => Point[]} */
+const rates = (rate) =>
+  samples.slice(1).map(({ time, models }, at) => {
+    /** @param {Loaded} model */
+    const before = (model) => samples[at].models.find(({ name }) => name === model.name) ?? model;
+    return [time, sum(models, (model) => rate(model, before(model)))];
   });
 
 /** @type {(key: "kv_used_bytes" | "kv_allocated_bytes") => Point[]} */
@@ -86,10 +113,10 @@ export function drawHistory() {
     longestStep: LONGEST_STEP,
   };
   drawChart(find("prefill-chart"), "Prompt tokens a second", axis, COUNTS, [
-    { name: "now", points: rates("prefilled_tokens") },
+    { name: "now", points: rates(prefillRate) },
   ]);
   drawChart(find("decode-chart"), "Generated tokens a second", axis, COUNTS, [
-    { name: "now", points: rates("generated_tokens") },
+    { name: "now", points: rates(decodeRate) },
   ]);
   drawChart(find("kv-chart"), "KV memory", axis, BYTES, [
     { name: "allocated", points: totals("kv_allocated_bytes") },

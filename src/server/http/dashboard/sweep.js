@@ -31,6 +31,8 @@ export function drawSweep(sweep) {
   const { rows, frontiers } = sweep;
   isRunning = sweep.state === "running";
   show(find("sweep-button"), isRunning ? "Stop the sweep" : "Start the sweep");
+  // Stopping does not depend on the form's fields.
+  find("sweep-button").formNoValidate = isRunning;
   show(find("sweep-status"), describe(sweep));
   find("sweep-results").hidden = !rows.length;
 

@@ -9,13 +9,14 @@ use crate::server::http::dialect::{Framing, Writer};
 use crate::server::http::error;
 use crate::server::http::openai::logprobs::ChatToken;
 use crate::server::http::openai::usage::{self, Timings};
-use crate::shared::protocol::{Error, Event, FinishReason, Piece, Token, Usage};
+use crate::shared::protocol::{Error, Event, FinishReason, Piece, PromptProgress, Token, Usage};
 
 pub struct Shape {
     pub streams: bool,
     pub has_tokens: bool,
     /// If there are any, a result has only these. One inside another is named `outer/inner`.
     pub fields: Vec<String>,
+    pub generation_settings: Value,
 }
 
 pub struct ReplyWriter {
@@ -33,6 +34,8 @@ struct Choice {
     #[serde(skip_serializing_if = "Vec::is_empty")]
     completion_probabilities: Vec<ChatToken>,
     stop: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    prompt_progress: Option<PromptProgress>,
     #[serde(flatten)]
     ending: Option<Ending>,
 }
@@ -40,6 +43,7 @@ struct Choice {
 #[derive(Serialize)]
 struct Ending {
     model: String,
+    generation_settings: Value,
     stop_type: &'static str,
     stopping_word: String,
     truncated: bool,
@@ -78,6 +82,7 @@ impl ReplyWriter {
         };
         Ending {
             model: self.model.clone(),
+            generation_settings: self.shape.generation_settings.clone(),
             stop_type,
             stopping_word,
             truncated,
@@ -115,7 +120,11 @@ impl Writer for ReplyWriter {
                 self.choices[choice].stop = true;
                 Some(choice)
             }
-            _ => None,
+            Event::Progress { choice, progress } => {
+                self.choices[choice].prompt_progress = Some(progress);
+                Some(choice)
+            }
+            Event::Scored { .. } => None,
         };
         Vec::from_iter(index.filter(|_| self.shape.streams).map(|index| self.flush(index)))
     }

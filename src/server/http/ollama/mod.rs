@@ -14,16 +14,17 @@ use serde_json::json;
 
 use self::reply::ReplyWriter;
 use self::wire::{Embedding, Embeddings};
-use super::app::{App, Peer, Shared, keep_alive};
+use super::app::{App, Peer, Shared, Task, keep_alive};
 use super::body::Body;
+use super::encoding::Vectors;
 use super::fields::Own;
-use super::generation::{self, Generation};
-use super::{constraint, dialect, fields, openai};
+use super::generation::Generation;
+use super::{constraint, dialect, encoding, fields, openai};
 use crate::server::pool::Chosen;
-use crate::shared::protocol::{Chat, Error, Infill, PromptCell, PromptInput};
+use crate::shared::protocol::{Chat, Embed, Error, Infill, PromptCell, PromptInput};
 
 pub async fn chat(app: Shared, peer: Peer, mut body: Body) -> Result<Response, Error> {
-    let model = app.select_model(&mut body)?;
+    let model = app.select_model(&mut body, Task::Generate).await?;
     let messages = body.take_value("messages");
     let reply = ReplyWriter::new(&model.name, true);
     if messages.is_null() || messages == json!([]) {
@@ -35,7 +36,7 @@ pub async fn chat(app: Shared, peer: Peer, mut body: Body) -> Result<Response, E
 }
 
 pub async fn generate(app: Shared, peer: Peer, mut body: Body) -> Result<Response, Error> {
-    let model = app.select_model(&mut body)?;
+    let model = app.select_model(&mut body, Task::Generate).await?;
     let mut reply = ReplyWriter::new(&model.name, false);
     // Of Ollama's Go templates, only the one that adds nothing can be followed.
     if body
@@ -118,15 +119,23 @@ async fn load_or_unload(
     Ok(Json(reply.empty(if unloads { "unload" } else { "load" })).into_response())
 }
 
-/// Ollama cuts a long text unless told not to. Here that must be asked for.
+/// As Ollama does, it cuts a long text unless told not to, and only loads the model if there is none.
 pub async fn embed(app: Shared, mut body: Body) -> Result<Json<Embeddings>, Error> {
-    let model = app.select_model(&mut body)?;
-    let texts = fields::prompts(&mut body, "input")?;
+    let model = app.select_model(&mut body, Task::Embed).await?;
     let dimensions = body.bounded("dimensions", 1..=i64::MAX)?.map(|count| count as usize);
-    let truncates = body.flag("truncate", false)?;
+    let truncates = body.flag("truncate", true)?;
     let started = Instant::now();
-    let (embeddings, tokens) =
-        generation::embed(&app, &model, texts, dimensions, truncates).await?;
+    let is_empty = [json!(null), json!(""), json!([])].contains(body.peek("input"));
+    let Vectors { vectors: embeddings, tokens } = if is_empty {
+        app.pool.lease(&model).await?;
+        Vectors { vectors: Vec::new(), tokens: 0 }
+    } else {
+        let embed = Embed {
+            truncates,
+            ..encoding::of_texts(fields::prompts(&mut body, "input")?, "input")
+        };
+        encoding::encode(&app, &model, embed, dimensions).await?.of_length_one()
+    };
     Ok(Json(Embeddings {
         model: model.name.clone(),
         embeddings,

@@ -71,7 +71,8 @@ pub async fn show(app: Shared, mut body: Body) -> Result<Json<Shown>, Error> {
         ("insert", infills),
         ("thinking", thinks),
         ("vision", model.sees()),
-        ("embedding", info.as_ref().map_or(header.embeds, |info| info.embeds && !generates)),
+        ("embedding", header.embeds && !header.ranks),
+        ("reranking", header.ranks),
         ("transcription", header.transcribes()),
     ];
     let Model { modified_at, details, size, .. } = describe(model).await;

@@ -15,10 +15,11 @@ use base64::prelude::*;
 pub use self::messages::read_chat;
 use self::reply::{Flavour, ReplyWriter};
 use self::wire::{Embedding, EmbeddingUsage, Embeddings, List, Model, Vector};
-use super::app::{App, Peer, Shared};
+use super::app::{App, Peer, Shared, Task};
 use super::body::Body;
-use super::generation::{self, Generation};
-use super::{dialect, fields, unsupported};
+use super::encoding::Vectors;
+use super::generation::Generation;
+use super::{dialect, encoding, fields, unsupported};
 use crate::server::pool::Chosen;
 use crate::shared::protocol::{Error, PromptCell};
 
@@ -36,7 +37,7 @@ async fn complete(
     mut body: Body,
     flavour: Flavour,
 ) -> Result<Response, Error> {
-    let model = app.select_model(&mut body)?;
+    let model = app.select_model(&mut body, Task::Generate).await?;
     let (request, shape) = request::read(body, flavour, *peer)?;
     let replies = request.replies;
     let streams = shape.streams;
@@ -57,7 +58,7 @@ async fn complete(
 
 pub async fn embeddings(app: Shared, mut body: Body) -> Result<Json<Embeddings>, Error> {
     unsupported::refuse(&body)?;
-    let model = app.select_model(&mut body)?;
+    let model = app.select_model(&mut body, Task::Embed).await?;
     let texts = fields::prompts(&mut body, "input")?;
     let is_base64 = match body.take::<String>("encoding_format")?.as_deref() {
         None | Some("float") => false,
@@ -65,7 +66,9 @@ pub async fn embeddings(app: Shared, mut body: Body) -> Result<Json<Embeddings>,
         Some(_) => return Err(Error::invalid("encoding_format", "must be float or base64")),
     };
     let dimensions = body.bounded("dimensions", 1..=i64::MAX)?.map(|count| count as usize);
-    let (vectors, tokens) = generation::embed(&app, &model, texts, dimensions, false).await?;
+    let embed = encoding::of_texts(texts, "input");
+    let Vectors { vectors, tokens } =
+        encoding::encode(&app, &model, embed, dimensions).await?.of_length_one();
     let item = |(index, vector): (usize, Vec<f32>)| {
         let bytes = || vector.iter().flat_map(|value| value.to_le_bytes()).collect::<Vec<_>>();
         let embedding = if is_base64 {

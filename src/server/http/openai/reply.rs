@@ -94,7 +94,7 @@ impl ReplyWriter {
 
     fn flush(&mut self, indexes: std::ops::Range<usize>) -> Completion {
         let choices = indexes.map(|index| self.flush_choice(index)).collect();
-        Completion { envelope: self.envelope.clone(), choices, report: None }
+        Completion { envelope: self.envelope.clone(), choices, prompt_progress: None, report: None }
     }
 
     fn flush_choice(&mut self, index: usize) -> wire::Choice {
@@ -190,6 +190,12 @@ impl Writer for ReplyWriter {
                 }
                 choice.logprobs.extend(tokens.into_iter().filter(|_| self.shape.echoes));
                 (index, false)
+            }
+            Event::Progress { choice, progress } => {
+                return vec![Completion {
+                    prompt_progress: Some(progress),
+                    ..self.flush(choice..choice + 1)
+                }];
             }
             Event::Delta(delta) => {
                 let choice = &mut self.choices[delta.choice];

@@ -43,6 +43,7 @@ pub fn read(mut body: Body, flavour: Flavour, peer: SocketAddr) -> Result<(Reque
         prompt_alternatives: body.count("prompt_logprobs", MAX_ALTERNATIVES)?,
         alternatives: request.logprobs,
     };
+    request.reports_progress = shape.streams && body.flag("return_progress", false)?;
     request.prompt_logprobs =
         shape.prompt_alternatives.max(request.logprobs.filter(|_| shape.echoes));
     if flavour == Flavour::Text && !has_limit {

@@ -4,13 +4,15 @@ use serde::Serialize;
 
 use super::logprobs::{Logprobs, PromptToken};
 use super::usage::Report;
-use crate::shared::protocol::{PromptCell, Token};
+use crate::shared::protocol::{PromptCell, PromptProgress, Token};
 
 #[derive(Serialize)]
 pub struct Completion {
     #[serde(flatten)]
     pub envelope: Envelope,
     pub choices: Vec<Choice>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub prompt_progress: Option<PromptProgress>,
     #[serde(flatten)]
     pub report: Option<Report>,
 }

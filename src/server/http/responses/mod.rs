@@ -17,7 +17,7 @@ use serde_json::{Map, Value, json};
 use self::reply::ReplyWriter;
 use self::stored::Keeping;
 pub use self::stored::{delete, get};
-use super::app::{Peer, Shared};
+use super::app::{Peer, Shared, Task};
 use super::body::Body;
 use super::dialect::{self, new_id};
 use super::fields::{MAX_ALTERNATIVES, Own};
@@ -49,7 +49,7 @@ pub async fn create(
 ) -> Result<Response, Error> {
     extras.add_to(&mut body)?;
     unsupported::refuse_field(&body, "prompt", &[])?;
-    let model = app.select_model(&mut body)?;
+    let model = app.select_model(&mut body, Task::Generate).await?;
     // One who keeps a prompt out of the cache does not want its text on the disk either.
     let is_cached = body.peek("cache_prompt") != false;
     let is_stored = body.flag("store", is_cached)? && app.options.store.is_some();
@@ -98,7 +98,7 @@ pub async fn count_tokens(
     mut body: Body,
 ) -> Result<Json<Value>, Error> {
     extras.add_to(&mut body)?;
-    let model = app.select_model(&mut body)?;
+    let model = app.select_model(&mut body, Task::Generate).await?;
     let items =
         stored::conversation(&app, body.take("previous_response_id")?, body.take_value("input"))
             .await?;

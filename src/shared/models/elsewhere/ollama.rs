@@ -8,6 +8,7 @@ use serde_json::{Map, Value};
 
 use super::{Foreign, Store};
 use crate::shared::files;
+use crate::shared::llama::Header;
 use crate::shared::models::catalogue::Flag;
 use crate::shared::paths::{expand, variable};
 
@@ -29,6 +30,19 @@ const PARAMETERS: [(&str, &str); 12] = [
     ("presence_penalty", "presence_penalty"),
     ("frequency_penalty", "frequency_penalty"),
 ];
+
+/// Families that Ollama lays out in its own way: the size that `latest` means, and the repository
+/// of their GGUFs around the size.
+const REPOSITORIES: [(&str, &str, &str, &str); 6] = [
+    ("gemma3", "4b", "ggml-org/gemma-3-", "-it-GGUF"),
+    ("gemma4", "e4b", "ggml-org/gemma-4-", "-it-GGUF"),
+    ("gpt-oss", "20b", "ggml-org/gpt-oss-", "-GGUF"),
+    ("qwen3.5", "9b", "unsloth/Qwen3.5-", "-GGUF"),
+    ("qwen3.6", "35b", "unsloth/Qwen3.6-", "-GGUF"),
+    ("qwen3.8", "27b", "ggml-org/Qwen3.8-", "-GGUF"),
+];
+/// A mixture's repository also names its active weights.
+const MIXTURES: [(&str, &str); 3] = [("26B", "26B-A4B"), ("35B", "35B-A3B"), ("122B", "122B-A10B")];
 
 #[derive(Deserialize)]
 struct Manifest {
@@ -66,6 +80,16 @@ fn model(path: &str, manifest: &Path) -> Option<Foreign> {
     is_model.then_some(Foreign { store: Store::Ollama, name, aliases, file })
 }
 
+fn repository_of(name: &str) -> Option<String> {
+    let (family, tag) = name.split_once(':')?;
+    let (_, usual, before, after) = REPOSITORIES.iter().find(|(known, ..)| *known == family)?;
+    let size = tag.split('-').next().filter(|&size| size != "latest").unwrap_or(usual);
+    let size =
+        if ["gemma3", "gpt-oss"].contains(&family) { size.into() } else { size.to_uppercase() };
+    let mixture = MIXTURES.iter().find(|(short, _)| *short == size);
+    Some(format!("{before}{}{after}", mixture.map_or(size.as_str(), |(_, whole)| whole)))
+}
+
 pub fn read(model: &Foreign) -> Result<(Vec<PathBuf>, Vec<Flag>)> {
     let name = &model.name;
     let manifest = files::read_json::<Manifest>(&model.file)?;
@@ -79,6 +103,11 @@ pub fn read(model: &Foreign) -> Result<(Vec<PathBuf>, Vec<Flag>)> {
         format!("only Ollama can run {name}, which has no GGUF here; get one with `longwick pull OWNER/REPO`")
     })?;
     ensure!(weights.is_file(), "the weights of {name} are missing; run `ollama pull {name}`");
+    ensure!(
+        !Header::read(std::slice::from_ref(&weights)).is_ok_and(|header| header.has_ollamas_layout),
+        "only Ollama can load its file of {name}; get the same model's GGUF with `longwick pull {}`",
+        repository_of(name).as_deref().unwrap_or("OWNER/REPO")
+    );
 
     let flag =
         |key: &str, values| Flag { key: key.into(), values, origin: format!("Ollama's {name}") };

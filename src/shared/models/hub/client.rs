@@ -7,9 +7,11 @@ use std::cell::Cell;
 use std::fs;
 use std::ops::Range;
 use std::path::PathBuf;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use anyhow::{Context as _, Result};
+use serde::de::DeserializeOwned;
 use tracing::warn;
 use ureq::config::RedirectAuthHeaders;
 use ureq::http::Response;
@@ -21,6 +23,8 @@ use crate::shared::paths::{expand, variable};
 const RETRIES: u32 = 5;
 /// The hub's rate limits are counted over five minutes.
 const LONGEST_WAIT: Duration = Duration::from_secs(301);
+
+static IS_OFFLINE: AtomicBool = AtomicBool::new(false);
 
 pub struct Client {
     pub endpoint: String,
@@ -51,8 +55,13 @@ pub fn path_in(name: &str) -> Option<PathBuf> {
     variable(name).map(|path| expand(&path))
 }
 
+pub fn go_offline() {
+    IS_OFFLINE.store(true, Ordering::Relaxed);
+}
+
 pub fn is_offline() -> bool {
-    is_on(variable("HF_HUB_OFFLINE").or_else(|| variable("TRANSFORMERS_OFFLINE")))
+    IS_OFFLINE.load(Ordering::Relaxed)
+        || is_on(variable("HF_HUB_OFFLINE").or_else(|| variable("TRANSFORMERS_OFFLINE")))
 }
 
 fn is_on(value: Option<String>) -> bool {
@@ -76,7 +85,9 @@ impl Token {
 impl Client {
     pub fn from_env() -> Result<Self> {
         if is_offline() {
-            return Err(Refusal("it is not here, and HF_HUB_OFFLINE is set".into()).into());
+            return Err(
+                Refusal("it is not here, and --offline or HF_HUB_OFFLINE is set".into()).into()
+            );
         }
         let endpoint = variable("HF_ENDPOINT").unwrap_or_else(|| "https://huggingface.co".into());
         let endpoint = endpoint.trim_end_matches('/').to_owned();
@@ -136,21 +147,51 @@ impl Client {
         }
     }
 
-    fn explain(&self, response: &Response<Body>) -> String {
-        let token = match &self.token {
+    /// Reads a whole answer, with the query of its next page. A connection that breaks is tried again.
+    pub fn get_json<T: DeserializeOwned>(&self, path: &str) -> Result<(T, Option<String>)> {
+        let attempt = || -> Result<_> {
+            let mut response = self.get(path, None)?;
+            let bytes = response
+                .body_mut()
+                .read_to_vec()
+                .with_context(|| format!("lost {}", self.route))?;
+            Ok((bytes, next_page(&response)))
+        };
+        let mut pauses = [250, 750, 2000].map(Duration::from_millis).into_iter();
+        let (bytes, next) = loop {
+            match (attempt(), pauses.next()) {
+                (Err(error), Some(pause)) if !error.is::<Refusal>() => {
+                    warn!("{error:#}; trying again in {pause:?}");
+                    std::thread::sleep(pause);
+                }
+                (answer, _) => break answer?,
+            }
+        };
+        Ok((serde_json::from_slice(&bytes).context("the hub's answer is malformed")?, next))
+    }
+
+    pub fn gated(&self) -> Refusal {
+        Refusal(format!(
+            "it is gated: accept its terms on its page at {}, and {}",
+            self.endpoint,
+            self.advice_on_tokens()
+        ))
+    }
+
+    fn advice_on_tokens(&self) -> String {
+        match &self.token {
             None => "set HF_TOKEN, or run `hf auth login`".into(),
             Some(Token { origin, .. }) if self.is_token_stale.get() => {
                 format!("the token in {origin} is not valid, so set HF_TOKEN to a new one")
             }
             Some(Token { origin, .. }) => format!("see that the token in {origin} may read it"),
-        };
+        }
+    }
+
+    fn explain(&self, response: &Response<Body>) -> String {
+        let token = self.advice_on_tokens();
         match (response.status().as_u16(), header(response, "x-error-code")) {
-            (_, Some("GatedRepo")) => {
-                format!(
-                    "it is gated: accept its terms on its page at {}, and {token}",
-                    self.endpoint
-                )
-            }
+            (_, Some("GatedRepo")) => self.gated().0,
             (_, Some("RevisionNotFound")) => "it has no such branch, tag or commit".into(),
             (status @ (401 | 403), _) | (status, Some("RepoNotFound")) => format!(
                 "the hub has no such repository, or it is private or gated ({status}): check the name, or {token}"
@@ -164,6 +205,12 @@ impl Client {
 
 pub fn header<'a>(response: &'a Response<Body>, name: &str) -> Option<&'a str> {
     response.headers().get(name)?.to_str().ok()
+}
+
+/// Only the query of the next page's link is used, so the token goes to no other host.
+fn next_page(response: &Response<Body>) -> Option<String> {
+    let link = header(response, "link")?.split(',').find(|link| link.contains("rel=\"next\""))?;
+    Some(link.split_once('?')?.1.split_once('>')?.0.to_owned())
 }
 
 fn asked_wait(response: &Response<Body>) -> Option<Duration> {

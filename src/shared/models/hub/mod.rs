@@ -16,7 +16,7 @@ use ureq::http::Response;
 
 pub use self::cache::{CachedRepo, linked_hash};
 use self::client::Client;
-pub use self::client::is_offline;
+pub use self::client::{go_offline, is_offline};
 pub use self::reference::Reference;
 
 const MAX_PAGES: usize = 50;
@@ -64,21 +64,22 @@ impl Repo {
         let client = Client::from_env()?;
         let api = format!("/api/models/{}", reference.repo);
         let revision = format!("{api}/revision/{}", reference.revision.replace('/', "%2F"));
-        let revision = client.get(&revision, None)?.body_mut().read_json();
-        let Revision { sha: commit } = revision.context("the hub's answer names no commit")?;
+        let (Revision { sha: commit }, _) = client.get_json(&revision)?;
         ensure!(is_hash(&commit), "the hub named a malformed commit");
 
         let mut files: Vec<RemoteFile> = Vec::new();
         let mut next = Some("recursive=true".to_owned());
         for _ in 0..MAX_PAGES {
             let Some(query) = next else { break };
-            let mut page = client.get(&format!("{api}/tree/{commit}?{query}"), None)?;
-            next = next_page(&page);
-            files.extend(
-                page.body_mut().read_json::<Vec<_>>().context("the hub's listing is malformed")?,
-            );
+            let page: Vec<_>;
+            (page, next) = client.get_json(&format!("{api}/tree/{commit}?{query}"))?;
+            files.extend(page);
         }
         files.retain(|file| file.kind == "file");
+        // The hub hides the hashes from one who may not download the files.
+        if files.iter().any(|file| file.hash().starts_with('*')) {
+            return Err(client.gated().into());
+        }
         for file in &files {
             let stays_inside =
                 Path::new(&file.path).components().all(|part| matches!(part, Component::Normal(_)));
@@ -130,11 +131,4 @@ impl Repo {
 
 fn is_hash(text: &str) -> bool {
     matches!(text.len(), 40 | 64) && text.bytes().all(|byte| byte.is_ascii_hexdigit())
-}
-
-/// Only the query of the next page's link is used, so the token goes to no other host.
-fn next_page(response: &Response<Body>) -> Option<String> {
-    let link =
-        client::header(response, "link")?.split(',').find(|link| link.contains("rel=\"next\""))?;
-    Some(link.split_once('?')?.1.split_once('>')?.0.to_owned())
 }

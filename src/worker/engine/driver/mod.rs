@@ -17,7 +17,7 @@ use super::stopwatch::Stopwatch;
 use crate::shared::cache::Urgency;
 use crate::shared::protocol::{
     DeviceUsage, Error, ErrorKind, Event, FinishReason, Ledger, Prefill, RequestId, SequenceState,
-    SequenceUsage, millis,
+    SequenceUsage, Stats, millis, per_second,
 };
 use crate::worker::kv::{
     Admitted, KvContext, KvManager, NoRoom, RestoreState, SlotId, Wait, kv_bytes,
@@ -53,6 +53,9 @@ pub struct Engine<C, G> {
     published_at: Option<Instant>,
     prefilled_tokens: u64,
     generated_tokens: u64,
+    /// Of the steps that have read prompts, and of those that have written replies.
+    prefill_ms: f64,
+    decode_ms: f64,
     /// Of what idle sequences still have to save.
     urgency: Urgency,
     longest_pause: Duration,
@@ -60,6 +63,7 @@ pub struct Engine<C, G> {
     /// It runs on from step to step, while those follow each other at once.
     stopwatch: Stopwatch,
     has_just_computed: bool,
+    has_just_prefilled: bool,
 }
 
 impl<C: KvContext, G: Generator> Engine<C, G> {
@@ -83,6 +87,9 @@ impl<C: KvContext, G: Generator> Engine<C, G> {
             launched: None,
             stopwatch: Stopwatch::start(),
             has_just_computed: false,
+            has_just_prefilled: false,
+            prefill_ms: 0.0,
+            decode_ms: 0.0,
             kv,
             speculator,
             limits,
@@ -91,7 +98,11 @@ impl<C: KvContext, G: Generator> Engine<C, G> {
         engine
     }
 
-    pub fn submit(&mut self, sequence: Sequence<G>) {
+    pub fn submit(&mut self, mut sequence: Sequence<G>) {
+        // It came while the latest step ran.
+        if self.has_just_prefilled && self.has_just_computed {
+            sequence.usage.stats.behind_prompts_ms = millis(sequence.origin.received.elapsed());
+        }
         self.scheduler.add(sequence);
         self.kv.reconsider();
         self.urgency = Urgency::Routine;
@@ -158,14 +169,26 @@ impl<C: KvContext, G: Generator> Engine<C, G> {
 
     pub fn ledger(&self) -> Ledger {
         let reading = self.scheduler.running().filter(|(_, sequence)| sequence.reply().is_empty());
-        let progress = |(slot, sequence): (_, &Sequence<G>)| Prefill {
-            tokens: self.kv.computed(slot),
-            prompt_tokens: sequence.history.len(),
+        let progress = |(slot, sequence): (_, &Sequence<G>)| {
+            let batch = self.launched.as_ref().map(|launched| &launched.batch);
+            let part = batch.map(|batch| batch.iter().find(|part| part.slot == slot));
+            let Stats { prefill_tokens, prefill_ms, .. } = sequence.usage.stats;
+            Prefill {
+                tokens: self
+                    .kv
+                    .computed(slot)
+                    .saturating_sub(part.flatten().map_or(0, |part| part.cells.len())),
+                prompt_tokens: sequence.history.len(),
+                tokens_per_second: per_second(prefill_tokens, prefill_ms),
+                is_waiting: matches!(part, Some(None)),
+            }
         };
         let mut ledger = Ledger {
             prefills: reading.map(progress).collect(),
             prefilled_tokens: self.prefilled_tokens,
             generated_tokens: self.generated_tokens,
+            prefill_ms: self.prefill_ms,
+            decode_ms: self.decode_ms,
             waiting_sequences: self.scheduler.queued().count(),
             longest_pause_ms: millis(self.longest_pause),
             ..self.kv.ledger()

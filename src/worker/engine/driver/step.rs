@@ -26,7 +26,7 @@ const FAILURE: &str = "the model could not compute a step";
 
 /// A step that the devices have been given.
 pub(super) struct Launched {
-    batch: Vec<Part>,
+    pub batch: Vec<Part>,
     /// Where each part's logits will be.
     rows: Vec<Range<usize>>,
     /// How long it took to decide on the batch, and to launch it.
@@ -55,6 +55,10 @@ impl<C: KvContext, G: Generator> Engine<C, G> {
         self.queue_deltas();
         if pace.is_ok() {
             self.kv.save_idle(self.urgency);
+        }
+        // A long step would otherwise leave the ledger a step behind.
+        if self.scheduler.has_prefill() {
+            self.published_at = None;
         }
         self.publish_if_due();
         if self.launched.is_none() && is_awaited {
@@ -223,6 +227,14 @@ impl<C: KvContext, G: Generator> Engine<C, G> {
             let stats = &mut self.scheduler.sequence_mut(part.slot).usage.stats;
             cost.charge(stats, part.cells.len(), part.is_decoding);
         }
+        self.has_just_prefilled = batch.iter().any(|part| !part.is_decoding);
+        if self.has_just_prefilled {
+            self.prefill_ms += phases.total_ms();
+            self.scheduler.charge_those_left_out(batch, phases.total_ms());
+        }
+        if any_decoded {
+            self.decode_ms += phases.total_ms();
+        }
     }
 
     /// Chooses a part's tokens, and keeps of its draft what they bear out.
@@ -230,6 +242,9 @@ impl<C: KvContext, G: Generator> Engine<C, G> {
         let slot = part.slot;
         let sequence = self.scheduler.sequence_mut(slot);
         let id = sequence.origin.id;
+        if sequence.origin.request.reports_progress && sequence.reply().is_empty() {
+            self.events.push((id, Ok(sequence.progress(self.kv.computed(slot)))));
+        }
         let logits: Vec<_> = (rows.start..rows.end - part.padding)
             .map(|row| self.kv.context().logits(row))
             .collect();

@@ -355,6 +355,7 @@ impl World {
                 next_hash(self.tally.history ^ self.tally.of("steps"), None, actual.0.into());
         };
         match event {
+            Ok(Event::Progress { .. }) => unreachable!("no request asks for it"),
             Ok(Event::Scored { choice, tokens }) => {
                 tokens.iter().for_each(|token| check(choice, token))
             }
