@@ -33,6 +33,7 @@ fn an_ollama_model_runs_in_place_with_its_system_prompt_and_parameters() {
     assert_has(&home.fail("run pirat hi"), "did you mean pirate:latest");
 
     let server = Server::start(&home, "");
+    assert_has(&server.refusal("/api/copy", &json!({}), 403).to_string(), "models.toml");
     create(&home, "someone/plain/7b", &[("model", &weights)]);
     assert_has(
         &server.post("/apply-template", &with(ask("a"), json!({"model": "pirate"}))).to_string(),

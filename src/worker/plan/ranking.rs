@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 
-use super::{AGENT_CONTEXT, MIN_CONTEXT, AtDepth, Budget, Plan};
+use super::{AGENT_CONTEXT, AtDepth, Budget, MIN_CONTEXT, Plan};
 use crate::shared::models::{Entry, Sizes};
 use crate::shared::protocol::Settings;
 
@@ -50,6 +50,11 @@ impl Ranked<'_> {
     fn merits(&self) -> Option<(bool, bool, bool, u64)> {
         let Run { context_tokens, speed, .. } = self.run.as_ref()?;
         let rate = speed.decode_rate.min(BEARABLE_RATE) as u64;
-        Some((*context_tokens >= MIN_CONTEXT, self.entry.tools, *context_tokens >= AMPLE_CONTEXT, rate))
+        Some((
+            *context_tokens >= MIN_CONTEXT,
+            self.entry.tools,
+            *context_tokens >= AMPLE_CONTEXT,
+            rate,
+        ))
     }
 }

@@ -1,4 +1,4 @@
-//! `/api/tags`, `/api/ps`, `/api/show` and `/api/version`.
+//! Ollama's routes about models, apart from pulling.
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -12,7 +12,7 @@ use super::wire::{Details, Model, Models, Running, Shown};
 use crate::server::http::app::Shared;
 use crate::server::http::body::Body;
 use crate::server::pool::Chosen;
-use crate::shared::protocol::{Defaults, Error, Settings};
+use crate::shared::protocol::{Defaults, Error, ErrorKind, Settings};
 
 /// Clients turn features on by Ollama's version, so this is the one whose API is spoken here.
 const SPOKEN_VERSION: &str = "0.13.4";
@@ -94,6 +94,20 @@ pub async fn show(app: Shared, mut body: Body) -> Result<Json<Shown>, Error> {
             format!("{family}.embedding_length"): header.embedding_width,
         }),
     }))
+}
+
+pub async fn refuse_deleting() -> Error {
+    Error::new(
+        ErrorKind::Forbidden,
+        "no client can delete a model; run `longwick rm MODEL` on the server's machine",
+    )
+}
+
+pub async fn refuse_making() -> Error {
+    Error::new(
+        ErrorKind::Forbidden,
+        "a model gets another name or other settings by an entry in the server's models.toml",
+    )
 }
 
 /// Older clients call the field `name`.
