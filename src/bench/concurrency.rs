@@ -149,7 +149,8 @@ impl Report {
         ];
         let is_dna = matches!(self.options.prompts, Prompts::Dna(_));
         // Beside the tokens a second.
-        let bases_at = columns.iter().position(|&name| name == "chars_per_s").filter(|_| is_dna);
+        let bases_at =
+            if is_dna { columns.iter().position(|&name| name == "chars_per_s") } else { None };
         bases_at.inspect(|&at| columns.insert(at, "base_pairs_per_s"));
         let mut rows = Vec::new();
         for (step, &level) in self.options.levels.iter().enumerate() {

@@ -43,10 +43,12 @@ fn draw(svg: &mut String, title: &str, x_title: &str, panels: &[Panel]) -> Resul
         .margin(12, 4, 8, 28)
         .titled(title, ("sans-serif", 24))?
         .split_vertically(legend_height);
-    for (at, line) in named.iter().enumerate().filter(|_| legend_height > 0) {
-        let y = (LEGEND_ROW_HEIGHT * at as u32) as i32 + 12;
-        legend.draw(&PathElement::new([(76, y), (100, y)], ink(at).stroke_width(3)))?;
-        legend.draw(&Text::new(&*line.name, (108, y - 6), ("sans-serif", 15)))?;
+    if legend_height > 0 {
+        for (at, line) in named.iter().enumerate() {
+            let y = (LEGEND_ROW_HEIGHT * at as u32) as i32 + 12;
+            legend.draw(&PathElement::new([(76, y), (100, y)], ink(at).stroke_width(3)))?;
+            legend.draw(&Text::new(&*line.name, (108, y - 6), ("sans-serif", 15)))?;
+        }
     }
     for (area, panel) in charts.split_evenly((panels.len(), 1)).iter().zip(panels) {
         // Both axes start at zero, so that a slope means what it seems to.

@@ -103,7 +103,9 @@ fn converse(
     let mut messages = vec![json!({"role": "system", "content": system})];
     let mut answers = Vec::new();
     for turn in 0..AGENT_TURNS {
-        if let Some(restart) = restart.filter(|_| turn == AGENT_TURNS / 2) {
+        if turn == AGENT_TURNS / 2
+            && let Some(restart) = restart
+        {
             restart(target)?;
             _ = target.warm_up();
         }

@@ -2,6 +2,7 @@
 
 use std::io::{self, IsTerminal};
 use std::process::{Command, Stdio};
+use std::sync::Mutex;
 
 use anyhow::{Context as _, Result, anyhow, ensure};
 use bytesize::ByteSize;
@@ -26,6 +27,7 @@ pub struct Best {
     pub name: String,
     context_tokens: u64,
     download_bytes: u64,
+    decode_rate: u64,
 }
 
 pub fn print_ranking(settings: &Settings, budget: &Budget, format: Format) -> Result<()> {
@@ -52,7 +54,7 @@ pub fn print_ranking(settings: &Settings, budget: &Budget, format: Format) -> Re
         Some(Ranked { entry, .. }) => format!(
             "\nThe first choice is {0}; `longwick serve {0}` fetches and serves it.\n\
              The speeds are rough estimates, for a context that is filled to the depth.\n\
-             `longwick plan {0}` also counts a projector for images, and a drafter's own file.\n",
+             `longwick plan {0}` is more exact, and counts any projector or drafter too.\n",
             entry.name
         ),
         None => "\nNone of these fits in the memory that is free.\n".into(),
@@ -89,6 +91,9 @@ pub fn print_sizes(args: &SizesArgs, paths: &Paths) -> Result<()> {
 
 /// The rows of `plan`, from a process of its own: one that looks at a card keeps some of its memory.
 pub fn ranking(engine: &EngineFlags) -> Result<Value> {
+    // Two at once would each count the other's memory as taken.
+    static TURN: Mutex<()> = Mutex::new(());
+    let _turn = TURN.lock();
     let mut plan = Command::new(files::own_executable()?);
     plan.args(["plan", "--format=json"]).args(engine.typed.words()?).stderr(Stdio::inherit());
     let output = plan.output().context("cannot rank the catalogue")?;
@@ -105,6 +110,7 @@ impl Best {
                 name: first["name"].as_str()?.into(),
                 context_tokens: first["ctx_size"].as_u64()?,
                 download_bytes: first["download_bytes"].as_u64()?,
+                decode_rate: first["estimated_tokens_per_second"].as_u64()?,
             })
         };
         best().context("no model is installed, and none in the catalogue fits; see `longwick plan`")
@@ -131,10 +137,11 @@ impl Best {
 
     fn describe(&self) -> String {
         format!(
-            "the best for this machine is {}, a download of {} with a context of about {} tokens",
+            "the best for this machine is {}, a download of {} that should have a context of {} tokens and write about {} a second",
             self.name,
             ByteSize(self.download_bytes),
-            self.context_tokens
+            self.context_tokens,
+            self.decode_rate
         )
     }
 }

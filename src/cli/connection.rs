@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use anyhow::{Context as _, Result};
+use anyhow::{Context as _, Result, ensure};
 use serde_json::{Value, json};
 use tokio::runtime::Runtime;
 use tracing::{info, warn};
@@ -120,6 +120,7 @@ pub fn only_model(
     let names = served.iter().filter_map(|model| model["name"].as_str().map(String::from));
     let mut names: Vec<_> = names.collect();
     if names.is_empty() {
+        ensure!(server.named().is_none(), "that server has no model that generates text");
         let library = library(paths)?;
         let generates = |name: &String| {
             let model = library.resolve(name, Fetching::Nothing);

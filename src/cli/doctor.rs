@@ -53,7 +53,7 @@ fn of_model(
         "{name} is an encoder-decoder, and has no chat template to try; see `longwick plan`"
     );
     let own = resolved.flags.iter().rfind(|flag| flag.key.replace('-', "_") == "chat_template");
-    let own = own.and_then(|flag| flag.values.last()).filter(|_| template.is_none());
+    let own = if template.is_none() { own.and_then(|flag| flag.values.last()) } else { None };
     let own = own.map(|file| read_template(&library.catalogue.path(file))).transpose()?;
     let template = template.or(own.as_deref());
     let model = Model::open(&resolved.weights[0], &Placement::default(), Reading::DryRun, false)?;

@@ -40,12 +40,14 @@ pub fn pull(args: &Pull, paths: &Paths) -> Result<()> {
     for name in &args.names.models {
         let model = library.resolve(name, latest)?;
         library.paired_draft(name, latest);
-        for server in args.server.on_this_machine(paths).iter().filter(|_| !library.is_path(name)) {
-            match server
-                .post("/api/pull", &json!({"model": name, "offline": true, "stream": false}))
-            {
-                Ok(_) => info!("the server at {} serves {name}", server.url),
-                Err(error) => warn!("a server could not be told of {name}: {error:#}"),
+        if !library.is_path(name) {
+            for server in args.server.on_this_machine(paths).iter() {
+                match server
+                    .post("/api/pull", &json!({"model": name, "offline": true, "stream": false}))
+                {
+                    Ok(_) => info!("the server at {} serves {name}", server.url),
+                    Err(error) => warn!("a server could not be told of {name}: {error:#}"),
+                }
             }
         }
         report::print(&format!("{}\n", model.weights[0].display()))?;

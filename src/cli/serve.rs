@@ -136,7 +136,9 @@ pub fn run(args: Args, paths: &Paths) -> Result<()> {
     } else {
         named.clone()
     };
-    if let Some(flag) = flag.filter(|_| names.len() > 1) {
+    if names.len() > 1
+        && let Some(flag) = flag
+    {
         bail!("{flag} is for one model; name one of {}", names.join(", "));
     }
     if let Some(frontiers) = sweep.bench_ctx {

@@ -105,13 +105,13 @@ const KV_TYPES: [(&str, &str); 3] =
 
 /// The arguments, and a line about each that did not carry over as it was.
 pub fn translate(arguments: Vec<OsString>) -> (Vec<OsString>, Vec<String>) {
-    if !arguments.get(1).is_some_and(|command| COMMANDS.iter().any(|known| command == known)) {
+    let Some(command) = command_of(&arguments).filter(|command| COMMANDS.contains(command)) else {
         return (arguments, Vec::new());
-    }
+    };
     let mut ours = Vec::new();
     let mut notes = Vec::new();
     let mut kv_types = Vec::new();
-    let is_serve = arguments[1] == "serve";
+    let is_serve = command == "serve";
     let mut rest = arguments.into_iter().peekable();
     while let Some(word) = rest.next_if(|word| word != "--") {
         let typed = word.to_str().unwrap_or_default();
@@ -171,6 +171,14 @@ pub fn translate(arguments: Vec<OsString>) -> (Vec<OsString>, Vec<String>) {
     (ours, notes)
 }
 
+/// The flags of any command may stand before it.
+fn command_of(arguments: &[OsString]) -> Option<&str> {
+    let is_command = |pair: &&[OsString]| {
+        pair[0] != "--log-file" && !pair[1].as_encoded_bytes().starts_with(b"-")
+    };
+    arguments.windows(2).find(is_command)?[1].to_str()
+}
+
 /// The most precise. One that is unknown is passed on, to be refused.
 fn common_kv_type(theirs: &[String]) -> Option<&str> {
     let rank = |name: &String| KV_TYPES.iter().position(|(_, names)| is_among(name, names));
@@ -207,6 +215,7 @@ mod tests {
             ("launch codex -- -m other --jinja", "launch codex -- -m other --jinja", 0),
             ("plan -m a_b --ctx_size=9", "plan a_b --ctx-size=9", 0),
             ("rm -m", "rm -m", 0),
+            ("--log-file rm serve -c 9", "--log-file rm serve --ctx-size 9", 0),
         ];
         for (theirs, ours, notes) in cases {
             assert_eq!(translated(theirs), (ours.into(), notes));

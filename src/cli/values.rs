@@ -48,7 +48,7 @@ pub fn card_memory(text: &str) -> Result<u64, String> {
 }
 
 pub fn adapter(text: &str) -> Result<AdapterFile, String> {
-    let named = text.split_once('=').filter(|_| !Path::new(text).is_file());
+    let named = if Path::new(text).is_file() { None } else { text.split_once('=') };
     let path = expand(named.map_or(text, |(_, path)| path));
     let stem = || path.file_stem().unwrap_or_default().to_string_lossy().into_owned();
     Ok(AdapterFile {

@@ -92,7 +92,9 @@ impl TextGenerator {
         is_end: bool,
         at_limit: Option<FinishReason>,
     ) -> FinishReason {
-        if let Some(turn) = self.prompt.turn.as_ref().filter(|_| self.origin.request.cache_prompt) {
+        if self.origin.request.cache_prompt
+            && let Some(turn) = self.prompt.turn.as_ref()
+        {
             let sampled = Sampled {
                 message: &self.output.message,
                 tokens,

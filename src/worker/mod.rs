@@ -81,7 +81,7 @@ pub fn run() -> Result<()> {
     let machine = Machine::new(&settings, &outbox);
     pulses.beat(settings.hang_timeout, outbox.clone(), machine.ledgers.clone());
     let served = start(&settings, &machine, Arc::clone(&weights)).and_then(|started| {
-        let cache = settings.cache.as_ref().filter(|_| started.cache.is_some());
+        let cache = if started.cache.is_some() { settings.cache.as_ref() } else { None };
         weights.learn_hashes(cache.map(|cache| Store::new(&cache.folder, cache.bytes)).as_ref());
         serve(started, &settings, lines, &outbox, &pulses, &machine)
     });

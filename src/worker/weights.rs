@@ -42,7 +42,9 @@ impl Weights {
             };
             let is_as_seen =
                 |now: Metadata| (now.ino(), stamps(&now)) == (seen.ino(), stamps(&seen));
-            if let Some(hash) = hash.filter(|_| watched.path.metadata().is_ok_and(is_as_seen)) {
+            if watched.path.metadata().is_ok_and(is_as_seen)
+                && let Some(hash) = hash
+            {
                 _ = watched.hash.set(hash);
             }
         }

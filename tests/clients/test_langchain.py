@@ -57,4 +57,5 @@ def test_coheres_reranker(retrieval: str) -> None:
     )
     [best] = reranker.compress_documents([Document(text) for text in TEXTS], QUESTION)
     assert best.page_content == TEXTS[1]
+    assert 0.5 < best.metadata["relevance_score"] <= 1
     assert reranker.rerank(TEXTS, QUESTION, max_tokens_per_doc=4000)[0]["index"] == 1

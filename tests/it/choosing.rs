@@ -15,13 +15,14 @@ fn the_first_choice_fits_calls_tools_and_has_an_agents_context_if_any_has() {
         let is_ample = |model: &Value| number(&model["ctx_size"]) >= 65_536;
         let first = &ranking[0];
         assert!(
-            is_able(&first) && number(&first["estimated_tokens_per_second"]) >= 10,
+            is_able(&first) && number(&first["estimated_tokens_per_second"]) >= 30,
             "{machine:?}: {first}"
         );
         assert_eq!(is_ample(first), items(&ranking).iter().filter(is_able).any(is_ample));
         assert_eq!(items(&ranking).last().unwrap()["fits"], false);
     }
     assert_has(&home.run("plan --vram 12GB --ram 32GB"), "`longwick serve qwen3.6-35b` fetches");
+    assert_eq!(home.json("plan --vram 80GB --ctx-size 500000")[0]["fits"], false);
     assert_has(&home.run("plan --vram 1GB --ram 100MB"), "None of these fits");
 }
 
@@ -61,7 +62,9 @@ fn with_nothing_installed_the_best_is_named_and_a_server_waits_for_a_pull() {
     let home = hub.home().with_cards(&[12 << 10]);
     let best = home.json("plan --ram-budget 4GB")[0]["name"].clone();
     let advice = format!("`longwick pull {}` fetches it", best.as_str().unwrap());
-    assert_has(&home.fail("serve --bench-ctx --ram-budget 4GB"), &advice);
+    for command in ["run", "serve --bench-ctx"] {
+        assert_has(&home.fail(&format!("{command} --ram-budget 4GB")), &advice);
+    }
 
     let server = Server::start(&home, "--ram-budget 4GB");
     assert_has(&server.log(), &advice);

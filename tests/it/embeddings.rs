@@ -88,11 +88,12 @@ fn ollamas_route_cuts_a_long_text_and_says_so_and_the_others_name_it() {
     let request = json!({"input": ["a", letters(0, 600), ""]});
     let reply = server.post("/api/embed", &request);
     assert_eq!((items(&reply["embeddings"]).len(), number(&reply["prompt_eval_count"])), (3, 514));
-    server.wait_for_log("input[1] is cut from 600 tokens to 512");
+    server.wait_for_log("cutting input[1] from 600 tokens to 512");
     for nothing in [json!(""), json!([])] {
         assert_eq!(server.post("/api/embed", &json!({"input": nothing}))["embeddings"], json!([]));
     }
 
+    server.refusal("/api/embed", &json!({"input": ["a", 20, "b"]}), 400);
     let refusal = server.refusal(EMBEDDINGS, &request, 400);
     assert!(
         refusal["param"] == "input[1]" && !refusal.to_string().contains("--ctx-size"),

@@ -222,7 +222,7 @@ fn llama_vims_requests_reach_the_only_model_that_fills_in() {
 #[test]
 fn its_flags_are_honoured_or_said_to_have_no_effect() {
     let home = Home::with(&Tiny::thin());
-    let flags = "--pooling last --chat-template chatml --offline --log-file my.log --cache-reuse 256 --slots --no-ui --samplers temperature;top_k --min-p 0.3";
+    let flags = "--pooling last --chat-template chatml --offline --log-file my.log --cache-reuse 256 --slots --no-ui --samplers temp;top-k --min-p 0.3";
     let server = home.serve(flags);
     let settings =
         &server.post("/completion", &json!({"prompt": "a", "n_predict": 1}))["generation_settings"];
@@ -244,7 +244,7 @@ fn its_flags_are_honoured_or_said_to_have_no_effect() {
     assert_ne!(embed(&server), by_last);
     assert_eq!(server.get_with("/slots", &[]).status(), 404);
     assert_has(&home.fail("serve tiny.gguf --port 0 --pooling rank"), "needs a reranker");
-    assert_has(&home.fail("serve tiny.gguf --port 0 --samplers typo"), "samplers: must be some of");
+    assert_has(&home.fail("serve tiny.gguf --port 0 --samplers typo"), "it must be among");
     assert_has(
         &home
             .set("HF_HUB_OFFLINE", "0")

@@ -167,7 +167,9 @@ impl Session {
                 ]
             }
         };
-        self.history.extend(results.into_iter().filter(|_| wish != Wish::Answer));
+        if wish != Wish::Answer {
+            self.history.extend(results);
+        }
     }
 
     fn begin(&mut self, question: &str) {

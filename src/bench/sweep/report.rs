@@ -139,8 +139,12 @@ impl Sweep {
         };
         let mut columns = Vec::from(COLUMNS);
         columns.extend(self.runs[0].variant.cells().into_iter().map(|(column, _)| column));
-        columns.extend(["expert_cache_bytes", "expert_hit_share"].iter().filter(|_| has_experts));
-        columns.extend(["prefill_ratio", "gen_ratio"].iter().filter(|_| has_ratios));
+        if has_experts {
+            columns.extend(["expert_cache_bytes", "expert_hit_share"]);
+        }
+        if has_ratios {
+            columns.extend(["prefill_ratio", "gen_ratio"]);
+        }
         Table { columns, rows: self.visits().map(row).collect() }
     }
 

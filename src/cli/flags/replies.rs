@@ -2,7 +2,7 @@
 
 use std::sync::Once;
 
-use anyhow::Result;
+use anyhow::{Context as _, Result};
 use clap::builder::NonEmptyStringValueParser;
 use clap::{Args, ValueEnum};
 use serde_json::{Map, Value};
@@ -62,8 +62,23 @@ pub struct ReplyFlags {
     #[arg(long, value_name = "X")]
     dry_multiplier: Option<f32>,
     /// The samplers to keep, such as top_k;temperature. The others are off
-    #[arg(long, value_name = "NAMES", value_delimiter = ';')]
+    #[arg(long, value_name = "NAMES", value_delimiter = ';', value_parser = stage)]
     samplers: Vec<String>,
+}
+
+/// llama-server has several spellings for each.
+fn stage(typed: &str) -> Result<String> {
+    let plain = |name: &str| name.to_lowercase().replace(['-', '_'], "");
+    let name = match plain(typed).as_str() {
+        "nucleus" => "topp".into(),
+        "temp" => "temperature".into(),
+        "typ" | "typical" | "typicalp" => "typp".into(),
+        other => other.to_owned(),
+    };
+    let known = Sampling::STAGES.into_iter().find(|known| plain(known) == name);
+    known
+        .map(String::from)
+        .with_context(|| format!("it must be among {}", Sampling::STAGES.join(";")))
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -78,8 +93,7 @@ enum Reasoning {
 impl ReplyFlags {
     pub fn check(&self) -> Result<()> {
         let mut stages = self.samplers.clone();
-        Sampling::sort_stages(&mut stages);
-        Sampling::check_stages(&stages)?;
+        stages.sort_by_key(|stage| Sampling::STAGES.iter().position(|known| known == stage));
         if stages != self.samplers {
             static SAID: Once = Once::new();
             SAID.call_once(|| {

@@ -53,6 +53,10 @@ struct Session {
 }
 
 pub fn run(args: &Args, paths: &Paths) -> Result<()> {
+    let model = args
+        .model
+        .clone()
+        .map_or_else(|| only_model(&args.server, &args.engine, None, paths), Ok)?;
     let piped = (!io::stdin().is_terminal()).then(read_piped).transpose()?;
     let is_chat = piped.is_none() && args.prompt.is_empty();
     let piped = piped.unwrap_or_default();
@@ -62,7 +66,10 @@ pub fn run(args: &Args, paths: &Paths) -> Result<()> {
         (false, true) => piped,
         (false, false) => format!("{}\n\n{typed}", piped.trim_end_matches('\n')),
     };
-    ensure!(is_chat || !prompt.trim().is_empty(), "the prompt is empty");
+    ensure!(
+        is_chat || !prompt.trim().is_empty(),
+        "the prompt is empty; it follows the model's name, or is piped in"
+    );
     let read = |file: &PathBuf| {
         std::fs::read(file).with_context(|| format!("cannot read {}", file.display()))
     };
@@ -72,10 +79,6 @@ pub fn run(args: &Args, paths: &Paths) -> Result<()> {
         .map(|file| Ok(BASE64_STANDARD.encode(read(file)?)))
         .collect::<Result<_>>()?;
 
-    let model = args
-        .model
-        .clone()
-        .map_or_else(|| only_model(&args.server, &args.engine, None, paths), Ok)?;
     let connection =
         Connection::open(&model, &args.server, &args.engine, Fetching::Missing, paths)?;
     connection.load()?;

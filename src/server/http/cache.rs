@@ -89,7 +89,9 @@ pub async fn warm(app: Shared, peer: Peer, mut body: Body) -> Result<Json<Value>
 async fn wait_until_saved(model: &Served) {
     let deadline = Instant::now() + LONGEST_SAVE;
     let mut earlier = None;
-    while let Some(worker) = model.worker().filter(|_| Instant::now() < deadline) {
+    while Instant::now() < deadline
+        && let Some(worker) = model.worker()
+    {
         let ledger = worker.ledger().await.filter(|ledger| ledger.write_queue_bytes == 0);
         let written = ledger.map(|ledger| ledger.written_bytes);
         if written.is_some() && written == std::mem::replace(&mut earlier, written) {

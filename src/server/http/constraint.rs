@@ -111,7 +111,8 @@ fn depth_of_groups(rules: &str) -> usize {
             _ if std::mem::take(&mut is_escaped) => {}
             (Some(b'"' | b']'), b'\\') => is_escaped = true,
             (Some(b'\n'), b'\r') => closer = None,
-            (Some(awaited), _) => closer = closer.filter(|_| byte != awaited),
+            (Some(awaited), _) if byte == awaited => closer = None,
+            (Some(_), _) => {}
             (None, b'"') => closer = Some(b'"'),
             (None, b'[') => closer = Some(b']'),
             (None, b'#') => closer = Some(b'\n'),

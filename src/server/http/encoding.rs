@@ -38,6 +38,10 @@ pub async fn encode(
     if !(1..=MAX_TEXTS).contains(&embed.texts.len()) {
         return Err(Error::invalid(&embed.field, format!("must hold 1 to {MAX_TEXTS} texts")));
     }
+    // More likely a stray number among several texts than one text, whose vector would stand for all.
+    if embed.texts.iter().any(|text| matches!(text, PromptInput::Parts { .. })) {
+        return Err(Error::invalid(&embed.field, "must not mix texts with numbers"));
+    }
     if model.adapter.is_some() {
         return Err(Error::invalid("model", "an adapter is applied only when text is generated"));
     }

@@ -26,7 +26,10 @@ pub async fn note_refusals(app: Shared, request: Request, next: Next) -> Respons
     let is_work = request.method() == Method::POST && !guard::is_public(request.uri().path());
     let answer = async { (next.run(request).await, HAS_MODEL.with(Cell::get)) };
     let (response, has_model) = HAS_MODEL.scope(Cell::new(false), answer).await;
-    if let Some(error) = response.extensions().get::<Error>().filter(|_| is_work && !has_model) {
+    if is_work
+        && !has_model
+        && let Some(error) = response.extensions().get::<Error>()
+    {
         app.activity.note_failure(caller::partition(), None, Default::default(), Some(error));
     }
     response
@@ -39,7 +42,10 @@ pub async fn log_refusal(request: Request, next: Next) -> Response {
     let what = format!("{} {:.100}", request.method(), request.uri().path());
     let response = next.run(request).await;
     let error = response.extensions().get::<Error>();
-    if let Some(error) = error.filter(|_| response.status().is_client_error() && !is_polling) {
+    if response.status().is_client_error()
+        && !is_polling
+        && let Some(error) = error
+    {
         let message = format!("{:.300}", error.message).replace(char::is_control, " ");
         info!("refused {what} with {}: {message}", response.status().as_u16());
     }

@@ -39,13 +39,13 @@ pub async fn rerank(app: Shared, uri: Uri, mut body: Body) -> Result<Json<Value>
     }
     let top_n = body.bounded("top_n", 1..=i64::MAX)?.map_or(usize::MAX, |count| count as usize);
     let echoes = body.flag(if is_tei { "return_text" } else { "return_documents" }, false)?;
-    let is_raw = body.flag("raw_scores", !is_tei)?;
+    let is_cohere = uri.path().starts_with("/v2/");
+    let is_raw = body.flag("raw_scores", !is_tei && !is_cohere)?;
     let normalises = body.flag("normalize", !is_raw)?;
     let max_document_tokens =
         body.bounded("max_tokens_per_doc", 1..=i64::MAX)?.map(|count| count as usize);
     // Cohere's clients rely on its cutting, and have no field to ask for that.
-    let truncates =
-        body.flag("truncate", max_document_tokens.is_some() || uri.path().starts_with("/v2/"))?;
+    let truncates = body.flag("truncate", max_document_tokens.is_some() || is_cohere)?;
 
     let texts =
         documents.iter().map(|text| PromptInput::Text { text: text.clone(), add_special: true });

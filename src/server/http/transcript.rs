@@ -76,7 +76,7 @@ impl Transcript {
                 let mut follows_text = false;
                 for (at, part) in parts.iter().enumerate() {
                     let field = format!("{field}[{at}]");
-                    let image = image_data(part).filter(|_| self.sees);
+                    let image = if self.sees { image_data(part) } else { None };
                     text += if follows_text && image.is_none() { "\n" } else { "" };
                     follows_text = image.is_none();
                     if role == Role::User && text_of_part(part).is_some() {

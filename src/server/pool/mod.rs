@@ -121,7 +121,7 @@ impl Pool {
     pub fn time_left(&self, model: &Served) -> Option<Duration> {
         let is_kept = self.policy.keeps_first
             && self.models().first().is_some_and(|first| std::ptr::eq(&**first, model));
-        let usual = self.policy.unload_after.filter(|_| !is_kept);
+        let usual = if is_kept { None } else { self.policy.unload_after };
         let state = model.state();
         let stay = state.keep_alive.or(usual).filter(|&stay| stay != Duration::MAX)?;
         Some(stay.saturating_sub(state.last_used.elapsed()))

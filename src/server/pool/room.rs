@@ -63,7 +63,10 @@ impl Pool {
     pub(super) async fn tell_of_neighbours(&self, model: &Served) {
         let has_to_know = model.settings.ram_budget_bytes.is_some()
             || model.info().is_some_and(|info| info.is_blind_to_neighbours);
-        if let Some(worker) = model.worker().filter(|_| has_to_know && self.models().len() > 1) {
+        if has_to_know
+            && self.models().len() > 1
+            && let Some(worker) = model.worker()
+        {
             worker.tell(&Command::Neighbours(self.claims_beside(model).await));
         }
     }

@@ -133,7 +133,7 @@ impl Store {
 fn as_announced(id: ConversationId, forest: &Forest, index: &Index) -> Result<Removed> {
     let requested = "SELECT 1 FROM conversations WHERE id = ?1 AND last_used > 0";
     let is_known = index.0.prepare_cached(requested)?.exists([id.0])?;
-    let unknown = forest.ends(id).next().filter(|_| !is_known);
+    let unknown = if is_known { None } else { forest.ends(id).next() };
     Ok(unknown.map_or(Removed::Conversation(id), |end| Removed::Unknown(end.partition)))
 }
 
@@ -154,11 +154,14 @@ fn remove_unlabelled_notes<'a>(
     let notes = notes.query_map([], |row| row.try_into())?.collect::<Result<Vec<_>, _>>()?;
     let (keys, replies): (Vec<_>, Vec<_>) = notes.into_iter().filter_map(reply_of).unzip();
     let finder = AhoCorasick::new(replies)?;
-    for end in ends.filter(|_| !keys.is_empty()) {
-        for found in finder.find_overlapping_iter(&forest.token_bytes(end, index)?) {
-            index
-                .0
-                .execute("DELETE FROM notes WHERE key = ?1", [keys[found.pattern().as_usize()]])?;
+    if !keys.is_empty() {
+        for end in ends {
+            for found in finder.find_overlapping_iter(&forest.token_bytes(end, index)?) {
+                index.0.execute(
+                    "DELETE FROM notes WHERE key = ?1",
+                    [keys[found.pattern().as_usize()]],
+                )?;
+            }
         }
     }
     Ok(())

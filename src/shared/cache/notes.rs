@@ -39,7 +39,7 @@ impl Notes {
             .map(|key| recent.iter().find_map(|notes| notes.get(key)).cloned())
             .collect();
         drop(recent);
-        let cache = self.cache.as_ref().filter(|_| held.contains(&None));
+        let cache = if held.contains(&None) { self.cache.as_ref() } else { None };
         let stored = cache.and_then(|cache| cache.storage.notes(&keys).ok());
         let mut stored = stored.into_iter().flatten();
         let read = |(key, held): (Key, Option<Vec<u8>>)| {

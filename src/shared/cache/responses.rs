@@ -308,7 +308,9 @@ fn delete_where(
 fn items_up_to(database: &Connection, mut last: Option<Key>, count: usize) -> Result<Vec<Value>> {
     let mut query = database.prepare("SELECT parent, json FROM items WHERE key = ?1")?;
     let mut items = Vec::new();
-    while let Some(key) = last.filter(|_| items.len() < count) {
+    while items.len() < count
+        && let Some(key) = last
+    {
         let (parent, json) = query.query_row([key], |row| <(_, String)>::try_from(row))?;
         items.push(serde_json::from_str(&json)?);
         last = parent;

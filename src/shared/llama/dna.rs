@@ -59,7 +59,7 @@ fn encode_generator(mut text: &str, length: usize, tags: &[String]) -> Vec<Token
     while let Some(first) = text.chars().next() {
         let capitals = text.bytes().take(length).take_while(u8::is_ascii_uppercase).count();
         let (token, bytes) = if capitals > 0 {
-            let index = index(&text.as_bytes()[..capitals]).filter(|_| capitals == length);
+            let index = if capitals == length { index(&text.as_bytes()[..capitals]) } else { None };
             (index.map_or(0, |index| tags.len() + index), capitals)
         } else {
             let tag = tags.iter().position(|tag| !tag.is_empty() && text.starts_with(tag));

@@ -169,9 +169,10 @@ impl Embedder {
 
     /// BERT was trained to see which segment a token is in, and llama.cpp cannot tell it.
     fn add_segments(&self, passage: &Passage, part: Range<usize>, rows: &mut Vec<f32>) {
-        let Some(second) = passage.document_start.filter(|_| self.model.has_segments()) else {
+        let Some(second) = passage.document_start else { return };
+        if !self.model.has_segments() {
             return;
-        };
+        }
         for at in part {
             let token = passage.tokens[at];
             let start = rows.len();

@@ -228,9 +228,11 @@ impl Library {
             if Path::new(typed).exists() { (typed, None) } else { split_quant(typed) };
         let path = Path::new(name);
         let foreign = || elsewhere::find(typed).map(Source::Foreign);
-        if let Some((entry, quant)) = self.entry(typed).filter(|_| !path.is_file()) {
+        if !path.is_file()
+            && let Some((entry, quant)) = self.entry(typed)
+        {
             // Ollama may have a model of this name, under a tag that is none of our quants.
-            let tag = split_quant(typed).1.filter(|_| self.catalogue.get(typed).is_none());
+            let tag = if self.catalogue.get(typed).is_none() { split_quant(typed).1 } else { None };
             let is_theirs =
                 tag.is_some_and(|tag| entry.repo.is_none() || select::tag_of(tag).is_none());
             return match is_theirs.then(foreign).flatten() {

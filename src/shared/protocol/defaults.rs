@@ -31,7 +31,10 @@ impl Defaults {
     pub fn fill_prompt(&self, prompt: &mut PromptInput) {
         let PromptInput::Chat(chat) = prompt else { return };
         let has_own = chat.messages.iter().any(|message| message.role == Role::System);
-        if let Some(system) = self.system.as_ref().filter(|_| !has_own && chat.earlier.is_empty()) {
+        if !has_own
+            && chat.earlier.is_empty()
+            && let Some(system) = self.system.as_ref()
+        {
             chat.messages.insert(0, Message::new(Role::System, system));
         }
         let says_how_to_think =

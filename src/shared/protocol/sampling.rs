@@ -4,21 +4,6 @@ use serde::{Deserialize, Serialize};
 
 use super::Error;
 
-/// llama-server's `samplers`, in the order in which they run here. Those without a setting here do
-/// nothing, and are refused by their own fields.
-const STAGES: [&str; 10] = [
-    "penalties",
-    "dry",
-    "top_n_sigma",
-    "top_k",
-    "typ_p",
-    "top_p",
-    "min_p",
-    "xtc",
-    "infill",
-    "temperature",
-];
-
 /// Sampler settings. What a request leaves out comes from the catalogue, then from the GGUF.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -41,6 +26,21 @@ pub struct Sampling {
 }
 
 impl Sampling {
+    /// llama-server's `samplers`, in the order in which they run here. Those without a setting here do
+    /// nothing, and are refused by their own fields.
+    pub const STAGES: [&'static str; 10] = [
+        "penalties",
+        "dry",
+        "top_n_sigma",
+        "top_k",
+        "typ_p",
+        "top_p",
+        "min_p",
+        "xtc",
+        "infill",
+        "temperature",
+    ];
+
     /// For settings that nobody gives. They are llama-server's.
     pub const USUAL: Self = Self {
         temperature: Some(0.8),
@@ -78,15 +78,11 @@ impl Sampling {
         }
     }
 
-    pub fn sort_stages(stages: &mut [String]) {
-        stages.sort_by_key(|stage| STAGES.iter().position(|known| known == stage));
-    }
-
     /// Fails unless these are known stages, in the order in which they run here.
     pub fn check_stages(stages: &[String]) -> Result<(), Error> {
-        let place = |stage: &String| STAGES.iter().position(|known| known == stage);
+        let place = |stage: &String| Self::STAGES.iter().position(|known| known == stage);
         let places: Option<Vec<_>> = stages.iter().map(place).collect();
-        let problem = || format!("must be some of {}, in that order", STAGES.join(", "));
+        let problem = || format!("must be some of {}, in that order", Self::STAGES.join(", "));
         places
             .filter(|places| places.is_sorted())
             .map(drop)

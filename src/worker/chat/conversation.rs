@@ -41,7 +41,7 @@ impl ChatEncoder {
         given: Option<&str>,
         needs_checkpoints: bool,
     ) -> anyhow::Result<Self> {
-        let own = |key| model.metadata::<String>(key).filter(|_| given.is_none());
+        let own = |key| if given.is_none() { model.metadata::<String>(key) } else { None };
         let for_tools = own("tokenizer.chat_template.tool_use");
         let source =
             given.map(String::from).or(own("tokenizer.chat_template")).or(for_tools.clone());
@@ -238,7 +238,9 @@ fn settled(chat: &Chat, constraint: Option<&Constraint>) -> Result<Chat, Error> 
             chat.tool_choice = ToolChoice::None;
         }
     }
-    if let Some(last) = chat.messages.last().filter(|_| chat.continues) {
+    if chat.continues
+        && let Some(last) = chat.messages.last()
+    {
         if last.role != Role::Assistant || !last.tool_calls.is_empty() {
             let problem = "the last message must be the assistant's, and have no tool calls";
             return Err(Error::invalid("continue_final_message", problem));

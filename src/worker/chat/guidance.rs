@@ -66,7 +66,7 @@ impl Guidance {
             Place::Thought => self.after_thinking = after_thinking,
             Place::Between => {
                 self.branches = branches("", &frame.answer_lead);
-                if let Some(tags) = frame.thinking.as_ref().filter(|_| may_think) {
+                if may_think && let Some(tags) = frame.thinking.as_ref() {
                     let start = tags.start.trim_start_matches('\n').trim_end();
                     self.branches.push(Branch::new(start, Body::Thinking));
                     self.after_thinking = after_thinking;

@@ -18,7 +18,8 @@ pub struct Prompt {
 
 impl Prompt {
     pub fn render(input: &Input, template: &Template, frame: &Frame) -> Result<Self> {
-        let begun = input.messages.split_last().filter(|_| input.ending == Ending::Continued);
+        let begun =
+            if input.ending == Ending::Continued { input.messages.split_last() } else { None };
         if let Some((begun, messages)) = begun {
             let input = Input { messages, ending: Ending::Opening, ..input.clone() };
             return Ok(Self::render(&input, template, frame)?.continued(begun, frame));

@@ -33,5 +33,5 @@ impl Pair {
 }
 
 pub fn warn_of_cut(name: &str, from: usize, to: usize) {
-    warn!("{name} is cut from {from} tokens to {to}");
+    warn!("cutting {name} from {from} tokens to {to}");
 }

@@ -43,7 +43,7 @@ impl TokenCache {
         if let Some(tokens) = self.lock().get(text) {
             return tokens;
         }
-        let nearest = self.lock().nearest(text).filter(|_| !self.takes_texts_whole);
+        let nearest = if self.takes_texts_whole { None } else { self.lock().nearest(text) };
         let continued =
             nearest.and_then(|(shared, known)| continued(&known, shared, text, &tokenize));
         let tokens: Arc<[Token]> = continued.unwrap_or_else(|| tokenize(text)).into();

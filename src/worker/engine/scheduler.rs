@@ -335,7 +335,9 @@ impl<G: Generator> Scheduler<G> {
         let leads = |(leader_at, Entry { state, sequence: leader }): (usize, &Entry<G>)| {
             let may_share =
                 leader.uses_cache() && follower.uses_cache() && leader.reply().is_empty();
-            state.slot().filter(|_| may_share)?;
+            if !may_share || state.slot().is_none() {
+                return None;
+            }
             let common = follower.history.common_prefix(&leader.history);
             let gets_scores =
                 follower.is_scoring() && leader.shared_scoring() >= follower.shared_scoring();

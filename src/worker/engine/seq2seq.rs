@@ -61,6 +61,8 @@ pub struct Seq2Seq<J: Job> {
     events: JobEvents<J>,
     read_tokens: u64,
     generated_tokens: u64,
+    read_ms: f64,
+    decode_ms: f64,
 }
 
 impl<J: Job> Seq2Seq<J> {
@@ -77,6 +79,8 @@ impl<J: Job> Seq2Seq<J> {
             events,
             read_tokens: 0,
             generated_tokens: 0,
+            read_ms: 0.0,
+            decode_ms: 0.0,
         }
     }
 
@@ -173,6 +177,9 @@ impl<J: Job> Seq2Seq<J> {
             waiting_sequences: self.waiting.len(),
             prefilled_tokens: self.read_tokens,
             generated_tokens: self.generated_tokens,
+            prefill_ms: self.read_ms,
+            decode_ms: self.decode_ms,
+            kv_used_tokens: sequences.iter().map(|sequence| sequence.tokens).sum(),
             sequences,
             devices,
             ..Ledger::default()
@@ -229,6 +236,7 @@ impl<J: Job> Seq2Seq<J> {
         let length = self.network.length_of(source);
         self.read_tokens += length as u64;
         let cost = StepCost { phases: stopwatch.lap(), width: 1, any_decoded: false };
+        self.read_ms += cost.phases.total_ms();
         cost.charge(&mut job(&mut self.running, slot).usage().stats, length, false);
         Ok(())
     }
@@ -260,6 +268,7 @@ impl<J: Job> Seq2Seq<J> {
         }
 
         let cost = StepCost { phases: stopwatch.lap(), width, any_decoded: true };
+        self.decode_ms += cost.phases.total_ms();
         let mut logits = self.network.logits();
         for (&slot, draft) in slots.iter().zip(&drafts) {
             let job = job(&mut self.running, slot);

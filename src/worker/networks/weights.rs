@@ -33,13 +33,15 @@ impl Weights {
         };
         let described = shapes.iter().map(|(name, shape)| (precision(name), &shape[..]));
         let tensors = Tensors::new(device, described, reading)?;
-        for (index, (name, _)) in shapes.iter().enumerate().filter(|_| reading == Reading::Whole) {
-            let own = stored(name).precision;
-            let mut bytes = stored(name).read()?;
-            if own != precision(name) {
-                bytes = Precision::F32.narrow(&own.widen(&bytes));
+        if reading == Reading::Whole {
+            for (index, (name, _)) in shapes.iter().enumerate() {
+                let own = stored(name).precision;
+                let mut bytes = stored(name).read()?;
+                if own != precision(name) {
+                    bytes = Precision::F32.narrow(&own.widen(&bytes));
+                }
+                tensors.set(index, &bytes);
             }
-            tensors.set(index, &bytes);
         }
         let biases = |side: &str| {
             let table = stored(&format!("{side}.blk.0.attn_rel_b.weight"));

@@ -335,7 +335,7 @@ impl Plan {
 
     /// Why the context is less than an agent needs, and what would give more.
     pub fn context_warning(&self) -> Option<String> {
-        let tokens = Some(self.context_tokens).filter(|_| self.falls_short_of(AGENT_CONTEXT))?;
+        let tokens = self.falls_short_of(AGENT_CONTEXT).then_some(self.context_tokens)?;
         let halved = self.advises_q8_0().then(|| self.max_context(KvType::Q8_0));
         let changes = [
             halved

@@ -112,7 +112,7 @@ impl Models {
         }
         settings.adapters.iter().try_for_each(|adapter| target.add_adapter(&adapter.path))?;
         if let Some(file) = &settings.projector {
-            let gpu = placement.gpus.first().filter(|_| !file.stays_in_ram);
+            let gpu = if file.stays_in_ram { None } else { placement.gpus.first() };
             match target
                 .add_projector(&file.path, gpu, &settings.compute)
                 .with_context(|| format!("cannot use the projector {}", file.path.display()))

@@ -8,13 +8,14 @@ use crate::shared::protocol::Settings;
 
 /// A coding agent works in this much without summarising its history all the time.
 const AMPLE_CONTEXT: usize = 2 * AGENT_CONTEXT;
-/// In tokens a second. Above it, a better model counts for more than a faster one.
-const BEARABLE_RATE: f64 = 10.0;
+/// In tokens a second. Above these, a better model counts for more than a faster one.
+const AMPLE_DECODE_RATE: f64 = 30.0;
+const AMPLE_PREFILL_RATE: f64 = 300.0;
 
 pub struct Ranked<'a> {
     pub entry: &'a Entry,
     pub sizes: &'a Sizes,
-    /// `None` if it does not fit.
+    /// `None` if it does not fit, or was not trained for the context that is asked for.
     pub run: Option<Run>,
 }
 
@@ -39,7 +40,8 @@ pub fn rank<'a>(
         let context_tokens = plan.context_tokens;
         let depth = context_tokens.min(AGENT_CONTEXT);
         let run = Run { context_tokens, depth, speed: plan.at_depth(depth)? };
-        ranking.push(Ranked { entry, sizes, run: plan.check().is_ok().then_some(run) });
+        let fits = plan.check().is_ok() && context_tokens <= plan.trained_context();
+        ranking.push(Ranked { entry, sizes, run: fits.then_some(run) });
     }
     ranking.sort_by_key(|ranked| std::cmp::Reverse(ranked.merits()));
     Ok(ranking)
@@ -49,12 +51,14 @@ impl Ranked<'_> {
     /// In the order of their weight.
     fn merits(&self) -> Option<(bool, bool, bool, u64)> {
         let Run { context_tokens, speed, .. } = self.run.as_ref()?;
-        let rate = speed.decode_rate.min(BEARABLE_RATE) as u64;
+        let pace =
+            (speed.decode_rate / AMPLE_DECODE_RATE).min(speed.prefill_rate / AMPLE_PREFILL_RATE);
+        let percent = (100.0 * pace.min(1.0)) as u64;
         Some((
             *context_tokens >= MIN_CONTEXT,
             self.entry.tools,
             *context_tokens >= AMPLE_CONTEXT,
-            rate,
+            percent,
         ))
     }
 }

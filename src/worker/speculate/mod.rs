@@ -88,7 +88,7 @@ impl<C> Speculator<C> {
             });
         drafts.resize(requests.len(), Vec::new());
         let width = bounds.width(&drafts.iter().map(Vec::len).collect::<Vec<_>>());
-        let curve = curve.as_ref().filter(|_| self.fixed_length.is_none());
+        let curve = if self.fixed_length.is_none() { curve.as_ref() } else { None };
         let wanted = curve.and_then(|curve| curve.padded(width)).unwrap_or(width);
         let drafts = padding::to_width(drafts, wanted, requests, bounds);
         if let Some(curve) = curve {

@@ -27,7 +27,9 @@ impl Decoder {
         if codec.codec == CODEC_ID_OPUS {
             return Self::opus(header).context("its Opus header is damaged");
         }
-        if let Some(core) = aac_core(header).filter(|_| codec.codec == CODEC_ID_AAC) {
+        if codec.codec == CODEC_ID_AAC
+            && let Some(core) = aac_core(header)
+        {
             codec.extra_data = Some(core.into());
         }
         let channels = codec.channels.as_ref().map_or(0, |channels| channels.count());

@@ -73,8 +73,8 @@ impl Home {
     pub fn command(&self, arguments: &str) -> Command {
         let mut command = Command::new(env!("CARGO_BIN_EXE_longwick"));
         command.args(arguments.split_whitespace()).current_dir(self.folder.path());
-        let computes =
-            ["serve", "plan", "bench", "doctor", "oracle"].map(|name| arguments.starts_with(name));
+        let computes = ["serve", "run", "plan", "bench", "doctor", "oracle"]
+            .map(|name| arguments.starts_with(name));
         if self.has_cards && computes.contains(&true) {
             command.args(["--backend-module", &MODULE]);
         }

@@ -1,9 +1,9 @@
 // The chat panel. Whatever goes wrong, what the user has written stays.
 
 import { find, offer, onButtons, show } from "./elements.js";
-import { keepOnly, keysOf, loadImages } from "./image_store.js";
+import { keepOnly, keysOf, loadImages, storeImage } from "./image_store.js";
 import { attachedImages, setImages } from "./images.js";
-import { call, chunks, explain, Refusal, UNREACHABLE } from "./server.js";
+import { call, chunks, explain, isAbsence, Refusal } from "./server.js";
 import { drawLastReply, drawTranscript, readReply } from "./transcript.js";
 
 /** @import {Served} from "./models.js" */
@@ -22,8 +22,8 @@ let cleared = await withImages(saved.cleared ?? []);
 /** The text in the composer came back from a send that failed. */
 let hasFailedToSend = false;
 let hasBeenShown = false;
-/** Since when the chat has said that the server cannot be reached. */
-let unreachableAt = Infinity;
+/** Since when the chat has said that the server is away. */
+let awaySince = Infinity;
 /** @type {AbortController | undefined} */
 let writing;
 /** @type {Served[]} */
@@ -46,7 +46,7 @@ export function offerForChat(served) {
 
 /** @param {number} asked When the question was sent that the server has answered. */
 export function noteAnswerOfServer(asked) {
-  if (unreachableAt > asked) return;
+  if (awaySince > asked) return;
   complain("");
   if (!writing) redraw();
 }
@@ -68,10 +68,13 @@ function drawButtons() {
   if (focused instanceof HTMLButtonElement && (focused.hidden || focused.disabled)) composer.focus();
 }
 
-/** @param {string} text */
-function complain(text) {
+/**
+ * @param {string} text
+ * @param {boolean} isPassing It is over once the server answers again.
+ */
+function complain(text, isPassing = false) {
   show(find("chat-error"), text);
-  unreachableAt = text === UNREACHABLE ? Date.now() : Infinity;
+  awaySince = isPassing ? Date.now() : Infinity;
   if (text) find("chat-error").scrollIntoView({ block: "nearest" });
 }
 
@@ -143,10 +146,8 @@ async function ask(history, question, earlier = []) {
   drawTranscript(turns);
   follow(turn, own);
   drawButtons();
-  const problem = await receive(reply, own.signal).then(
-    () => "",
-    (error) => (own.signal.aborted ? "" : explain(error)),
-  );
+  const failure = await receive(reply, own.signal).catch((error) => error);
+  const problem = failure && !own.signal.aborted ? explain(failure) : "";
   await readReply(reply);
   // A new chat has begun meanwhile.
   if (writing !== own) return true;
@@ -157,7 +158,7 @@ async function ask(history, question, earlier = []) {
   const isVoid = (!!problem || (isRetry && own.signal.aborted)) && !reply.text && !reply.reasoning;
   if (isVoid) drawTranscript((turns = before));
   drawButtons();
-  complain(problem);
+  complain(problem, !!problem && isAbsence(failure));
   if (!isVoid) remember();
   return !isVoid;
 }
@@ -172,6 +173,7 @@ async function send() {
   if (await ask(turns, question)) return;
   composer.value = [question.text, composer.value].filter(Boolean).join("\n");
   setImages([...question.images, ...attachedImages()]);
+  question.images.forEach(storeImage);
   hasFailedToSend = true;
   drawButtons();
 }
@@ -206,6 +208,8 @@ function remember() {
     images: keysOf(attachedImages()),
   };
   sessionStorage.setItem("chat", JSON.stringify(chat));
+  const reachable = turns.length ? turns : cleared;
+  keepOnly([...attachedImages(), ...reachable.flatMap(({ question }) => question.images)]);
 }
 
 /** @param {Turn[]} remembered Their images are keys. */
@@ -246,4 +250,3 @@ setImages(await loadImages(saved.images ?? []));
 if (attachedImages().length < (saved.images?.length ?? 0)) {
   complain("The browser could not keep the images that you had not sent yet.");
 }
-keepOnly([...attachedImages(), ...[...turns, ...cleared].flatMap(({ question }) => question.images)]);

@@ -16,9 +16,13 @@ const result = (request) =>
     request.addEventListener("error", () => reject(request.error));
   });
 
-const opening = indexedDB.open("longwick");
-opening.addEventListener("upgradeneeded", () => opening.result.createObjectStore("images"));
-const database = result(opening);
+async function open() {
+  const opening = indexedDB.open("longwick");
+  opening.addEventListener("upgradeneeded", () => opening.result.createObjectStore("images"));
+  return result(opening);
+}
+
+const database = open();
 
 /**
  * A browser may refuse, and the image is then missed at the reload.
@@ -33,8 +37,8 @@ const inStore = (act) =>
 export async function storeImage(image) {
   if (keys.has(image)) return;
   const key = `${Date.now()} ${Math.random()}`;
-  keys.set(image, key);
   await inStore((store) => store.put(image, key));
+  keys.set(image, key);
 }
 
 /** @param {string[]} images */

@@ -57,7 +57,7 @@ function figuresOf(request) {
 /** @param {Answered | Failed} request */
 function row(request) {
   const load = request.load_ms < NOTABLE_MS ? "" : duration(request.load_ms);
-  const start = [new Date(request.time * 1000).toLocaleTimeString(), request.model ?? "", load];
+  const start = [new Date(request.time * 1000).toTimeString().slice(0, "12:34:56".length), request.model ?? "", load];
   if ("usage" in request) return [...start, ...figuresOf(request)];
   const failure = make("span", { class: "failure" }, `${describeHold(request)}${request.code}: ${request.message}`);
   return [...start, ...Array(COLUMNS.length - start.length - 1).fill(""), failure];

@@ -3,8 +3,6 @@
 /** A server that takes longer over a report is not answering. */
 export const PATIENCE_MS = 4000;
 
-export const UNREACHABLE = "Cannot connect to the server.";
-
 /** The server has answered, with an error. */
 export class Refusal extends Error {
   /**
@@ -46,13 +44,20 @@ export async function report(path) {
   return (await call(path, { signal: AbortSignal.timeout(PATIENCE_MS) })).json();
 }
 
+/**
+ * Whether it says no more than that the server is not there, in its own words or in a proxy's.
+ * @param {unknown} error
+ */
+export const isAbsence = (error) =>
+  !(error instanceof Refusal) || /shutting down|ended early|^status 50[234]$/.test(error.message);
+
 /** @param {unknown} error */
 export function explain(error) {
   if (error instanceof Refusal) return `The server says: ${error.message}`;
   if (error instanceof DOMException && error.name === "TimeoutError") {
     return "The server is not answering.";
   }
-  return UNREACHABLE;
+  return "Cannot connect to the server.";
 }
 
 /**

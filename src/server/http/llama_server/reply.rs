@@ -113,7 +113,7 @@ impl Writer for ReplyWriter {
                         choice.content += &text;
                     }
                 }
-                Some(delta.choice).filter(|_| !choice.content.is_empty())
+                (!choice.content.is_empty()).then_some(delta.choice)
             }
             Event::Finished { choice, reason, usage } => {
                 self.choices[choice].ending = Some(self.ending(reason, *usage));

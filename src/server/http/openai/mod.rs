@@ -43,8 +43,10 @@ async fn complete(
     let streams = shape.streams;
     let mut generation = Generation::start(&app, &model, request).await?;
     let mut echoes = Vec::new();
-    for prompt in generation.prompts.iter().filter(|_| shape.echoes) {
-        echoes.push(generation.worker().detokenize(PromptCell::text_of(prompt)).await?);
+    if shape.echoes {
+        for prompt in &generation.prompts {
+            echoes.push(generation.worker().detokenize(PromptCell::text_of(prompt)).await?);
+        }
     }
     let reply = ReplyWriter::new(
         &model.name,

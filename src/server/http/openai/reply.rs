@@ -102,7 +102,7 @@ impl ReplyWriter {
         let shape = &self.shape;
         let is_first = !std::mem::replace(&mut choice.has_begun, true);
         let tokens = take(&mut choice.logprobs);
-        let count = shape.alternatives.filter(|_| !(shape.streams && tokens.is_empty()));
+        let count = if !(shape.streams && tokens.is_empty()) { shape.alternatives } else { None };
         wire::Choice {
             index,
             said: match (shape.flavour, shape.streams) {
@@ -188,7 +188,9 @@ impl Writer for ReplyWriter {
                         .prompt_logprobs
                         .extend(tokens.iter().map(|token| logprobs::of_prompt_token(token, count)));
                 }
-                choice.logprobs.extend(tokens.into_iter().filter(|_| self.shape.echoes));
+                if self.shape.echoes {
+                    choice.logprobs.extend(tokens);
+                }
                 (index, false)
             }
             Event::Progress { choice, progress } => {

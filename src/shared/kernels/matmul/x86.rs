@@ -131,18 +131,32 @@ impl Integers for Avx512 {
         transmute([bytes; 4])
     }
 
-    #[inline(always)]
+    /// In assembly, since the compiler would load a whole block ahead, and spill it and its addresses.
+    #[inline]
+    #[target_feature(enable = "avx512f")]
     unsafe fn turn(first: *const u8, row_bytes: usize) -> [Self; 4] {
         let mut rows = [_mm512_setzero_ps(); 4];
-        for row in 0..4 {
-            let mut quarters = [_mm_setzero_ps(); 4];
-            for at in 0..4 {
-                quarters[at] = _mm_loadu_ps(first.add((row + 4 * at) * row_bytes).cast());
-            }
-            let lower = _mm512_insertf32x4::<1>(_mm512_castps128_ps512(quarters[0]), quarters[1]);
-            rows[row] =
-                _mm512_insertf32x4::<3>(_mm512_insertf32x4::<2>(lower, quarters[2]), quarters[3]);
-        }
+        asm!(
+            "vbroadcastf32x4 {a}, [{row}]",
+            "vbroadcastf32x4 {b}, [{row} + {one}]",
+            "vbroadcastf32x4 {c}, [{row} + 2 * {one}]",
+            "vbroadcastf32x4 {d}, [{row} + {three}]",
+            ".irp quarter, 1, 2, 3",
+            "lea {row}, [{row} + 4 * {one}]",
+            r"vinsertf32x4 {a}, {a}, [{row}], \quarter",
+            r"vinsertf32x4 {b}, {b}, [{row} + {one}], \quarter",
+            r"vinsertf32x4 {c}, {c}, [{row} + 2 * {one}], \quarter",
+            r"vinsertf32x4 {d}, {d}, [{row} + {three}], \quarter",
+            ".endr",
+            row = inout(reg) first => _,
+            one = in(reg) row_bytes,
+            three = in(reg) 3 * row_bytes,
+            a = out(zmm_reg) rows[0],
+            b = out(zmm_reg) rows[1],
+            c = out(zmm_reg) rows[2],
+            d = out(zmm_reg) rows[3],
+            options(readonly, nostack, preserves_flags),
+        );
         transpose_quarters(&mut rows);
         rows
     }

@@ -15,7 +15,9 @@ use crate::shared::models::gguf::Tensor;
 pub fn recipe(folder: &Path, mut config: serde_json::Value) -> Result<Recipe> {
     let dna = Dna::of(folder)?;
     // The code of a DNA model only adds ways to sample and score single bases.
-    if let Some(settings) = config.as_object_mut().filter(|_| dna.is_some()) {
+    if dna.is_some()
+        && let Some(settings) = config.as_object_mut()
+    {
         settings.remove("auto_map");
     }
     let config = Config::read(folder, config)?;

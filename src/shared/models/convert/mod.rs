@@ -80,7 +80,8 @@ fn write(mut recipe: Recipe, folder: &Path, quant: Quant, to: &Path) -> Result<(
         let encode = |tensor: &Tensor, row: &[f32]| {
             let plain = tensor.encode(row)?;
             let wanted = storage(tensor);
-            let precision = Precision::with_id(wanted.id).filter(|_| wanted.block_values > 1);
+            let precision =
+                if wanted.block_values > 1 { Precision::with_id(wanted.id) } else { None };
             Ok(precision.map_or(plain, |precision| precision.narrow(row)))
         };
         return gguf::write_encoded(to, &recipe.metadata, &tensors, storage, encode)

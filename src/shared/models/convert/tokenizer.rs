@@ -316,7 +316,8 @@ fn chat_templates(folder: &Path, settings: &Json) -> Result<[Option<String>; 2]>
         let source = match &settings["chat_template"] {
             Json::Array(all) => &all.iter().find(|template| template["name"] == name)?["template"],
             Json::Object(all) => all.get(name)?,
-            only => Some(only).filter(|_| name == "default")?,
+            only if name == "default" => only,
+            _ => return None,
         };
         source.as_str().map(String::from)
     }))

@@ -118,7 +118,7 @@ impl Client {
     pub fn get(&self, path: &str, bytes: Option<Range<u64>>) -> Result<Response<Body>> {
         let mut retries = 0;
         loop {
-            let token = self.token.as_ref().filter(|_| !self.is_token_stale.get());
+            let token = if self.is_token_stale.get() { None } else { self.token.as_ref() };
             let mut request = self.agent.get(format!("{}{path}", self.endpoint));
             if let Some(token) = token {
                 request = request.header("Authorization", format!("Bearer {}", token.secret));

@@ -148,7 +148,7 @@ impl Grammar<'_> {
         let calls: Vec<_> = calls.collect();
         let openings: Vec<_> = self.format.openings.iter().map(|first| &first.pattern).collect();
         let first = any_call(&mut writer, &openings, &calls);
-        let next = self.format.next.as_ref().filter(|_| !self.has_one_call);
+        let next = if self.has_one_call { None } else { self.format.next.as_ref() };
         let later = next.map(|next| format!("{}*", any_call(&mut writer, &[next], &calls)));
         let closing = writer.parts(&self.format.closing.parts, Filling::default());
         let last_space = if self.format.next.is_some() { writer.space("") } else { NOTHING.into() };

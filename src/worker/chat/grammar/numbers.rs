@@ -98,7 +98,9 @@ pub fn number(lark: &mut Lark, is_integer: bool, limits: &Limits) -> String {
 /// As a prompt shows it, and as models rewrite it.
 pub fn spellings(number: &Number) -> impl Iterator<Item = String> {
     let mut all = BTreeSet::from([number.to_string()]);
-    if let Some(float) = number.as_f64().filter(|_| number.is_f64()) {
+    if number.is_f64()
+        && let Some(float) = number.as_f64()
+    {
         all.extend([python_float(float), float.to_string()]);
     }
     all.into_iter().map(|text| literal(&text))

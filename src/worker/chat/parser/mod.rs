@@ -306,7 +306,7 @@ impl Parser {
 
     /// A thought's closing outranks a string that is open in it.
     fn closes_doubted_thought(&self) -> bool {
-        let doubted = self.doubt.as_ref().filter(|_| self.is_thinking());
+        let doubted = if self.is_thinking() { self.doubt.as_ref() } else { None };
         doubted.is_some_and(|doubt| self.lookout().closing_at_end_of(&doubt.text).is_some())
     }
 

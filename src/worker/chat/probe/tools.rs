@@ -46,7 +46,7 @@ impl ToolSupport {
         let round = Sample::of(&ROUND).render(template).unwrap_or_default();
         let shows_calls = has_format && round.contains(&Sample::text(1));
         let (written, closing) = written_call(template).unwrap_or_default();
-        let example = written.split_once(&closing).filter(|_| !closing.is_empty());
+        let example = if closing.is_empty() { None } else { written.split_once(&closing) };
         let calls = match (shows_calls, lists_tools) {
             (true, true) => Some(Calls::Shown { example: String::new() }),
             (true, false) => example.map(|(example, _)| Calls::Shown { example: example.into() }),

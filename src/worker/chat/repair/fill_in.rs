@@ -17,7 +17,9 @@ pub fn tools(mut messages: Vec<Message>, tools: &[Value], support: &ToolSupport)
     let mut filled = Vec::<Message>::with_capacity(messages.len());
     let mut follows_result = false;
     for mut message in messages {
-        if let Some(style) = support.style().filter(|_| !message.tool_calls.is_empty()) {
+        if !message.tool_calls.is_empty()
+            && let Some(style) = support.style()
+        {
             let gap = if message.content.is_empty() { "" } else { style.gap() };
             message.content.extend([gap, &style.write(&std::mem::take(&mut message.tool_calls))]);
         }

@@ -227,7 +227,9 @@ impl<C: KvContext, G: Generator> Engine<C, G> {
 
     fn grow(&mut self, max_bytes: u64) -> bool {
         let has_grown = self.stopwatch.copying(|| self.kv.grow(max_bytes));
-        self.published_at = self.published_at.filter(|_| !has_grown);
+        if has_grown {
+            self.published_at = None;
+        }
         has_grown
     }
 
