@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Generic, TypeVar
 
-from . import brim, drafts, kinds, mixture, overhead, race, replies, theft
+from . import brim, dna, drafts, kinds, mixture, overhead, race, replies, theft
 from .results import Outcome
 from .rig import Finding, Rig, Skipped
 from .server import ServerError
@@ -53,7 +53,7 @@ class Part(Generic[Files]):
         return Outcome(passed, f"{time.monotonic() - start:.0f} s of {seconds:.0f}", findings)
 
 
-# Those that can find a fault come first. The allowances come to 17 minutes.
+# Those that can find a fault come first. The allowances come to 19 minutes.
 PARTS: list[Part[Any]] = [
     *(
         Part(family, 45, partial(replies.prepare, family), partial(replies.run, family))
@@ -64,6 +64,7 @@ PARTS: list[Part[Any]] = [
     Part("theft", 105, brim.prepare, theft.run),
     Part("mixture", 210, mixture.prepare, mixture.run, uses_peer=True),
     Part("drafts", 120, drafts.prepare, drafts.run),
+    Part("evo2", 120, dna.prepare, dna.run),
     Part("overhead", 45, overhead.prepare, overhead.run, uses_timed_model=True),
     Part("race", 135, race.prepare, race.run_alone, uses_peer=True, uses_timed_model=True),
     Part("crowd", 90, race.prepare, race.run_crowded, uses_peer=True, uses_timed_model=True),

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 
+from random_models.evo2 import EVO2_7B, TINY_EVO2
 from random_models.shapes import LIFELIKE, SHAPES, Shape
 
 from .report import MIB
@@ -27,6 +28,8 @@ class Scale:
     depth: int
     reply: int
     crowds: tuple[int, ...]
+    evo2: Shape
+    dna_crowds: tuple[int, ...]
 
 
 REAL = Scale(
@@ -45,6 +48,8 @@ REAL = Scale(
     depth=16384,
     reply=96,
     crowds=(8, 32),
+    evo2=EVO2_7B,
+    dna_crowds=(1, 16, 128),
 )
 
 TINY = replace(SHAPES["tiny"], gains=LIFELIKE, heads=2, kv_heads=2, head=256, has_template=True)
@@ -87,4 +92,6 @@ REHEARSAL = Scale(
     depth=1024,
     reply=16,
     crowds=(4,),
+    evo2=TINY_EVO2,
+    dna_crowds=(1, 4),
 )

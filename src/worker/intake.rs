@@ -14,7 +14,7 @@ use crate::shared::protocol::{
     Namespace, Partition, Prompt, PromptCell, PromptInput, Request, RequestId, Token, opening_of,
 };
 use crate::worker::chat::{Encoded, LengthLimit, Tokenizer};
-use crate::worker::engine::{Origin, Sequence};
+use crate::worker::engine::{Origin, Sequence, StoredScores};
 use crate::worker::speech::{Transcriber, Whisper};
 
 /// Of a prompt's tokens and their alternatives, in all choices together. A reply that is not
@@ -139,10 +139,17 @@ impl Intake {
                     generator,
                 );
                 sequence.usage.files_left_out = encoded.files_left_out;
+                sequence.stored_scores = self.stored_scores(&sequence);
                 sequences.push(sequence);
             }
         }
         sequences
+    }
+
+    fn stored_scores(&self, sequence: &Sequence<TextGenerator>) -> Option<StoredScores> {
+        let cache = self.tokenizer.cache.as_ref()?;
+        let spelling = |token| self.tokenizer.lexicon.model.vocab().spelling(token);
+        Some(StoredScores::look_up(cache, &sequence.history, sequence.shared_scoring()?, spelling))
     }
 
     pub fn embedding_job(

@@ -145,7 +145,7 @@ fn load_as_decided(
         needs_checkpoints,
         cache.clone(),
     )?;
-    if engine.is_some() {
+    if engine.is_some() && !model.vocab().is_dna() {
         warn_without_template(&tokenizer, settings);
     }
     let usage = ledgers.latest().unwrap_or_default().devices;
@@ -230,7 +230,7 @@ fn start_engine(
         } else {
             CPU_PREFILL_BESIDE_DECODE
         },
-        spare_logit_rows: Context::SPARE_LOGIT_ROWS,
+        spare_logit_rows: models.target.spare_logit_rows(),
     };
     let row_bytes = Rates::of(&context.usage(), min_shape).per_token
         + context.head().map_or(0, Head::row_bytes);

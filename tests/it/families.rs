@@ -120,7 +120,7 @@ fn bench_concurrency_gives_dna_models_parts_of_a_fasta_file_and_counts_bases() {
 }
 
 #[test]
-fn what_would_come_out_wrong_is_refused_and_evo2_by_name() {
+fn what_would_come_out_wrong_is_refused() {
     let cases = [
         ("opt", json!({"do_layer_norm_before": false}), "do_layer_norm_before"),
         ("opt", json!({"word_embed_proj_dim": 32}), "word_embed_proj_dim"),
@@ -128,7 +128,7 @@ fn what_would_come_out_wrong_is_refused_and_evo2_by_name() {
         ("codegen", json!({"rotary_dim": 18}), "rotary_dim"),
         ("t5", json!({"feed_forward_proj": "gated-silu"}), "gated-silu"),
         ("carbon", json!({"vocab_size": 300}), "no room"),
-        ("gpt2", json!({"model_type": "stripedhyena2"}), "Evo2 cannot"),
+        ("gpt2", json!({"model_type": "stripedhyena2"}), "published .pt file"),
     ];
     for (family, change, cause) in cases {
         let home = Home::new();
@@ -137,5 +137,4 @@ fn what_would_come_out_wrong_is_refused_and_evo2_by_name() {
         home.write(&format!("{family}/config.json"), config.to_string());
         assert_has(&home.fail(&format!("pull {family}")), cause);
     }
-    assert_has(&Home::new().fail("serve arcinstitute/evo2_7b"), "operators that ggml lacks");
 }

@@ -76,6 +76,7 @@ fn a_rehearsal_of_the_full_run_passes() {
         "without the cache",
         "hits",
         "right 70%",
+        "bases a second",
         "outside_us",
         "times as fast",
     ] {

@@ -18,6 +18,7 @@ mod cpu;
 mod dialects;
 mod downloads;
 mod embeddings;
+mod evo2;
 mod exact_calls;
 mod experts;
 mod families;

@@ -53,8 +53,9 @@ fn every_architecture_passes_in_the_tier_that_the_manual_gives() {
 }
 
 #[test]
-fn the_manual_lists_every_architecture_of_the_pin_once() {
+fn the_manual_lists_every_architecture_once() {
     let mut all = architectures::all();
+    all.push("evo2".into());
     all.sort();
     let mut listed_ones = [listed("fast"), listed("base")].concat();
     listed_ones.sort_unstable();

@@ -62,3 +62,27 @@ fn kv_without_its_scores_or_with_too_few_alternatives_is_computed_again() {
     let computed = [1, 1, 2].map(|alternatives| scored(&server, &evaluation(0..1, alternatives)).1);
     assert_eq!(computed, [EXAMPLES + QUESTION, 1, EXAMPLES + QUESTION]);
 }
+
+#[test]
+fn scores_outlast_a_restart_but_not_their_conversation_and_are_no_other_salts() {
+    for family in Family::MEMORIES {
+        let home = Home::of(family);
+        let server = home.serve("");
+        scored(&server, &evaluation(0..3, 3));
+        server.stop();
+
+        let server = home.serve("");
+        let again = evaluation(1..2, 2);
+        let (reply, computed) = scored(&server, &again);
+        assert_eq!(computed, 1, "{family:?}");
+        assert_as_alone(&server, &again, &reply);
+        let salted = with(again.clone(), json!({"cache_salt": "other"}));
+        assert_eq!(scored(&server, &salted).1, EXAMPLES + QUESTION, "{family:?}");
+        server.stop();
+
+        home.run("cache clear");
+        let server = home.serve("");
+        server.post(COMPLETIONS, &with(again.clone(), json!({"echo": false})));
+        assert_eq!(scored(&server, &again).1, EXAMPLES + QUESTION, "{family:?}");
+    }
+}

@@ -159,6 +159,9 @@ impl EngineFlags {
         // A bad file should show before a download, not after it.
         self.template.read()?;
         self.modules.load()?;
+        if self.rope_scale.is_none() {
+            library.check_rope_is_known(model)?;
+        }
         let resolved = library.resolve(model, fetching)?;
         let flags = self.typed.over(&resolved.flags, |path| library.catalogue.path(path))?;
         let mut settings = flags.settings(resolved, paths, is_tuned)?;

@@ -34,7 +34,7 @@ pub use self::conversations::Listed;
 pub use self::fetch::{Fetch, Fetched, Fetcher, Resumes, on_threads};
 pub use self::file::Record;
 pub use self::fingerprint::{KvFormat, content_hash, hash_file};
-pub use self::key::{Chain, GRID, Key};
+pub use self::key::{Chain, GRID, Key, token_bytes};
 pub use self::lookup::{Hit, StoredPrefix};
 pub use self::notes::Notes;
 pub use self::owners::Owners;

@@ -10,6 +10,7 @@
 #![allow(unsafe_op_in_unsafe_fn)]
 
 pub mod attention;
+pub mod filters;
 pub mod matmul;
 #[cfg(test)]
 mod testing;

@@ -47,7 +47,7 @@ pub struct Context {
 }
 
 impl Context {
-    /// Rows of logits in a step beyond one for each sequence, for drafts and for scoring a prompt.
+    /// The usual `Model::spare_logit_rows`.
     pub const SPARE_LOGIT_ROWS: usize = 64;
 
     pub fn new(model: &Arc<Model>, compute: &Compute, shape: Shape) -> Result<Self> {
@@ -60,12 +60,14 @@ impl Context {
         shape: Shape,
         max_sequences: usize,
     ) -> Result<Self> {
-        let params = params(compute, shape);
+        let params = params(model, compute, shape);
         let handle = Handle::new(model, params, model.kv_tier(compute.kv_tier))?;
         // SAFETY: the handle was just made.
         let layout =
             Layout::from_shim(unsafe { shim::lw_memory_layout(handle.as_ptr()) }, model.window());
-        if compute.takes_drafts && layout != Layout::Opaque && model.has_recurrent_state() {
+        // A tape cannot replay Evo2's filters.
+        let may_have_tape = layout != Layout::Opaque && !model.is_evo2();
+        if compute.takes_drafts && may_have_tape && model.has_recurrent_state() {
             // SAFETY: the handle is alive, and its memory has recurrent state.
             unsafe { shim::lw_add_tape(handle.as_ptr()) };
         }
@@ -232,7 +234,7 @@ impl Context {
     }
 }
 
-pub(super) fn params(compute: &Compute, shape: Shape) -> sys::llama_context_params {
+pub(super) fn params(model: &Model, compute: &Compute, shape: Shape) -> sys::llama_context_params {
     let kv_type = match compute.kv_type {
         KvType::F16 => sys::GGML_TYPE_F16,
         KvType::Q8_0 => sys::GGML_TYPE_Q8_0,
@@ -244,7 +246,7 @@ pub(super) fn params(compute: &Compute, shape: Shape) -> sys::llama_context_para
         n_batch: compute.batch_size as u32,
         n_ubatch: compute.ubatch_size as u32,
         // Left at its default, this reserves a row of logits for every token of a batch.
-        n_outputs_max: (shape.sequences + Context::SPARE_LOGIT_ROWS) as u32,
+        n_outputs_max: (shape.sequences + model.spare_logit_rows()) as u32,
         n_threads: compute.threads as i32,
         n_threads_batch: compute.threads as i32,
         type_k: kv_type,

@@ -1,4 +1,4 @@
-//! The tokenizers of DNA models, whose tokens are k-mers: runs of a fixed number of bases.
+//! The tokenizers of DNA models, whose tokens are single bases or k-mers: runs of a fixed number.
 //!
 //! llama.cpp lacks GENERator's, and its form of Carbon's keeps white space that the publisher's trims.
 
@@ -11,6 +11,8 @@ const BASES: &[u8] = b"ATCG";
 const CARBON_KMER_LENGTH: usize = 6;
 
 pub(super) enum Dna {
+    /// Evo2's, in which each byte is the token of its value.
+    Bytes,
     /// The vocabulary is the tags, of which the first is `<oov>`, and then the k-mers.
     Generator { length: usize, tags: Vec<String> },
     /// After a vocabulary for text come `<dna>`, `</dna>`, `<oov>` and the k-mers.
@@ -46,6 +48,7 @@ impl Dna {
     /// `words` tokenises what is not DNA.
     pub fn encode(&self, text: &str, words: impl Fn(&str) -> Vec<Token>) -> Vec<Token> {
         match self {
+            Self::Bytes => text.bytes().map(Token::from).collect(),
             Self::Generator { length, tags } => encode_generator(text, *length, tags),
             Self::Carbon { open } => encode_carbon(text, *open, words),
         }

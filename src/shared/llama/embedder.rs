@@ -104,7 +104,7 @@ impl Embedder {
             embeddings: true,
             pooling_type: pooling,
             n_outputs_max: part as u32,
-            ..params(&compute, Shape { cells: capacity, sequences })
+            ..params(model, &compute, Shape { cells: capacity, sequences })
         };
         Ok(Self {
             handle: Handle::new(model, params, model.kv_tier(compute.kv_tier))?,

@@ -7,6 +7,7 @@ use anyhow::{Context as _, Result};
 use super::gguf::{Gguf, Listed};
 use super::{Precision, whisper_cpp};
 
+pub const EVO2: &str = "evo2";
 pub const WHISPER: &str = "whisper";
 /// By `general.file_type`: the mixtures, which no one tensor's type names.
 const MIXTURES: [(u32, &str); 12] = [

@@ -1,17 +1,14 @@
 //! Loaded weights.
 
-use std::ffi::CString;
 use std::path::Path;
 
 use anyhow::{Context as _, Result};
 use llama_cpp_2::model::LlamaModel;
-use llama_cpp_2::model::params::LlamaModelParams;
 use llama_cpp_sys_2 as sys;
 
 use super::attachments::{Adapter, TakenExperts};
-use super::backend::{IS_PLANNING, MODEL_FILE, backend, explained};
 use super::dna::{Dna, KMER_LENGTH_KEY};
-use super::{Gpu, Projector, Vocab, shim};
+use super::{Context, EVO2, Gpu, Projector, Vocab, loading, shim};
 use crate::shared::protocol::{DeviceUsage, Loading, Token};
 
 /// Which weights go to which device.
@@ -66,48 +63,26 @@ impl Model {
         reading: Reading,
         with_head: bool,
     ) -> Result<Self> {
-        let params = LlamaModelParams::default()
-            .with_no_alloc(reading == Reading::DryRun)
-            .with_load_mtp(with_head);
-        backend();
-        MODEL_FILE.set(Some(path.to_owned()));
-        IS_PLANNING.set(reading == Reading::DryRun);
-        let layers: Vec<_> = (0..placement.cpu_moe_layers).map(|layer| layer.to_string()).collect();
-        let experts = format!(r"blk\.({})\.ffn_(up|down|gate|gate_up)_(ch|)exps", layers.join("|"));
-        let Loading { avoids_mapping, is_locked, cpu_tensors } = &placement.loading;
-        let in_ram = cpu_tensors.iter().cloned().chain((!layers.is_empty()).then_some(experts));
-        let in_ram = in_ram.map(CString::new).collect::<Result<Vec<_>, _>>()?;
-        let devices: Vec<_> = placement.gpus.iter().map(|gpu| gpu.index).collect();
-
-        let mut params = params.with_n_gpu_layers(placement.gpu_layers);
-        if *avoids_mapping {
-            params = params.with_use_mmap(false);
-        }
-        if *is_locked && reading == Reading::Whole {
-            params = params.with_use_mlock(true);
-        }
-        if !placement.shares.is_empty() {
-            params = params.with_tensor_split(&placement.shares)?;
-        }
-        let mut params = Box::pin(params.with_devices(&devices)?);
-        in_ram.iter().for_each(|pattern| params.as_mut().add_cpu_buft_override(pattern));
-        explained(|| LlamaModel::load_from_file(backend(), path, &params).ok())
-            .map(|weights| Self {
-                adapters: Vec::new(),
-                experts: None,
-                projector: None,
-                projector_usage: None,
-                weights,
-                reading,
-                has_own_head: with_head,
-                side_head: None,
-                dna: None,
-            })
-            .map(Self::with_dna)
-            .with_context(|| format!("cannot load {}", path.display()))
+        let weights = loading::load(path, placement, reading, with_head)
+            .with_context(|| format!("cannot load {}", path.display()))?;
+        let model = Self {
+            adapters: Vec::new(),
+            experts: None,
+            projector: None,
+            projector_usage: None,
+            weights,
+            reading,
+            has_own_head: with_head,
+            side_head: None,
+            dna: None,
+        };
+        Ok(model.with_dna())
     }
 
     fn with_dna(self) -> Self {
+        if self.is_evo2() {
+            return Self { dna: Some(Dna::Bytes), ..self };
+        }
         let vocab = self.vocab();
         let texts = || (0..vocab.size() as Token).map(|token| vocab.text(token).into()).collect();
         Self { dna: Dna::of(&self.tokenizer_kind(), self.metadata(KMER_LENGTH_KEY), texts), ..self }
@@ -144,6 +119,16 @@ impl Model {
 
     pub fn architecture(&self) -> String {
         self.metadata("general.architecture").unwrap_or_default()
+    }
+
+    pub(super) fn is_evo2(&self) -> bool {
+        self.architecture() == EVO2
+    }
+
+    /// Rows of logits in a step beyond one for each sequence, for drafts and for scoring a prompt.
+    /// Evo2's are short, and it scores whole genes.
+    pub fn spare_logit_rows(&self) -> usize {
+        if self.is_evo2() { 512 } else { Context::SPARE_LOGIT_ROWS }
     }
 
     /// A scalar from the metadata of the model's architecture.

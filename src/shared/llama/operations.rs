@@ -56,7 +56,7 @@ fn widest() -> Result<Option<Instructions>> {
     })
 }
 
-fn is_allowed(instructions: Instructions) -> bool {
+pub(super) fn is_allowed(instructions: Instructions) -> bool {
     widest().is_ok_and(|widest| Some(instructions) <= widest)
 }
 

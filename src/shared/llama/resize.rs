@@ -49,7 +49,7 @@ impl Context {
         }
         let params = sys::llama_context_params {
             offload_kqv: !allocation.is_in_ram,
-            ..params(&self.compute, allocation.shape)
+            ..params(&self.model, &self.compute, allocation.shape)
         };
         let is_resized = self.handle.resize(&params, max_bytes);
         let Some(head) = &mut self.head else { return is_resized };

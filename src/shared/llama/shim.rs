@@ -10,6 +10,7 @@ mod declarations {
     use llama_cpp_sys_2::{
         ggml_backend, ggml_backend_device, ggml_backend_reg, ggml_tensor, ggml_threadpool,
         llama_adapter_lora, llama_batch, llama_context, llama_context_params, llama_model,
+        llama_model_params,
     };
 
     include!(concat!(env!("OUT_DIR"), "/shim.rs"));

@@ -69,7 +69,7 @@ impl Context {
         let make = |Allocation { shape, is_in_ram }| {
             let params = sys::llama_context_params {
                 offload_kqv: !is_in_ram,
-                ..params(&self.compute, shape)
+                ..params(&self.model, &self.compute, shape)
             };
             Handle::new(&self.model, params, KvTier::Base)
         };

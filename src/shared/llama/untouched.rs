@@ -19,7 +19,7 @@ pub struct Untouched {
 
 impl Untouched {
     pub fn new(model: &Arc<Model>, compute: &Compute, shape: Shape) -> Result<Self> {
-        let params = params(compute, shape);
+        let params = params(model, compute, shape);
         // SAFETY: the model is alive, and is kept so.
         let make = || NonNull::new(unsafe { sys::llama_init_from_model(model.as_ptr(), params) });
         Ok(Self { context: explained(make)?, model: Arc::clone(model) })

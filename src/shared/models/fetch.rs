@@ -1,4 +1,4 @@
-//! Brings a model from the hub or from a folder of safetensors to where it can be loaded.
+//! Brings a model from the hub or from a local folder or file to where it can be loaded.
 
 use std::fs;
 use std::os::unix::fs::MetadataExt;
@@ -45,7 +45,7 @@ impl Fetcher<'_> {
             Selection::Gguf { files, .. } => {
                 Ok(files.iter().map(|file| folder.join(file)).collect())
             }
-            Selection::Safetensors { files, quant } => {
+            Selection::Unconverted { files, quant } => {
                 let stamp = |file: &String| {
                     fs::metadata(folder.join(file))
                         .and_then(|file| Ok((file.len(), file.modified()?)))
@@ -60,9 +60,16 @@ impl Fetcher<'_> {
                     &first,
                     stamps.iter().map(|&(_, modified)| modified).max(),
                 )?;
-                self.convert(model, folder, quant)
+                self.convert(model, &select::origin(folder, &files), quant)
             }
         }
+    }
+
+    pub fn of_pytorch(&self, file: &Path, quant: Option<&str>) -> Result<Vec<PathBuf>> {
+        let quant = quant.map_or(Ok(Quant::Q8_0), Quant::parse)?;
+        let state = fs::metadata(file)?;
+        let stamp = format!("{:?}", (state.len(), state.modified()?));
+        self.convert(Installed::new(&file.to_string_lossy(), quant.name(), &stamp), file, quant)
     }
 
     pub fn on_hub(&self, reference: &Reference) -> Result<Vec<PathBuf>> {
@@ -126,7 +133,7 @@ impl Fetcher<'_> {
             && selection.files().iter().filter(|file| select::is_weights(file)).all(is_known);
         info!("{source} {}", if is_current { "is up to date" } else { "has changed on the hub" });
         // A GGUF moves to the latest commit all the same, where other programs look for it.
-        if is_current && matches!(selection, Selection::Safetensors { .. }) {
+        if is_current && matches!(selection, Selection::Unconverted { .. }) {
             return Ok(installed.weights);
         }
         self.download(reference, &repo, selection)
@@ -147,8 +154,10 @@ impl Fetcher<'_> {
             wanted.partition(|file| select::is_weights(&file.path));
         descriptions.iter().try_for_each(|file| download::fetch(repo, file, self))?;
         // Refuse before the gigabytes, not after them.
-        let converted = match selection {
-            Selection::Safetensors { quant, .. } => convert::disk_bytes(&repo.snapshot(), quant)?,
+        let converted = match &selection {
+            Selection::Unconverted { files, quant } => {
+                convert::disk_bytes(&select::origin(&repo.snapshot(), files), *quant)?
+            }
             Selection::Gguf { .. } => 0,
         };
         let missing = weights.iter().map(|file| download::missing_bytes(repo, file));
@@ -177,21 +186,21 @@ impl Fetcher<'_> {
                 sources,
                 ..Installed::new(source, &quant, "")
             }),
-            Selection::Safetensors { quant, .. } => {
+            Selection::Unconverted { files, quant } => {
                 let commit = snapshot.file_name().unwrap_or_default().to_string_lossy();
                 let model = Installed { sources, ..Installed::new(source, quant.name(), &commit) };
-                self.convert(model, snapshot, quant)
+                self.convert(model, &select::origin(snapshot, &files), quant)
             }
         }
     }
 
-    fn convert(&self, model: Installed, folder: &Path, quant: Quant) -> Result<Vec<PathBuf>> {
+    fn convert(&self, model: Installed, origin: &Path, quant: Quant) -> Result<Vec<PathBuf>> {
         match (self.installed.converted(&model)?, self.fetching) {
             (Some(weights), _) => Ok(weights),
             (None, Fetching::Nothing) => bail!("{} has not been converted; pull it", model.source),
-            (None, Fetching::Headers(into)) => hollow::of_safetensors(folder, quant, into),
+            (None, Fetching::Headers(into)) => hollow::of_unconverted(origin, quant, into),
             (None, _) => {
-                self.installed.install_converted(model, |to| convert::convert(folder, quant, to))
+                self.installed.install_converted(model, |to| convert::convert(origin, quant, to))
             }
         }
     }

@@ -52,7 +52,8 @@ impl Tensor<'_> {
 
     /// llama.cpp needs norms, routers, convolution kernels and tables that it adds in full precision.
     pub fn may_be_rounded(&self) -> bool {
-        let marks = ["gate_inp", "token_types", "position_embd", "cls.output", "attn_rel_b"];
+        let marks =
+            [".filter_", "gate_inp", "token_types", "position_embd", "cls.output", "attn_rel_b"];
         self.shape.len() > 1
             && self.width() >= 32
             && !marks.iter().any(|mark| self.name.contains(mark))

@@ -33,21 +33,21 @@ pub fn of_repo(repo: &Repo, selection: &Selection, into: &Path) -> Result<Vec<Pa
             }
             files.iter().map(flat).collect()
         }
-        Selection::Safetensors { files, quant } => {
+        Selection::Unconverted { files, quant } => {
             for path in files.iter().filter(|path| !select::is_weights(path)) {
                 files::create_parent(&folder.join(path))?;
                 fs::write(folder.join(path), small_file(repo, path)?)?;
             }
-            of_safetensors(&folder, *quant, into)
+            of_unconverted(&select::origin(&folder, files), *quant, into)
         }
     }
 }
 
-/// The config gives every tensor's shape, so the weights' own headers are not needed.
-pub fn of_safetensors(folder: &Path, quant: Quant, into: &Path) -> Result<Vec<PathBuf>> {
+/// The config gives every tensor's shape, or a published Evo2's name does, so no weights are needed.
+pub fn of_unconverted(origin: &Path, quant: Quant, into: &Path) -> Result<Vec<PathBuf>> {
     let path = own_folder(into)?.join("model.gguf");
     let files = [path.clone(), convert::projector_of(&path)];
-    for ((header, data_bytes), path) in convert::outline(folder, quant)?.into_iter().zip(files) {
+    for ((header, data_bytes), path) in convert::outline(origin, quant)?.into_iter().zip(files) {
         let mut hollow = File::create(path)?;
         hollow.write_all(&header)?;
         hollow.set_len(header.len() as u64 + data_bytes)?;

@@ -49,19 +49,14 @@ enum Source {
     File(PathBuf),
     /// With the quant.
     Folder(PathBuf, Option<String>),
+    /// An Evo2, with the quant.
+    PyTorch(PathBuf, Option<String>),
     Hub(Reference),
     Foreign(Foreign),
 }
 
 impl Library {
     pub fn resolve(&self, typed: &str, fetching: Fetching) -> Result<Resolved> {
-        // Its repositories hold nothing that can be read, which would be all that the error said.
-        let is_evo2 = typed.trim_end_matches('/').rsplit('/').next().is_some_and(convert::is_evo2);
-        self.find_files(typed, fetching)
-            .map_err(|error| if is_evo2 { convert::Evo2.into() } else { error })
-    }
-
-    fn find_files(&self, typed: &str, fetching: Fetching) -> Result<Resolved> {
         let (source, entry) = self.parse(typed)?;
         let fetcher = Fetcher { installed: &self.installed, fetching };
         let short =
@@ -77,6 +72,10 @@ impl Library {
             Source::Folder(folder, quant) => {
                 model.name = short(&folder);
                 model.weights = fetcher.in_folder(&folder, quant.as_deref())?;
+            }
+            Source::PyTorch(file, quant) => {
+                model.name = select::without_part_suffix(&short(&file));
+                model.weights = fetcher.of_pytorch(&file, quant.as_deref())?;
             }
             Source::Hub(reference) => {
                 model.name = typed.into();
@@ -103,6 +102,16 @@ impl Library {
             model.flags.extend(entry.flags.iter().cloned());
         }
         Ok(model)
+    }
+
+    /// Fails for an Evo2 of which neither its name nor its entry tells how its RoPE is scaled.
+    pub fn check_rope_is_known(&self, typed: &str) -> Result<()> {
+        let sets_scale = |flag: &Flag| flag.key.replace('-', "_") == "rope_scale";
+        match self.parse(typed)? {
+            (_, Some(entry)) if entry.flags.iter().any(sets_scale) => Ok(()),
+            (Source::PyTorch(file, _), _) => convert::check_rope_is_known(&file),
+            _ => Ok(()),
+        }
     }
 
     /// The drafter that the catalogue pairs with a model. The model serves without it if need be.
@@ -142,8 +151,8 @@ impl Library {
                     model.store.name()
                 )
             }
-            Source::Folder(folder, quant) => {
-                self.installed.matching(&folder.to_string_lossy(), quant.as_deref())
+            Source::Folder(path, quant) | Source::PyTorch(path, quant) => {
+                self.installed.matching(&path.to_string_lossy(), quant.as_deref())
             }
             Source::Hub(reference) => {
                 self.installed.matching(&reference.source(), reference.quant.as_deref())
@@ -296,8 +305,9 @@ impl Library {
 
 /// `models/m.gguf` could be a repository too, but is far more likely a slip.
 fn looks_like_path(name: &str) -> bool {
+    let is_file = select::is_gguf(name) || convert::is_pytorch(Path::new(name));
     name.starts_with(['.', '/', '~'])
-        || (select::is_gguf(name) && !name.contains("://") && !name.contains(".co/"))
+        || (is_file && !name.contains("://") && !name.contains(".co/"))
 }
 
 fn projector_beside(weights: &Path, is_alone: bool) -> Option<PathBuf> {
@@ -313,6 +323,12 @@ fn projector_beside(weights: &Path, is_alone: bool) -> Option<PathBuf> {
 fn local(path: &Path, quant: Option<&str>) -> Result<Source> {
     if path.is_dir() {
         return Ok(Source::Folder(path.canonicalize()?, quant.map(String::from)));
+    }
+    if convert::is_pytorch(path) {
+        // A link keeps its own name, which tells the model.
+        let folder = std::path::absolute(path)?.with_file_name("").canonicalize()?;
+        let file = folder.join(path.file_name().unwrap_or_default());
+        return Ok(Source::PyTorch(file, quant.map(String::from)));
     }
     ensure!(quant.is_none(), "{} is used as it is, so it takes no quant", path.display());
     Ok(Source::File(path.into()))

@@ -1,12 +1,12 @@
 //! Picks a model's files out of a listing.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context as _, Result, bail, ensure};
 use serde::Deserialize;
 
-use super::convert::Quant;
+use super::convert::{self, Quant};
 use crate::shared::files;
 
 /// Files with these marks accompany a model, and are never the model.
@@ -52,7 +52,7 @@ const QUANT_ENDINGS: [&str; 13] =
 #[derive(Debug, PartialEq)]
 pub enum Selection {
     Gguf { files: Vec<String>, quant: String },
-    Safetensors { files: Vec<String>, quant: Quant },
+    Unconverted { files: Vec<String>, quant: Quant },
 }
 
 impl Selection {
@@ -62,8 +62,16 @@ impl Selection {
     }
 
     pub fn files(&self) -> &[String] {
-        let (Self::Gguf { files, .. } | Self::Safetensors { files, .. }) = self;
+        let (Self::Gguf { files, .. } | Self::Unconverted { files, .. }) = self;
         files
+    }
+}
+
+/// What a model with these files in this folder is converted from.
+pub fn origin(folder: &Path, files: &[String]) -> PathBuf {
+    match files {
+        [only] if convert::is_pytorch(Path::new(only)) => folder.join(only),
+        _ => folder.to_owned(),
     }
 }
 
@@ -113,7 +121,7 @@ pub fn choose(names: &[String], quant: Option<&str>, read: Read) -> Result<Selec
                 .map(String::from)
                 .chain(shards)
                 .collect();
-            Selection::Safetensors {
+            Selection::Unconverted {
                 files,
                 quant: quant.map_or_else(|| Ok(usual_quant(read)), Quant::parse)?,
             }
@@ -136,7 +144,13 @@ pub fn choose(names: &[String], quant: Option<&str>, read: Read) -> Result<Selec
                 "its weights are only in PyTorch's own format; have transformers load it and `save_pretrained` it, and name that folder"
             )
         }
-        None if models.is_empty() => bail!("it holds neither a GGUF model nor model.safetensors"),
+        None if models.is_empty() => match published_evo2(names)? {
+            Some(file) => Selection::Unconverted {
+                files: vec![file.clone()],
+                quant: quant.map_or(Ok(Quant::Q8_0), Quant::parse)?,
+            },
+            None => bail!("it holds neither a GGUF model nor model.safetensors"),
+        },
         None => {
             let offered: Vec<_> = models.iter().map(|name| quant_of(name)).collect();
             let problem = quant
@@ -151,6 +165,15 @@ pub fn choose(names: &[String], quant: Option<&str>, read: Read) -> Result<Selec
         );
     }
     Ok(selection)
+}
+
+fn published_evo2(names: &[String]) -> Result<Option<&String>> {
+    for name in names {
+        if convert::is_published_evo2(name)? && convert::is_pytorch(Path::new(name)) {
+            return Ok(Some(name));
+        }
+    }
+    Ok(None)
 }
 
 /// Whisper is small, and eight bits change a word or a comma here and there.
@@ -245,7 +268,10 @@ pub fn is_gguf(name: &str) -> bool {
 }
 
 pub fn is_weights(name: &str) -> bool {
-    is_gguf(name) || name.ends_with(".safetensors") || whisper_size(name).is_some()
+    is_gguf(name)
+        || name.ends_with(".safetensors")
+        || convert::is_pytorch(Path::new(name))
+        || whisper_size(name).is_some()
 }
 
 /// Of one of whisper.cpp's files, such as `base.en-q5_1`.

@@ -27,7 +27,7 @@ pub struct Tokenizer {
     pub lexicon: Arc<Lexicon>,
     /// Or why the model cannot chat.
     pub chats: Result<ChatEncoder, String>,
-    cache: Option<Arc<PromptCache>>,
+    pub cache: Option<Arc<PromptCache>>,
     recents: Arc<Mutex<PerPartition<Arc<Recent>>>>,
 }
 

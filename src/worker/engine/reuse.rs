@@ -7,6 +7,9 @@ use crate::shared::protocol::{Culprit, Divergence, MissReason, millis};
 use crate::worker::chat::Landmarks;
 use crate::worker::kv::{Mark, Reuse};
 
+/// The store keeps so many checkpoints of one conversation, beside its latest.
+const MOST_EVEN_POINTS: usize = 20;
+
 pub fn account(sequence: &mut Sequence<impl Generator>, reuse: Reuse) {
     let Reuse { tokens: reused, common, known, .. } = reuse;
     let landmarks = &sequence.landmarks;
@@ -63,7 +66,8 @@ pub fn marks(
         is_on_grid,
     };
     let likely = branches.chain([end]).map(|length| private(length, false));
-    let grid = spacing.into_iter().flat_map(|spacing| grid_points(end, spacing));
+    let is_even = sequence.is_scoring();
+    let grid = spacing.into_iter().flat_map(|spacing| grid_points(end, spacing, is_even));
     let shared =
         landmarks.system_end.map(|length| Mark { length, shared: true, is_on_grid: false });
     let all = shared.into_iter().chain(grid.map(|length| private(length, true))).chain(likely);
@@ -74,11 +78,13 @@ fn history_end(landmarks: &Landmarks, prompt_length: usize) -> usize {
     landmarks.history_end.unwrap_or(prompt_length - 1)
 }
 
-/// A coarse grid below `end` that widens with depth, since every point may cost hundreds of MiB.
-fn grid_points(end: usize, spacing: usize) -> impl Iterator<Item = usize> {
-    let closest = spacing.next_multiple_of(GRID).max(1024);
-    let next =
-        move |&point: &usize| Some(point + ((point + 1).next_power_of_two() / 8).max(closest));
+/// A coarse grid below `end` that widens with depth, since every point may cost hundreds of MiB. That
+/// of a scored prompt `is_even`, since a variant of it may differ anywhere.
+fn grid_points(end: usize, spacing: usize, is_even: bool) -> impl Iterator<Item = usize> {
+    let even_step = (end / MOST_EVEN_POINTS).next_power_of_two();
+    let closest = spacing.next_multiple_of(GRID).max(1024).max(if is_even { even_step } else { 0 });
+    let widened = move |point: usize| if is_even { 0 } else { (point + 1).next_power_of_two() / 8 };
+    let next = move |&point: &usize| Some(point + widened(point).max(closest));
     std::iter::successors(Some(closest), next)
         .take_while(move |&point| point + spacing.max(GRID) <= end)
 }

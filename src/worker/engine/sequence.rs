@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Instant;
 
+use super::stored_scores::StoredScores;
 use crate::shared::protocol::{
     Cancellation, Delta, Error, Event, FinishReason, Logits, Phases, Piece, Prompt, PromptCell,
     PromptProgress, Request, RequestId, Stats, Token, TokenLogprobs, Usage, millis,
@@ -64,6 +65,7 @@ pub struct Sequence<G> {
     pub generator: G,
     /// Of the prompt's first tokens, as they have been reported.
     pub scores: Vec<TokenLogprobs>,
+    pub stored_scores: Option<StoredScores>,
     /// The last tokens of the reply, which have yet to be written out.
     unwritten: Vec<(Token, Option<TokenLogprobs>)>,
     last_token_at: Option<Instant>,
@@ -111,6 +113,7 @@ impl<G: Generator> Sequence<G> {
             usage: Usage { prompt_tokens: prompt.len(), ..Usage::default() },
             marks: Vec::new(),
             scores: Vec::new(),
+            stored_scores: None,
             unwritten: Vec::new(),
             last_token_at: None,
             history: prompt,
@@ -196,6 +199,9 @@ impl<G: Generator> Sequence<G> {
         if self.is_scoring() {
             let tokens = self.score(computed - logits.len(), logits.iter().map(Logits::all));
             emit(self.add_scores(tokens));
+            if let Some(stored) = &mut self.stored_scores {
+                stored.write(&self.scores, &self.marks);
+            }
             logits = &logits[logits.len() - usize::from(computed == self.history.len())..];
         }
         let mut accepted = 0;

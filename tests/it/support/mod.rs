@@ -4,6 +4,7 @@ pub mod architectures;
 pub mod card;
 pub mod checkpoints;
 pub mod companions;
+pub mod evo2;
 #[allow(dead_code, reason = "the tests write no lists of bytes")]
 #[path = "../../../src/shared/models/gguf.rs"]
 mod gguf;
@@ -13,6 +14,7 @@ pub mod hub;
 mod machine;
 pub mod mixtures;
 mod models;
+pub mod pytorch;
 mod replies;
 mod scripts;
 mod server;

@@ -23,6 +23,7 @@ struct llama_batch;
 struct llama_context;
 struct llama_context_params;
 struct llama_model;
+struct llama_model_params;
 
 struct lw_head;
 struct lw_saved;
@@ -30,6 +31,15 @@ struct lw_saved;
 // Hands a string to Rust, which copies it. A function that also returns a bool replies with its
 // result or, if that is false, with the reason for its failure.
 typedef void (*lw_reply)(void *target, const char *text, size_t size);
+
+// evo2.cpp. Without a kernel, the CPU computes that filter in ggml's operations.
+typedef void (*lw_kernel)(struct ggml_tensor *result, int rank, int size, void *unused);
+struct lw_filter_kernels {
+    lw_kernel convolve;
+    lw_kernel recur;
+};
+struct llama_model *lw_load_evo2(const char *path, const struct llama_model_params *params,
+                                 struct lw_filter_kernels kernels) LW_NOEXCEPT;
 
 // grammar.cpp
 enum lw_symbol_kind {

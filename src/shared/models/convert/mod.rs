@@ -1,13 +1,17 @@
-//! Converts a safetensors model to GGUF, a row at a time. What would come out only nearly right is
-//! refused, since a model that is slightly wrong still writes fluent text.
+//! Converts a model to GGUF, a row at a time. What would come out only nearly right is refused, since
+//! a model that is slightly wrong still writes fluent text.
+//!
+//! A model's *origin* is a folder of safetensors, or for Evo2 a file of PyTorch's.
 
 mod architecture;
 mod bert;
 mod config;
 mod dna;
+mod evo2;
 mod gpt2;
 mod idefics3;
 mod llama;
+mod pytorch;
 mod quant;
 mod recipe;
 mod t5;
@@ -20,20 +24,15 @@ mod wordpiece;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context as _, Result, anyhow};
+use anyhow::{Context as _, Result, anyhow, bail};
 use tracing::info;
 
+pub use self::pytorch::is_pytorch;
 pub use self::quant::Quant;
 use self::recipe::Recipe;
 use super::gguf::{self, Tensor, Value};
 use crate::shared::files;
 use crate::shared::llama::{Precision, quantize};
-
-#[derive(Debug, thiserror::Error)]
-#[error(
-    "Evo2 cannot be served: its Hyena layers need operators that ggml lacks. Carbon and GENERator are DNA models that can"
-)]
-pub struct Evo2;
 
 /// Where `convert` puts the projector of a model that sees.
 pub fn projector_of(model: &Path) -> PathBuf {
@@ -42,35 +41,47 @@ pub fn projector_of(model: &Path) -> PathBuf {
 
 /// For the model and any projector, the header that `convert` would write, and the size of the data
 /// after it. This needs no weights, and checks all that can be checked without them.
-pub fn outline(folder: &Path, quant: Quant) -> Result<Vec<(Vec<u8>, u64)>> {
+pub fn outline(origin: &Path, quant: Quant) -> Result<Vec<(Vec<u8>, u64)>> {
     let of = |(recipe, quant): (Recipe, Quant)| {
         let tensors = weights::outlines(&recipe)?;
         Ok(gguf::header(&recipe.metadata, &tensors, |tensor| {
             quant.storage(tensor, &tensors, recipe.layers)
         }))
     };
-    recipes(folder, quant).and_then(|recipes| recipes.map(of).collect()).map_err(refusal)
+    let outlines = recipes(origin, quant).and_then(|recipes| recipes.map(of).collect());
+    outlines.map_err(|error| refusal(origin, error))
 }
 
 /// The most disk that `convert` takes.
-pub fn disk_bytes(folder: &Path, quant: Quant) -> Result<u64> {
-    let unquantised = if quant == Quant::F16 { 0 } else { outline(folder, Quant::F16)?[0].1 };
-    Ok(unquantised + outline(folder, quant)?.iter().map(|(_, bytes)| bytes).sum::<u64>())
+pub fn disk_bytes(origin: &Path, quant: Quant) -> Result<u64> {
+    let is_direct = quant == Quant::F16 || is_pytorch(origin);
+    let unquantised = if is_direct { 0 } else { outline(origin, Quant::F16)?[0].1 };
+    Ok(unquantised + outline(origin, quant)?.iter().map(|(_, bytes)| bytes).sum::<u64>())
 }
 
-pub fn convert(folder: &Path, quant: Quant, to: &Path) -> Result<()> {
-    let recipes = recipes(folder, quant).map_err(refusal)?;
+/// Whether it names the file of a published Evo2. It is an error if that one cannot be served.
+pub fn is_published_evo2(name: &str) -> Result<bool> {
+    Ok(evo2::Published::named(Path::new(name))?.is_some())
+}
+
+/// Fails if only the user can know how this Evo2's RoPE is scaled.
+pub fn check_rope_is_known(file: &Path) -> Result<()> {
+    evo2::check_rope_is_known(file).map_err(|error| refusal(file, error))
+}
+
+pub fn convert(origin: &Path, quant: Quant, to: &Path) -> Result<()> {
+    let recipes = recipes(origin, quant).map_err(|error| refusal(origin, error))?;
     info!("converting to GGUF ({})", quant.name());
     recipes
         .zip([to, &projector_of(to)])
-        .try_for_each(|((recipe, quant), to)| write(recipe, folder, quant, to))
+        .try_for_each(|((recipe, quant), to)| write(recipe, origin, quant, to))
 }
 
-fn write(mut recipe: Recipe, folder: &Path, quant: Quant, to: &Path) -> Result<()> {
-    let is_direct = quant == Quant::F16 || recipe.is_encoder_decoder();
-    let tensors = weights::tensors(&mut recipe, folder).map_err(refusal)?;
+fn write(mut recipe: Recipe, origin: &Path, quant: Quant, to: &Path) -> Result<()> {
+    let is_direct = quant == Quant::F16 || recipe.is_quantised_here();
+    let tensors = weights::tensors(&mut recipe, origin).map_err(|error| refusal(origin, error))?;
     let explain = |path: &Path, error: std::io::Error| match error.kind() {
-        std::io::ErrorKind::Other => refusal(error.into()),
+        std::io::ErrorKind::Other => refusal(origin, error.into()),
         _ => anyhow!("cannot write {}: {error}", path.display()),
     };
     if is_direct {
@@ -96,9 +107,14 @@ fn write(mut recipe: Recipe, folder: &Path, quant: Quant, to: &Path) -> Result<(
 }
 
 /// The model's, and then that of any projector, which is not quantised.
-fn recipes(folder: &Path, quant: Quant) -> Result<impl Iterator<Item = (Recipe, Quant)>> {
+fn recipes(origin: &Path, quant: Quant) -> Result<impl Iterator<Item = (Recipe, Quant)>> {
+    let recipes = if is_pytorch(origin) { vec![evo2::recipe(origin)?] } else { in_folder(origin)? };
+    Ok(recipes.into_iter().zip([quant, Quant::F16]))
+}
+
+fn in_folder(folder: &Path) -> Result<Vec<Recipe>> {
     let config: serde_json::Value = files::read_json(&folder.join("config.json"))?;
-    let recipes = match config["model_type"].as_str() {
+    Ok(match config["model_type"].as_str() {
         Some("bert") => vec![bert::recipe(folder, &config)?],
         Some("idefics3" | "smolvlm") => idefics3::recipes(folder, &config)?,
         Some("gpt2") => vec![gpt2::gpt2(folder, &config)?],
@@ -106,22 +122,14 @@ fn recipes(folder: &Path, quant: Quant) -> Result<impl Iterator<Item = (Recipe, 
         Some("codegen") => vec![gpt2::codegen(folder, &config)?],
         Some("t5") => vec![t5::recipe(folder, &config)?],
         Some("whisper") => vec![whisper::recipe(folder, &config)?],
-        _ if is_evo2(&format!("{} {}", config["model_type"], config["architectures"])) => {
-            return Err(Evo2.into());
-        }
+        Some("evo2" | "stripedhyena2") => bail!("Evo2 converts only from its published .pt file"),
         _ => vec![llama::recipe(folder, config)?],
-    };
-    Ok(recipes.into_iter().zip([quant, Quant::F16]))
+    })
 }
 
-pub fn is_evo2(name: &str) -> bool {
-    let name = name.to_lowercase().replace(['-', '_'], "");
-    name.contains("evo2") || name.contains("stripedhyena")
-}
-
-fn refusal(reason: anyhow::Error) -> anyhow::Error {
-    if reason.is::<Evo2>() {
-        return reason;
+fn refusal(origin: &Path, reason: anyhow::Error) -> anyhow::Error {
+    if is_pytorch(origin) {
+        return anyhow!("cannot use {}: {reason:#}", origin.display());
     }
     anyhow!(
         "this model cannot be converted exactly: {reason:#}. Use a GGUF of it instead; search for \

@@ -24,9 +24,7 @@ impl Quant {
         [Self::F16, Self::Q8_0, Self::Q4_0, Self::Q4KM]
             .into_iter()
             .find(|quant| quant.name().eq_ignore_ascii_case(tag))
-            .with_context(|| {
-                format!("safetensors convert to f16, q8_0, q4_0 or q4_k_m, not to {tag}")
-            })
+            .with_context(|| format!("a model converts to f16, q8_0, q4_0 or q4_k_m, not to {tag}"))
     }
 
     /// The type that llama.cpp's quantiser gives a tensor, for a plan that is made before it runs.

@@ -41,12 +41,18 @@ pub enum Layout {
     Picked(usize, Box<dyn Fn(usize) -> usize>),
     /// In equal parts, of which these follow the first.
     Stacked(Vec<String>),
+    /// It is small, and has this shape. From all its values, the function gives that of a row and a
+    /// column in the GGUF.
+    Rearranged(Vec<usize>, Rearrangement),
 }
 
+pub type Rearrangement = Box<dyn Fn(&[f32], usize, usize) -> f32>;
+
 impl Recipe {
-    /// llama.cpp's quantiser does not know Whisper.
-    pub fn is_encoder_decoder(&self) -> bool {
-        self.tensors.iter().any(|tensor| tensor.to.starts_with("dec."))
+    /// llama.cpp's quantiser knows neither Whisper nor Evo2, so those are quantised as they are written.
+    pub fn is_quantised_here(&self) -> bool {
+        let is_foreign = |name: &str| name.starts_with("dec.") || name.contains(".filter_");
+        self.tensors.iter().any(|tensor| is_foreign(&tensor.to))
     }
 }
 

@@ -8,11 +8,13 @@ use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::rc::Rc;
 
-use anyhow::{Context as _, Result, bail, ensure};
+use anyhow::{Context as _, Result, anyhow, bail, ensure};
 use half::{bf16, f16};
+use pytorch_reader::DType;
 use safetensors::tensor::TensorInfo;
 use safetensors::{Dtype, SafeTensors};
 
+use super::pytorch;
 use super::recipe::{Expected, Layout, Recipe};
 use crate::shared::files;
 use crate::shared::models::gguf::Tensor;
@@ -21,11 +23,10 @@ use crate::shared::models::select;
 type Rows = Box<dyn Fn(usize) -> io::Result<Vec<f32>>>;
 
 /// Where a tensor lies in a checkpoint.
-struct Stored {
-    shard: Rc<File>,
-    /// Of the shard's data, from which the tensor's own offsets count.
-    data_offset: usize,
-    info: TensorInfo,
+enum Stored {
+    /// With the offset of the shard's data, from which the tensor's own offsets count.
+    InShard(Rc<File>, usize, TensorInfo),
+    Pickled(pytorch_reader::Tensor),
 }
 
 /// Their names and shapes, without their rows.
@@ -53,9 +54,14 @@ pub fn outlines(recipe: &Recipe) -> Result<Vec<Tensor<'static>>> {
         .collect()
 }
 
-pub fn tensors(recipe: &mut Recipe, folder: &Path) -> Result<Vec<Tensor<'static>>> {
+pub fn tensors(recipe: &mut Recipe, origin: &Path) -> Result<Vec<Tensor<'static>>> {
     let renamed = |(name, stored): (String, _)| Some(((recipe.rename)(&name)?, stored));
-    let all: HashMap<_, _> = read_headers(folder)?.into_iter().filter_map(renamed).collect();
+    let pickled = |(name, tensor)| (name, Stored::Pickled(tensor));
+    let (stored, implied_by) = match pytorch::is_pytorch(origin) {
+        true => (pytorch::tensors(origin)?.into_iter().map(pickled).collect(), "its size"),
+        false => (read_headers(origin)?, "config.json"),
+    };
+    let all: HashMap<_, _> = stored.into_iter().filter_map(renamed).collect();
     let mut unused = BTreeSet::from_iter(all.keys());
     let mut tensors = Vec::new();
     for Expected { from, to, shape, layout, factor, is_exact } in
@@ -63,13 +69,13 @@ pub fn tensors(recipe: &mut Recipe, folder: &Path) -> Result<Vec<Tensor<'static>
     {
         let mut find = |name: &String, shape: &[usize]| {
             let stored: &Stored = all.get(name).with_context(|| format!("it lacks {name}"))?;
-            let own = &stored.info.shape;
+            let own = stored.shape();
             ensure!(
                 own == shape,
-                "{name} has the shape {own:?}, but config.json implies {shape:?}"
+                "{name} has the shape {own:?}, but {implied_by} implies {shape:?}"
             );
             unused.remove(name);
-            stored.rows().with_context(|| format!("{name} is stored as {:?}", stored.info.dtype))
+            stored.rows().map_err(|kind| anyhow!("{name} is stored as {kind}"))
         };
         let with_rows = |rows: usize| {
             let mut own = shape.clone();
@@ -85,6 +91,12 @@ pub fn tensors(recipe: &mut Recipe, folder: &Path) -> Result<Vec<Tensor<'static>
             Layout::Picked(rows, source) => {
                 let stored = find(&from, &with_rows(rows))?;
                 Box::new(move |row| stored(source(row)))
+            }
+            Layout::Rearranged(own, value) => {
+                let rows = 0..own[..own.len() - 1].iter().product();
+                let all = rows.map(find(&from, &own)?).collect::<io::Result<Vec<_>>>()?.concat();
+                let columns = shape[1];
+                Box::new(move |row| Ok((0..columns).map(|at| value(&all, row, at)).collect()))
             }
             Layout::Stacked(others) => {
                 let each = shape[0] / (1 + others.len());
@@ -142,16 +154,31 @@ fn read_headers(folder: &Path) -> Result<HashMap<String, Stored>> {
             SafeTensors::read_metadata(&bytes).with_context(|| format!("{name} is damaged"))?;
         let data_offset = size_of::<u64>() + header_bytes;
         all.extend(header.tensors().into_iter().map(|(name, info)| {
-            (name, Stored { shard: Rc::clone(&shard), data_offset, info: info.clone() })
+            (name, Stored::InShard(Rc::clone(&shard), data_offset, info.clone()))
         }));
     }
     Ok(all)
 }
 
 impl Stored {
-    /// `None` unless its values are floats.
-    fn rows(&self) -> Option<Rows> {
-        let TensorInfo { dtype, ref shape, data_offsets } = self.info;
+    fn shape(&self) -> &[usize] {
+        match self {
+            Self::InShard(.., info) => &info.shape,
+            Self::Pickled(tensor) => tensor.shape(),
+        }
+    }
+
+    /// Unless its values are floats, the error is their type.
+    fn rows(&self) -> Result<Rows, String> {
+        let dtype = match self {
+            Self::InShard(.., info) => info.dtype,
+            Self::Pickled(tensor) => match tensor.dtype() {
+                DType::BF16 => Dtype::BF16,
+                DType::F16 => Dtype::F16,
+                DType::F32 => Dtype::F32,
+                other => return Err(format!("{other:?}")),
+            },
+        };
         let widen: fn(&[u8]) -> Vec<f32> = match dtype {
             Dtype::BF16 => |row| {
                 row.as_chunks().0.iter().map(|&value| bf16::from_le_bytes(value).to_f32()).collect()
@@ -162,16 +189,44 @@ impl Stored {
             Dtype::F32 => {
                 |row| row.as_chunks().0.iter().map(|&value| f32::from_le_bytes(value)).collect()
             }
-            _ => return None,
+            other => return Err(format!("{other:?}")),
         };
-        let row_bytes = shape[shape.len() - 1] * dtype.bitsize() / 8;
-        let shard = Rc::clone(&self.shard);
-        let start = self.data_offset + data_offsets.0;
-        // Read and not mapped, since mapped pages would count as this process's memory until the end.
-        Some(Box::new(move |row| {
-            let mut bytes = vec![0; row_bytes];
-            shard.read_exact_at(&mut bytes, (start + row * row_bytes) as u64)?;
-            Ok(widen(&bytes))
-        }))
+        let row_bytes = self.shape().last().unwrap_or(&1) * dtype.bitsize() / 8;
+        Ok(match self {
+            Self::InShard(shard, data_offset, info) => {
+                let shard = Rc::clone(shard);
+                let start = data_offset + info.data_offsets.0;
+                // Read and not mapped, since mapped pages would count as this process's memory until the end.
+                Box::new(move |row| {
+                    let mut bytes = vec![0; row_bytes];
+                    shard.read_exact_at(&mut bytes, (start + row * row_bytes) as u64)?;
+                    Ok(widen(&bytes))
+                })
+            }
+            Self::Pickled(tensor) => pickled_rows(tensor.clone(), row_bytes, widen),
+        })
     }
+}
+
+/// The tensor is held in memory until each of its rows has been asked for.
+fn pickled_rows(
+    tensor: pytorch_reader::Tensor,
+    row_bytes: usize,
+    widen: fn(&[u8]) -> Vec<f32>,
+) -> Rows {
+    let held = RefCell::new((Vec::new(), 0));
+    Box::new(move |row| {
+        let (bytes, rows_left) = &mut *held.borrow_mut();
+        if *rows_left == 0 {
+            let damaged = |error| io::Error::other(format!("it is damaged: {error}"));
+            *bytes = tensor.read().map_err(damaged)?;
+            *rows_left = bytes.len() / row_bytes;
+        }
+        let values = widen(&bytes[row * row_bytes..][..row_bytes]);
+        *rows_left -= 1;
+        if *rows_left == 0 {
+            *bytes = Vec::new();
+        }
+        Ok(values)
+    })
 }

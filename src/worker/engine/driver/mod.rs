@@ -312,15 +312,16 @@ impl<C: KvContext, G: Generator> Engine<C, G> {
     /// They decide how much KV a sequence that scores its prompt may reuse.
     fn take_known_scores(&mut self, position: Position) {
         let sequence = self.scheduler.candidate(position).sequence;
-        if sequence.is_scoring() {
-            let running = self.scheduler.running().map(|(_, other)| other);
-            let known =
-                self.scores.known(sequence, running).into_iter().skip(sequence.scores.len());
-            let id = sequence.origin.id;
-            let known = known.collect::<Vec<_>>();
-            if !known.is_empty() {
-                self.events.push((id, Ok(self.scheduler.queued_mut(position).add_scores(known))));
-            }
+        if !sequence.is_scoring() {
+            return;
+        }
+        let recent = self.scores.known(sequence, self.scheduler.running().map(|(_, other)| other));
+        let sequence = self.scheduler.queued_mut(position);
+        let stored = sequence.stored_scores.as_mut().map(|it| std::mem::take(&mut it.found));
+        let longer = std::cmp::max_by_key(stored.unwrap_or_default(), recent, Vec::len);
+        let known = Vec::from_iter(longer.into_iter().skip(sequence.scores.len()));
+        if !known.is_empty() {
+            self.events.push((sequence.origin.id, Ok(sequence.add_scores(known))));
         }
     }
 
