@@ -11,10 +11,11 @@ use super::generator::{SpecialTokens, TextGenerator};
 use crate::shared::llama::Passage;
 use crate::shared::protocol::{
     Accepted, Cancellation, Conversation, Defaults, Embed, Error, ErrorKind, Label, ModelInfo,
-    Namespace, Partition, Prompt, PromptCell, PromptInput, Request, RequestId, Token, opening_of,
+    Namespace, Partition, Prompt, PromptCell, PromptInput, Request, RequestId, Token,
+    TokenLogprobs, opening_of,
 };
 use crate::worker::chat::{Encoded, LengthLimit, Tokenizer};
-use crate::worker::engine::{Origin, Sequence, StoredScores};
+use crate::worker::engine::{Origin, Sequence};
 use crate::worker::speech::{Transcriber, Whisper};
 
 /// Of a prompt's tokens and their alternatives, in all choices together. A reply that is not
@@ -139,17 +140,18 @@ impl Intake {
                     generator,
                 );
                 sequence.usage.files_left_out = encoded.files_left_out;
-                sequence.stored_scores = self.stored_scores(&sequence);
+                sequence.found_scores = self.stored_scores(&sequence).unwrap_or_default();
+                sequence.stored_scores = sequence.found_scores.len();
                 sequences.push(sequence);
             }
         }
         sequences
     }
 
-    fn stored_scores(&self, sequence: &Sequence<TextGenerator>) -> Option<StoredScores> {
+    fn stored_scores(&self, sequence: &Sequence<TextGenerator>) -> Option<Vec<TokenLogprobs>> {
         let cache = self.tokenizer.cache.as_ref()?;
         let spelling = |token| self.tokenizer.lexicon.model.vocab().spelling(token);
-        Some(StoredScores::look_up(cache, &sequence.history, sequence.shared_scoring()?, spelling))
+        Some(cache.scores(&sequence.history, sequence.shared_scoring()?, spelling))
     }
 
     pub fn embedding_job(

@@ -162,7 +162,7 @@ fn after_a_restart_a_variant_is_computed_only_from_the_checkpoint_before_it() {
 }
 
 #[test]
-fn every_quant_converts_and_takes_what_its_plan_said() {
+fn every_quant_takes_what_its_plan_said_and_is_served_once_the_file_is_gone() {
     let model = Evo2::new();
     let sequence = bases(4, 200);
     let mean = |all: &[f64]| all.iter().sum::<f64>() / all.len() as f64;
@@ -178,6 +178,13 @@ fn every_quant_converts_and_takes_what_its_plan_said() {
         assert!((mean(&scores) - expected).abs() < 0.2, "{quant}");
         assert_eq!(number(&plan()), number(&foreseen));
     }
+    std::fs::remove_file(home.path("tiny.pt")).unwrap();
+    let server = Server::start(&home, "tiny.pt:q4_0 --ctx-size 1024");
+    assert_has(
+        &server.refusal(CHAT, &ask("ACGT"), 400).to_string(),
+        "send it bases at /v1/completions",
+    );
+    assert_has(&home.fail("serve tiny.pt:f16"), "tiny.pt to convert");
 }
 
 #[test]
@@ -203,6 +210,7 @@ fn a_file_that_is_damaged_or_holds_code_is_refused_and_nothing_runs() {
         (lacking.pickle().bytes(), "it lacks blocks.2.filter.D"),
         (with_more.bytes(), "blocks.0.projections.bias"),
         (other.bytes(), "it is not an Evo2"),
+        (of_size(256, 0, 4), "feed-forward networks are empty"),
     ] {
         home.write("Model.PT", bytes);
         let error = home.fail("pull Model.PT:f16");
@@ -217,7 +225,7 @@ fn a_file_that_is_damaged_or_holds_code_is_refused_and_nothing_runs() {
 fn a_published_size_needs_its_name_or_a_scale_and_fp8_is_refused() {
     let home = Home::new();
     let context = |model: &str| {
-        home.json(&format!("plan {model} --vram 400GB --ram 400GB"))["trained_ctx_tokens"].clone()
+        home.json(&format!("plan {model} --vram 24GB --ram 32GB --ctx-size 4096"))["trained_ctx_tokens"].clone()
     };
     for (name, inner, trained) in [
         ("evo2_7b", 11264, 1 << 20),
@@ -227,6 +235,7 @@ fn a_published_size_needs_its_name_or_a_scale_and_fp8_is_refused() {
         home.write(&format!("{name}.pt"), of_size(4096, inner, 32));
         assert_eq!(context(&format!("{name}.pt")), trained);
     }
+    assert_eq!(context("evo2_7b.pt --rope-scale 32"), 1 << 18);
     home.write("tuned.pt", of_size(4096, 11008, 32));
     assert_has(&home.fail("serve tuned.pt"), "give --rope-scale");
     assert_eq!(context("tuned.pt --rope-scale 32"), 1 << 18);

@@ -86,3 +86,24 @@ fn scores_outlast_a_restart_but_not_their_conversation_and_are_no_other_salts() 
         assert_eq!(scored(&server, &again).1, EXAMPLES + QUESTION, "{family:?}");
     }
 }
+
+#[test]
+fn scores_stay_for_as_long_as_their_blocks_do() {
+    let home = Home::of(Family::Plain);
+    let after_a_restart = |request: &Value| {
+        let server = home.serve("--cache-size 64MiB");
+        let computed = scored(&server, request).1;
+        server.stop();
+        computed
+    };
+    let [first, second] = [0..1, 1..2].map(|question| evaluation(question, 0));
+    assert_eq!(after_a_restart(&first), EXAMPLES + QUESTION);
+    let id = home.json("cache list --prompts")[0]["id"].clone();
+    assert_eq!(after_a_restart(&second), QUESTION + 1);
+
+    let large = json!({"prompt": letters(7, 3500), "echo": true, "logprobs": 20, "max_tokens": 1});
+    assert_eq!([after_a_restart(&large), after_a_restart(&large)], [3500, 1]);
+    home.run(&format!("cache rm {}", id.as_str().unwrap()));
+    assert_eq!(after_a_restart(&second), 1);
+    assert_eq!(after_a_restart(&first), QUESTION + 1);
+}

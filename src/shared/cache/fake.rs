@@ -108,7 +108,7 @@ impl Storage for InRam {
                 return Ok(entries.put(header, payload, self.max_entries));
             }
             Change::Discard(key) => entries.discard(*key),
-            Change::CountReuse(..) | Change::Note(..) | Change::Repair => {}
+            Change::CountReuse(..) | Change::Note(..) | Change::Scores(_) | Change::Repair => {}
         }
         Ok(true)
     }

@@ -52,12 +52,8 @@ impl Provenance<'_> {
         Ok(keys.into_iter().find_map(|key| self.read(key, adapters).ok()))
     }
 
-    /// Removes them all. Notes name no model, and some are logprobs that the same program has
-    /// computed, so those of every conversation go too.
+    /// Removes them all.
     pub fn retire(&self) -> Result<()> {
-        let index = self.store.index(true)?;
-        index.0.execute("DELETE FROM notes WHERE conversation IS NOT NULL", [])?;
-        index.commit()?;
         self.keys("parent IS NULL LIMIT ?2", -1)?
             .into_iter()
             .try_for_each(|key| self.store.discard(key))

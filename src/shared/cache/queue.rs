@@ -154,6 +154,7 @@ fn weight(change: &Change) -> usize {
     match change {
         Change::Put(_, payload) => OVERHEAD_BYTES + payload.len(),
         Change::Note(_, value, _) => OVERHEAD_BYTES + value.len(),
+        Change::Scores(scores) => OVERHEAD_BYTES + scores.bytes(),
         _ => OVERHEAD_BYTES,
     }
 }

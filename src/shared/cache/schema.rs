@@ -56,9 +56,21 @@ const OWNERS_AND_CONVERSATIONS: &str = "
     END;
     PRAGMA user_version = 1;";
 
+/// They go with their block, and when that is cut.
+const SCORES: &str = "
+    CREATE TABLE IF NOT EXISTS scores (
+        block BLOB PRIMARY KEY, alternatives INT, length INT, checksum BLOB, value BLOB);
+    CREATE TRIGGER IF NOT EXISTS unscored AFTER DELETE ON entries BEGIN
+        DELETE FROM scores WHERE block = old.key;
+    END;
+    CREATE TRIGGER IF NOT EXISTS renamed AFTER UPDATE OF key ON entries BEGIN
+        DELETE FROM scores WHERE block = old.key;
+    END;";
+
 impl Index {
     pub fn create(path: &Path) -> Result<()> {
-        Connection::open(path)?.execute_batch(&[FIRST, OWNERS_AND_CONVERSATIONS, "COMMIT"].concat())
+        Connection::open(path)?
+            .execute_batch(&[FIRST, OWNERS_AND_CONVERSATIONS, SCORES, "COMMIT"].concat())
     }
 
     pub fn is_outdated(&self) -> Result<bool> {
@@ -67,5 +79,9 @@ impl Index {
 
     pub fn upgrade(&self) -> Result<()> {
         self.0.execute_batch(OWNERS_AND_CONVERSATIONS)
+    }
+
+    pub fn add_scores_if_absent(&self) -> Result<()> {
+        self.0.execute_batch(SCORES)
     }
 }

@@ -10,6 +10,7 @@ use super::file::{Header, ReadError, Record};
 use super::key::{Chain, Key};
 use super::lookup::Tree;
 use super::removals::Removals;
+use super::scores::{BlockScores, Score};
 use crate::shared::protocol::{Label, Payload};
 
 /// A checkpoint, or a part of one.
@@ -25,6 +26,7 @@ pub enum Change {
     Put(Header, Payload),
     CountReuse(Vec<Key>, Label),
     Note(Key, Vec<u8>, Label),
+    Scores(BlockScores),
     /// Removes an entry, and all that continue it.
     Discard(Key),
     Repair,
@@ -40,6 +42,10 @@ pub trait Storage: Send + Sync {
     /// Returns false for an entry that lacks its parent, or room beside its ancestors.
     fn apply(&self, change: &Change) -> Result<bool>;
     fn notes(&self, keys: &[Key]) -> Result<Vec<Option<Vec<u8>>>>;
+    /// Of as many of the chain's first tokens as it has with so many alternatives.
+    fn scores(&self, _chain: &Chain, _alternatives: usize) -> Result<Vec<Score>> {
+        Ok(Vec::new())
+    }
     fn removals(&self) -> Removals {
         Removals::default()
     }

@@ -19,6 +19,7 @@ use super::index::{Index, Summary};
 use super::key::{Chain, Key};
 use super::lookup::{StoredPrefix, Tree};
 use super::removals::Removals;
+use super::scores::Score;
 use super::storage::{Change, Storage};
 use super::thinning;
 use crate::shared::files::remove_if_present;
@@ -272,6 +273,7 @@ impl Storage for Store {
             Change::Put(header, payload) => self.put(header, payload),
             Change::CountReuse(keys, label) => self.count_reuse(keys, label).map(|()| true),
             Change::Note(key, value, label) => self.put_note(*key, value, label),
+            Change::Scores(scores) => self.put_scores(scores),
             Change::Discard(key) => self.discard(*key).map(|()| true),
             Change::Repair => self.repair().map(|_| true),
         })
@@ -280,6 +282,10 @@ impl Storage for Store {
     fn notes(&self, keys: &[Key]) -> Result<Vec<Option<Vec<u8>>>> {
         let index = self.index(false)?;
         keys.iter().map(|&key| Ok(index.note(key)?)).collect()
+    }
+
+    fn scores(&self, chain: &Chain, alternatives: usize) -> Result<Vec<Score>> {
+        self.read_scores(chain, alternatives)
     }
 
     fn removals(&self) -> Removals {

@@ -45,6 +45,7 @@ impl Store {
         if index.is_outdated()? {
             self.upgrade(&index)?;
         }
+        index.add_scores_if_absent()?;
 
         for record in index.all()? {
             match files.get(&record.key) {

@@ -111,6 +111,17 @@ impl Model {
         self.weights.n_ctx_train() as usize
     }
 
+    /// By how much its RoPE has been stretched to reach `trained_context`.
+    pub fn trained_rope_scale(&self) -> f32 {
+        // Some files state YaRN's factor, but the context that they had before it.
+        let original = self.setting::<f32>("rope.scaling.original_context_length");
+        let scale = original.map(|original| self.trained_context() as f32 / original);
+        scale
+            .or(self.setting("rope.scaling.factor"))
+            .filter(|scale| scale.is_normal())
+            .unwrap_or(1.0)
+    }
+
     /// How many layers can be placed, the output included.
     pub fn layers(&self) -> u32 {
         // SAFETY: the model is alive.

@@ -66,10 +66,16 @@ impl Fetcher<'_> {
     }
 
     pub fn of_pytorch(&self, file: &Path, quant: Option<&str>) -> Result<Vec<PathBuf>> {
+        let source = file.to_string_lossy();
+        if !file.exists() {
+            let kept =
+                self.installed.matching(&source, quant)?.into_iter().find(Installed::is_whole);
+            return Ok(kept.with_context(|| format!("there is no {source} to convert"))?.weights);
+        }
         let quant = quant.map_or(Ok(Quant::Q8_0), Quant::parse)?;
         let state = fs::metadata(file)?;
         let stamp = format!("{:?}", (state.len(), state.modified()?));
-        self.convert(Installed::new(&file.to_string_lossy(), quant.name(), &stamp), file, quant)
+        self.convert(Installed::new(&source, quant.name(), &stamp), file, quant)
     }
 
     pub fn on_hub(&self, reference: &Reference) -> Result<Vec<PathBuf>> {

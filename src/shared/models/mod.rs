@@ -109,6 +109,13 @@ impl Library {
         let sets_scale = |flag: &Flag| flag.key.replace('-', "_") == "rope_scale";
         match self.parse(typed)? {
             (_, Some(entry)) if entry.flags.iter().any(sets_scale) => Ok(()),
+            (Source::PyTorch(file, quant), _) if !file.exists() => {
+                let converted =
+                    self.installed.matching(&file.to_string_lossy(), quant.as_deref())?;
+                let check =
+                    |model: &Installed| convert::check_converted_rope(&file, &model.weights);
+                converted.iter().try_for_each(check)
+            }
             (Source::PyTorch(file, _), _) => convert::check_rope_is_known(&file),
             _ => Ok(()),
         }
@@ -255,7 +262,7 @@ impl Library {
             self.installed.matching(&reference.source(), quant).is_ok_and(|found| !found.is_empty())
         };
         let source = match reference {
-            _ if path.exists() => local(path, quant)?,
+            _ if path.exists() || self.was_converted(path) => local(path, quant)?,
             Some(reference) if is_installed(&reference) => Source::Hub(reference),
             Some(reference) if !looks_like_path(name) => {
                 foreign().unwrap_or(Source::Hub(reference))
@@ -265,11 +272,19 @@ impl Library {
         Ok((source, None))
     }
 
+    /// An Evo2's file is large, and people delete it once it has been converted.
+    fn was_converted(&self, path: &Path) -> bool {
+        let records = |file: PathBuf| self.installed.matching(&file.to_string_lossy(), None);
+        convert::is_pytorch(path)
+            && located(path).and_then(records).is_ok_and(|all| !all.is_empty())
+    }
+
     fn source_of(&self, entry: &Entry, quant: Option<&str>) -> Result<Source> {
         let name = &entry.name;
         let quant = quant.or(entry.quant.as_deref());
         if let Some(path) = entry.path.as_deref().map(|path| self.catalogue.path(path)) {
-            ensure!(path.exists(), "there is no {}, which is the path of `{name}`", path.display());
+            let is_there = path.exists() || self.was_converted(&path);
+            ensure!(is_there, "there is no {}, which is the path of `{name}`", path.display());
             return local(&path, quant);
         }
         if let Some(from) = &entry.from {
@@ -325,13 +340,16 @@ fn local(path: &Path, quant: Option<&str>) -> Result<Source> {
         return Ok(Source::Folder(path.canonicalize()?, quant.map(String::from)));
     }
     if convert::is_pytorch(path) {
-        // A link keeps its own name, which tells the model.
-        let folder = std::path::absolute(path)?.with_file_name("").canonicalize()?;
-        let file = folder.join(path.file_name().unwrap_or_default());
-        return Ok(Source::PyTorch(file, quant.map(String::from)));
+        return Ok(Source::PyTorch(located(path)?, quant.map(String::from)));
     }
     ensure!(quant.is_none(), "{} is used as it is, so it takes no quant", path.display());
     Ok(Source::File(path.into()))
+}
+
+/// As a record names it. A link keeps its own name, which tells an Evo2's RoPE.
+fn located(file: &Path) -> Result<PathBuf> {
+    let folder = std::path::absolute(file)?.with_file_name("").canonicalize()?;
+    Ok(folder.join(file.file_name().unwrap_or_default()))
 }
 
 fn local_parts(path: &Path) -> Result<Vec<PathBuf>> {

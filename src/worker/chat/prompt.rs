@@ -42,6 +42,9 @@ impl Tokenizer {
         let chats = match ChatEncoder::new(Arc::clone(&model), template, needs_checkpoints) {
             Ok(chats) => Ok(chats),
             Err(error) if template.is_some() => return Err(error),
+            Err(_) if model.vocab().is_dna() => {
+                Err("a DNA model does not chat; send it bases at /v1/completions".into())
+            }
             // It can still complete, score and embed text.
             Err(error) => Err(format!("{error:#}; {WAY_OUT}")),
         };

@@ -13,10 +13,8 @@ mod sequence;
 #[cfg(test)]
 mod simulation;
 mod stopwatch;
-mod stored_scores;
 
 pub use self::batch::Limits;
 pub use self::driver::{Engine, Pace};
 pub use self::seq2seq::{Job, Seq2Seq};
 pub use self::sequence::{Generated, Generator, Origin, Sequence};
-pub use self::stored_scores::StoredScores;

@@ -2,7 +2,7 @@
 //!
 //! KV cannot give back the logits of its tokens, so a prompt that is being scored can reuse only as
 //! much as it finds the scores of. With these, an evaluation computes its few-shot examples once.
-//! Unlike the stored ones, they serve up to any token, and without a disk.
+//! The store keeps them too, but only once it has written their blocks.
 
 use std::collections::VecDeque;
 

@@ -3,7 +3,6 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use super::stored_scores::StoredScores;
 use crate::shared::protocol::{
     Cancellation, Delta, Error, Event, FinishReason, Logits, Phases, Piece, Prompt, PromptCell,
     PromptProgress, Request, RequestId, Stats, Token, TokenLogprobs, Usage, millis,
@@ -65,7 +64,9 @@ pub struct Sequence<G> {
     pub generator: G,
     /// Of the prompt's first tokens, as they have been reported.
     pub scores: Vec<TokenLogprobs>,
-    pub stored_scores: Option<StoredScores>,
+    /// What the store had of those, until they are reported, and how many that were.
+    pub found_scores: Vec<TokenLogprobs>,
+    pub stored_scores: usize,
     /// The last tokens of the reply, which have yet to be written out.
     unwritten: Vec<(Token, Option<TokenLogprobs>)>,
     last_token_at: Option<Instant>,
@@ -113,7 +114,8 @@ impl<G: Generator> Sequence<G> {
             usage: Usage { prompt_tokens: prompt.len(), ..Usage::default() },
             marks: Vec::new(),
             scores: Vec::new(),
-            stored_scores: None,
+            found_scores: Vec::new(),
+            stored_scores: 0,
             unwritten: Vec::new(),
             last_token_at: None,
             history: prompt,
@@ -199,9 +201,6 @@ impl<G: Generator> Sequence<G> {
         if self.is_scoring() {
             let tokens = self.score(computed - logits.len(), logits.iter().map(Logits::all));
             emit(self.add_scores(tokens));
-            if let Some(stored) = &mut self.stored_scores {
-                stored.write(&self.scores, &self.marks);
-            }
             logits = &logits[logits.len() - usize::from(computed == self.history.len())..];
         }
         let mut accepted = 0;

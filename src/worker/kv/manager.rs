@@ -15,6 +15,7 @@ use super::patience::Need;
 use super::resize::{NoRoom, Wait};
 use super::restore::{Restore, Reuse, Status};
 use super::saver::{Disk, Mark, Saver};
+use super::scores::Scoring;
 use super::slots::{Match, Slots, Snapshot};
 use super::{ledger, placing};
 use crate::shared::cache::{StoredPrefix, Urgency};
@@ -287,6 +288,13 @@ impl<C: KvContext> KvManager<C> {
         }
     }
 
+    /// They are saved with the blocks of their tokens.
+    pub fn keep_scores(&mut self, slot: SlotId, scoring: Scoring) {
+        if self.disk.is_some() {
+            self.saver.scores[slot].follow(scoring);
+        }
+    }
+
     pub fn save_progress(&mut self, slot: SlotId, marks: &[Mark], stats: &mut Stats) {
         if !self.is_private[slot] {
             self.saver.save_progress(&mut self.slots, slot, marks, stats);
@@ -413,6 +421,7 @@ impl<C: KvContext> KvManager<C> {
             None => self.evict(slot),
         }
         self.slots.begin(slot, prompt);
+        self.saver.scores[slot] = Default::default();
         let mut saved =
             source.map(|source| self.saver.saved(source.slot).clone()).unwrap_or_default();
         saved.truncate(self.computed(slot));
@@ -461,6 +470,7 @@ impl<C: KvContext> KvManager<C> {
 
     fn clear(&mut self, slot: SlotId) {
         self.saver.set_saved(slot, StoredPrefix::default());
+        self.saver.scores[slot] = Default::default();
         self.slots.clear(slot);
     }
 }

@@ -18,6 +18,7 @@ mod placing;
 mod resize;
 mod restore;
 mod saver;
+mod scores;
 mod slots;
 mod validation;
 
@@ -29,5 +30,6 @@ pub use patience::Patience;
 pub use resize::{NoRoom, Wait};
 pub use restore::Reuse;
 pub use saver::{Disk, Mark};
+pub use scores::Scoring;
 pub use slots::{Slots, Snapshot};
 pub use validation::validate_stored;

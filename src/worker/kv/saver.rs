@@ -6,6 +6,7 @@ use std::time::Instant;
 use super::checkpoints::Checkpoint;
 use super::context::{KvContext, SlotId};
 use super::ledger::Rates;
+use super::scores::SlotScores;
 use super::slots::Slots;
 use crate::shared::cache::{Chain, Fetcher, GRID, PromptCache, StoredPrefix, Urgency};
 use crate::shared::protocol::{Prompt, Stats, millis};
@@ -40,6 +41,8 @@ pub struct Saver {
     saved: Vec<StoredPrefix>,
     /// For each slot, that of its latest save.
     chains: Vec<Option<Chain>>,
+    /// For each slot.
+    pub scores: Vec<SlotScores>,
     spacing: usize,
 }
 
@@ -62,6 +65,7 @@ impl Saver {
             cache,
             saved: vec![StoredPrefix::default(); slots],
             chains: std::iter::repeat_with(|| None).take(slots).collect(),
+            scores: vec![SlotScores::default(); slots],
             spacing: spacing as usize,
         }
     }
@@ -168,6 +172,9 @@ impl Saver {
             return;
         }
         saved.follow(&slots[slot].computed.cells);
+        let owner = slots[slot].computed.label.partition.owner;
+        // The store may have had these blocks already, without scores.
+        self.scores[slot].save(cache, saved, owner);
         let window = slots.layout().window();
         // Whole checkpoints that come faster than their spacing wait in RAM, for a later one or a pause.
         let spacing = if urgency == Urgency::Routine && window == 0 { self.spacing } else { 0 };
@@ -203,6 +210,7 @@ impl Saver {
             stats.cache_disk_queued_bytes += rows.len() as u64;
             cache.add_block(saved, chain, block_end, rows);
         }
+        self.scores[slot].save(cache, saved, owner);
         for checkpoint in checkpoints {
             if checkpoint.length > saved.end() || !is_due(saved, &checkpoint) {
                 continue;

@@ -251,8 +251,10 @@ impl Plan {
 
     /// Stretched by `--rope-scale`, if that was given.
     pub fn trained_context(&self) -> usize {
-        (self.dry_run.facts.trained_context as f32
-            * self.settings.compute.rope_scale.unwrap_or(1.0)) as usize
+        let facts = self.dry_run.facts;
+        // The flag takes the place of the file's own scale.
+        let scale = self.settings.compute.rope_scale.unwrap_or(facts.trained_rope_scale);
+        (facts.trained_context as f32 * (scale / facts.trained_rope_scale)) as usize
     }
 
     /// What is allocated while one request of `tokens` runs.

@@ -162,6 +162,7 @@ impl Placed for Models {
         Facts {
             layers: model.layers(),
             trained_context: model.trained_context(),
+            trained_rope_scale: model.trained_rope_scale(),
             max_positions: model.max_positions(),
             short_rope_cells: model.short_rope_cells(),
             parameters: model.parameters(),

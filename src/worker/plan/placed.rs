@@ -25,6 +25,7 @@ pub trait Placed {
 pub struct Facts {
     pub layers: u32,
     pub trained_context: usize,
+    pub trained_rope_scale: f32,
     pub max_positions: usize,
     pub short_rope_cells: Option<usize>,
     pub parameters: u64,

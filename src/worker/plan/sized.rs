@@ -124,6 +124,7 @@ impl Placed for SizedModel {
         Facts {
             layers: sizes.layer_megabytes.len() as u32 + 1,
             trained_context: sizes.trained_context,
+            trained_rope_scale: 1.0,
             max_positions: usize::MAX,
             short_rope_cells: None,
             parameters: sizes.parameters,

@@ -12,6 +12,7 @@ use super::wire::{Details, Model, Models, Running, Shown};
 use crate::server::http::app::Shared;
 use crate::server::http::body::Body;
 use crate::server::pool::Chosen;
+use crate::shared::llama::EVO2;
 use crate::shared::protocol::{Defaults, Error, ErrorKind, Settings};
 
 /// Clients turn features on by Ollama's version, so this is the one whose API is spoken here.
@@ -67,7 +68,7 @@ pub async fn show(app: Shared, mut body: Body) -> Result<Json<Shown>, Error> {
     };
     let abilities = [
         ("completion", generates),
-        ("tools", generates),
+        ("tools", generates && header.architecture != EVO2),
         ("insert", infills),
         ("thinking", thinks),
         ("vision", model.sees()),

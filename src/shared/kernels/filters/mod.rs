@@ -16,6 +16,8 @@ use super::{Instructions, LINE, compiled};
 pub const POLES: usize = 16;
 /// So many tokens share each load of a tap.
 const TOKENS_AT_ONCE: usize = 8;
+/// A thread's part of a row is about a page, and the CPU does not look beyond one by itself.
+const ROWS_AHEAD: usize = 2;
 
 /// Every row here has a value for each channel, and nothing between it and the next.
 pub struct Signal {
@@ -134,6 +136,7 @@ impl Sequence {
             let is_newest = tap + 1 == count;
             let row = if is_newest { self.inputs } else { self.state.add(tap * self.stride) };
             for channel in channels.clone().step_by(V::LANES) {
+                V::prefetch(row.wrapping_add(ROWS_AHEAD * self.stride + channel).cast());
                 let value = V::load(row.add(channel));
                 let weight = V::load(taps.add(tap * self.stride + channel));
                 let sum = self.outputs.add(channel);

@@ -96,13 +96,18 @@ unsafe fn multiply_many<V: Integers, F: Format, const VNNI: bool, const TOKENS: 
             first,
             blocks: run_blocks.min(all_blocks - first),
         };
-        run.turn::<F, VNNI>(prefetcher);
+        // Turning is too quick to hide the next panel's fetch, so full patches take it over, each
+        // for one register of rows.
+        let fetching_patches = ((panel.uses.len() - 1) / TOKENS).min(DEPTH);
+        run.turn::<F, VNNI>(prefetcher, DEPTH - fetching_patches);
         let mut done = 0;
         while done < panel.uses.len() {
+            let fetching = (done < fetching_patches * TOKENS).then_some(&mut *prefetcher);
             done += match panel.uses.len() - done {
-                left if left >= TOKENS => run.patch::<F, VNNI, TOKENS>(done, results),
-                2.. => run.patch::<F, VNNI, 2>(done, results),
-                _ => run.patch::<F, VNNI, 1>(done, results),
+                left if left >= TOKENS => run.patch::<F, VNNI, TOKENS>(done, results, fetching),
+                4.. => run.patch::<F, VNNI, 4>(done, results, None),
+                2.. => run.patch::<F, VNNI, 2>(done, results, None),
+                _ => run.patch::<F, VNNI, 1>(done, results, None),
             };
         }
     }
@@ -212,7 +217,7 @@ struct Keeper<'a, V, F, const VNNI: bool> {
     quads: *mut [V; DEPTH],
     scales: *mut [V; DEPTH],
     depth: usize,
-    prefetcher: &'a mut Prefetcher,
+    prefetcher: Option<&'a mut Prefetcher>,
     format: PhantomData<F>,
 }
 
@@ -229,7 +234,9 @@ impl<V: Integers, F: Format, const VNNI: bool> Sink<V> for Keeper<'_, V, F, VNNI
             let to = self.quads.add(group * QUADS + at).cast::<V>().add(self.depth);
             to.write(as_factor::<V, F, VNNI>(quads[at]));
         }
-        self.prefetcher.advance::<V, F>();
+        if let Some(prefetcher) = &mut self.prefetcher {
+            prefetcher.advance::<V, F>();
+        }
         if F::HAS_SCALES {
             let to = self.scales.add(group).cast::<V>().add(self.depth);
             to.write(as_scale::<V, F, VNNI>(scales, place));
@@ -247,11 +254,17 @@ struct Run<'a, V> {
 }
 
 impl<V: Integers> Run<'_, V> {
+    /// It prefetches while it turns the first `fetching` registers of rows.
     #[inline(always)]
-    unsafe fn turn<F: Format, const VNNI: bool>(&self, prefetcher: &mut Prefetcher) {
+    unsafe fn turn<F: Format, const VNNI: bool>(
+        &self,
+        prefetcher: &mut Prefetcher,
+        fetching: usize,
+    ) {
         for depth in 0..DEPTH {
             for block in 0..self.blocks {
                 let (quads, scales, to) = self.parts::<F>(block);
+                let prefetcher = (depth < fetching).then_some(&mut *prefetcher);
                 let mut keeper =
                     Keeper::<V, F, VNNI> { quads, scales, depth, prefetcher, format: PhantomData };
                 let blocks =
@@ -273,6 +286,7 @@ impl<V: Integers> Run<'_, V> {
         &self,
         first_use: usize,
         results: *mut [V; DEPTH],
+        mut prefetcher: Option<&mut Prefetcher>,
     ) -> usize {
         let results = &mut *results.add(first_use).cast::<[[V; DEPTH]; TOKENS]>();
         let mut inputs = [std::ptr::null(); TOKENS];
@@ -283,6 +297,9 @@ impl<V: Integers> Run<'_, V> {
             let (quads, scales, factors) = self.parts::<F>(block);
             let mut sums = Sums::new(inputs);
             for group in 0..F::WEIGHTS / 4 / F::GROUP {
+                if let Some(prefetcher) = &mut prefetcher {
+                    prefetcher.advance::<V, F>();
+                }
                 sums.add_group::<F, VNNI>(group, quads.add(group * F::GROUP), scales.add(group));
             }
             sums.finish::<F>(factors, results);

@@ -1,4 +1,4 @@
-// Loads an Evo2. models/convert/evo2.rs writes its file.
+// Loads an Evo2. models/convert/evo2/ writes its file.
 
 #include "evo2.h"
 #include "gguf.h"

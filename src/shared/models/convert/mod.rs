@@ -32,7 +32,7 @@ pub use self::quant::Quant;
 use self::recipe::Recipe;
 use super::gguf::{self, Tensor, Value};
 use crate::shared::files;
-use crate::shared::llama::{Precision, quantize};
+use crate::shared::llama::{Header, Precision, quantize};
 
 /// Where `convert` puts the projector of a model that sees.
 pub fn projector_of(model: &Path) -> PathBuf {
@@ -67,6 +67,13 @@ pub fn is_published_evo2(name: &str) -> Result<bool> {
 /// Fails if only the user can know how this Evo2's RoPE is scaled.
 pub fn check_rope_is_known(file: &Path) -> Result<()> {
     evo2::check_rope_is_known(file).map_err(|error| refusal(file, error))
+}
+
+/// The same for one whose file is gone, from the `weights` that were made of it.
+pub fn check_converted_rope(file: &Path, weights: &[PathBuf]) -> Result<()> {
+    let checked =
+        Header::read(weights).and_then(|header| evo2::check_converted_rope(file, &header));
+    checked.map_err(|error| refusal(file, error))
 }
 
 pub fn convert(origin: &Path, quant: Quant, to: &Path) -> Result<()> {

@@ -13,7 +13,8 @@ const TRANSFORMER_ENGINE: &str = "transformer_engine.common.recipe.";
 
 /// By its name, so it need not exist.
 pub fn is_pytorch(path: &Path) -> bool {
-    path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("pt")) && !path.is_dir()
+    let extension = path.extension().unwrap_or_default().to_ascii_lowercase();
+    (extension == "pt" || extension == "pth") && !path.is_dir()
 }
 
 /// Their values are read only when they are asked for.

@@ -317,8 +317,8 @@ impl<C: KvContext, G: Generator> Engine<C, G> {
         }
         let recent = self.scores.known(sequence, self.scheduler.running().map(|(_, other)| other));
         let sequence = self.scheduler.queued_mut(position);
-        let stored = sequence.stored_scores.as_mut().map(|it| std::mem::take(&mut it.found));
-        let longer = std::cmp::max_by_key(stored.unwrap_or_default(), recent, Vec::len);
+        let longer =
+            std::cmp::max_by_key(std::mem::take(&mut sequence.found_scores), recent, Vec::len);
         let known = Vec::from_iter(longer.into_iter().skip(sequence.scores.len()));
         if !known.is_empty() {
             self.events.push((sequence.origin.id, Ok(sequence.add_scores(known))));

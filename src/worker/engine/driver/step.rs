@@ -15,7 +15,7 @@ use crate::shared::protocol::{Error, ErrorKind, PromptCell, millis};
 use crate::worker::engine::batch::Part;
 use crate::worker::engine::sequence::{Generator, StepCost};
 use crate::worker::engine::stopwatch::Stopwatch;
-use crate::worker::kv::{KvContext, Readiness, StepKind, Wait};
+use crate::worker::kv::{KvContext, Readiness, Scoring, StepKind, Wait};
 use crate::worker::speculate::{self, Bounds, DraftRequest, StepTime};
 
 /// What a restore, a growth or a packing may copy in a step.
@@ -263,6 +263,10 @@ impl<C: KvContext, G: Generator> Engine<C, G> {
         self.speculator.count_draft(sequence.history.label.partition, part.drafted, accepted);
         if part.drafted + part.padding > 0 {
             self.kv.keep_drafted(slot, part.drafted + part.padding, accepted);
+        }
+        if let Some(alternatives) = sequence.shared_scoring() {
+            let stored = sequence.stored_scores;
+            self.kv.keep_scores(slot, Scoring { scores: &sequence.scores, alternatives, stored });
         }
         // It only starts the copies, which go on beside the next step.
         let save = || self.kv.save_progress(slot, &sequence.marks, &mut sequence.usage.stats);

@@ -7,7 +7,7 @@ use std::path::Path;
 
 use anyhow::Result;
 
-pub use self::published::Published;
+pub use self::published::{Published, check_converted_rope};
 use self::sizes::{HEAD, Layer, MEDIUM_TAPS, SHORT_TAPS, Sizes, VOCABULARY};
 use super::recipe::{self, Expected, Layout, Metadata, Recipe};
 use super::tokenizer::{self, Kind};

@@ -6,6 +6,7 @@ use anyhow::{Result, bail, ensure};
 use tracing::warn;
 
 use super::sizes::Sizes;
+use crate::shared::llama::Header;
 
 pub struct Published {
     name: &'static str,
@@ -114,4 +115,16 @@ pub fn check_rope_is_known(file: &Path, sizes: &Sizes) -> Result<()> {
         ),
         _ => Ok(()),
     }
+}
+
+/// The same for a file that is gone, from the header of its conversion.
+pub fn check_converted_rope(file: &Path, header: &Header) -> Result<()> {
+    let has_its_rope =
+        |model: &Published| model.rope.trained_context as usize == header.trained_context_tokens;
+    let is_large = ALL.iter().any(|model| model.width == header.embedding_width);
+    ensure!(
+        !is_large || Published::named(file)?.is_some_and(has_its_rope),
+        "its name does not tell how its RoPE is scaled; give --rope-scale"
+    );
+    Ok(())
 }

@@ -65,6 +65,7 @@ impl Sizes {
             width > 0 && width.is_multiple_of(HEAD),
             "it is {width} wide, which is no multiple of its heads' {HEAD}"
         );
+        ensure!(inner > 0, "its feed-forward networks are empty");
         let layer = |at: usize| {
             let part = |name: &str| shape(&format!("blocks.{at}.{name}"));
             let are_groups = |groups| width.is_multiple_of(groups);
