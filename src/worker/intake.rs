@@ -214,13 +214,15 @@ impl Intake {
                 },
             ),
         };
+        // The tokenizer refuses a text from an estimate, without reading all of it.
+        let about = if encoded.is_err() { "about " } else { "" };
         let checked = encoded.and_then(|passage| {
             check_length(passage.tokens.len(), name, longest, 0).map(|()| passage)
         });
         checked.map_err(|error| match error.kind {
             ErrorKind::ContextExceeded { prompt_tokens, .. } => {
                 let or_flag = if longest < self.info.trained_context_tokens { ", or raise --ctx-size" } else { "" };
-                let problem = format!("has {prompt_tokens} tokens, but this model's maximum context length is {longest} tokens; shorten it{or_flag}");
+                let problem = format!("has {about}{prompt_tokens} tokens, but this model's maximum context length is {longest} tokens; shorten it{or_flag}");
                 Error { kind: error.kind, ..Error::invalid(name, problem) }
             }
             _ => error,

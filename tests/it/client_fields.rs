@@ -257,12 +257,12 @@ fn ollamas_context_continues_a_generation() {
 }
 
 #[test]
-fn ollama_embeds_one_text_and_cuts_a_long_one_only_when_asked() {
+fn ollama_embeds_one_text_and_cuts_a_long_one_unless_told_not_to() {
     let home = Home::with(&Tiny::encoder());
     let server = home.serve("");
     let long = letters(0, 600);
-    server.refusal("/api/embed", &json!({"input": long}), 400);
-    let cut = server.post("/api/embed", &json!({"input": long, "truncate": true}));
+    server.refusal("/api/embed", &json!({"input": long, "truncate": false}), 400);
+    let cut = server.post("/api/embed", &json!({"input": long}));
     assert_eq!(cut["prompt_eval_count"], 512);
     assert_eq!(
         server.post("/api/embeddings", &json!({"prompt": long[..512]}))["embedding"],

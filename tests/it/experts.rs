@@ -101,9 +101,9 @@ fn an_adapter_of_the_experts_applies() {
     write_experts_adapter(&model, &home.path("one.gguf"));
     let request = |name| with(chat(&["", &letters(0, 60)], 16), json!({"model": name}));
     let ask = |server: Server| ["tiny", "one"].map(|name| server.post(CHAT, &request(name)));
-    let expected = ask(without_cache(&home, "--lora one.gguf"));
+    let expected = ask(without_cache(&home, "--lora one=one.gguf"));
     assert_ne!(expected[0]["choices"][0]["logprobs"], expected[1]["choices"][0]["logprobs"]);
-    assert_all_agree(&ask(with_half(&home, "--lora one.gguf")), &expected);
+    assert_all_agree(&ask(with_half(&home, "--lora one=one.gguf")), &expected);
 }
 
 #[test]

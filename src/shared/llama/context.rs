@@ -47,9 +47,6 @@ pub struct Context {
 }
 
 impl Context {
-    /// The usual `Model::spare_logit_rows`.
-    pub const SPARE_LOGIT_ROWS: usize = 64;
-
     pub fn new(model: &Arc<Model>, compute: &Compute, shape: Shape) -> Result<Self> {
         Self::with_room_for(model, compute, shape, shape.sequences)
     }

@@ -58,7 +58,7 @@ pub use head::{Head, HeadKind};
 pub use header::{EVO2, Header, WHISPER, has_whole_header};
 pub use host_memory::Pinned;
 pub use layout::Layout;
-pub use model::{ExpertCaching, Model, Placement, Reading};
+pub use model::{ExpertCaching, Model, Placement, Reading, SPARE_LOGIT_ROWS};
 pub use modules::{load_module, modules};
 pub use operations::{check_cpu_kernels, cpu_kernels};
 pub use projector::Projector;

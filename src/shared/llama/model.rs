@@ -8,8 +8,11 @@ use llama_cpp_sys_2 as sys;
 
 use super::attachments::{Adapter, TakenExperts};
 use super::dna::{Dna, KMER_LENGTH_KEY};
-use super::{Context, EVO2, Gpu, Projector, Vocab, loading, shim};
+use super::{EVO2, Gpu, Projector, Vocab, loading, shim};
 use crate::shared::protocol::{DeviceUsage, Loading, Token};
+
+/// The usual `Model::spare_logit_rows`.
+pub const SPARE_LOGIT_ROWS: usize = 64;
 
 /// Which weights go to which device.
 #[derive(Debug, Clone, Default)]
@@ -139,7 +142,7 @@ impl Model {
     /// Rows of logits in a step beyond one for each sequence, for drafts and for scoring a prompt.
     /// Evo2's are short, and it scores whole genes.
     pub fn spare_logit_rows(&self) -> usize {
-        if self.is_evo2() { 512 } else { Context::SPARE_LOGIT_ROWS }
+        if self.is_evo2() { 512 } else { SPARE_LOGIT_ROWS }
     }
 
     /// A scalar from the metadata of the model's architecture.

@@ -11,7 +11,7 @@ use anyhow::Result;
 use super::driver::Pace;
 use super::sequence::StepCost;
 use super::stopwatch::Stopwatch;
-use crate::shared::llama::{Context, OutOfMemory};
+use crate::shared::llama::{OutOfMemory, SPARE_LOGIT_ROWS};
 use crate::shared::protocol::{
     Cancellation, DeviceUsage, Error, Ledger, Partition, RequestId, SequenceState, SequenceUsage,
     Token, Usage, millis,
@@ -298,7 +298,7 @@ impl<J: Job> Seq2Seq<J> {
             }
         }
         (requests.len() == slots.len()).then(|| {
-            let bounds = Bounds { room: Context::SPARE_LOGIT_ROWS, depth: 0, even_up_to: None };
+            let bounds = Bounds { room: SPARE_LOGIT_ROWS, depth: 0, even_up_to: None };
             let drafts = self.speculator.propose(&requests, bounds, &mut self.network);
             drafts.into_iter().map(|draft| draft.tokens).collect()
         })

@@ -8,7 +8,7 @@ use super::layers::{self, Kv, Span};
 use super::sizes::{Family, Sizes};
 use super::weights::Weights;
 use crate::shared::llama::{
-    Context, Device, Graph, Precision, Reading, Runner, Tensors, WeightsFile,
+    Device, Graph, Precision, Reading, Runner, SPARE_LOGIT_ROWS, Tensors, WeightsFile,
 };
 use crate::shared::protocol::{DeviceUsage, Token, common_prefix};
 
@@ -204,7 +204,7 @@ fn allocate_slot(weights: &Weights, capacity: Capacity, reading: Reading) -> Res
 /// The longest source; and every slot near its end, with the longest drafts.
 fn largest_graphs(weights: &Weights, kv: &Tensors, capacity: Capacity) -> [Graph; 2] {
     let (source_length, reply) = positions(weights.sizes, capacity);
-    let outputs = reply.min(1 + Context::SPARE_LOGIT_ROWS.div_ceil(capacity.slots));
+    let outputs = reply.min(1 + SPARE_LOGIT_ROWS.div_ceil(capacity.slots));
     let span = |_| Span { kv, source_length, positions: reply - outputs..reply, outputs };
     let spans: Vec<_> = (0..capacity.slots).map(span).collect();
     [

@@ -111,7 +111,9 @@ impl FakeRequest {
                 break prompt;
             }
         };
-        let scores = random.random_ratio(1, 6);
+        // The intake refuses to score an image.
+        let is_text = prompt.cells.iter().all(|cell| cell.token().is_some());
+        let scores = random.random_ratio(1, 6) && is_text;
         let request = Request {
             replies: *[1, 1, 1, 2, 3].choose(random).unwrap(),
             max_tokens: Some(*[0, 1, 3, 8, 20, 20, 60, 300].choose(random).unwrap()),
