@@ -1,4 +1,4 @@
-"""Whether replies are right under load, when KV is shared, moved, parked, saved and restored."""
+"""Whether replies are right under load, when KV is shared, moved, preempted, saved and restored."""
 
 import random
 import statistics
@@ -134,11 +134,11 @@ def coverage(crowd: Crowd, is_on_card: bool) -> Finding:
     usages = [reply.usage for reply in crowd.replies]
     reused = sum(usage["cached_tokens"] > 0 for usage in usages)
     restored = sum(usage["longwick"]["cache_disk_hit"] for usage in usages)
-    parked = sum(usage["longwick"]["times_parked"] > 0 for usage in usages)
+    preempted = sum(usage["longwick"]["times_parked"] > 0 for usage in usages)
     drafted = sum(usage["draft_tokens"] > 0 for usage in usages)
     detail = (
         f"{len(usages)} replies{'' if is_on_card else ', but not on the card'}: {reused} reused KV,"
-        f" {restored} from disk, {parked} were parked, {drafted} drafted,"
+        f" {restored} from disk, {preempted} were preempted, {drafted} drafted,"
         f" {len(crowd.cancelled)} followed a cancel"
     )
     return Finding("load", detail, is_on_card and restored > 0)

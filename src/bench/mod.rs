@@ -1,4 +1,4 @@
-//! Measurements. They drive the same engine that serves.
+//! Measurements. Those of a model send requests to a worker, as the server does.
 
 pub mod agent;
 pub mod bandwidth;

@@ -96,11 +96,7 @@ impl Intake {
         Ok((accepted, self.choices(&origin, prompts)))
     }
 
-    pub fn choices(
-        &self,
-        origin: &Arc<Origin>,
-        prompts: Vec<Encoded>,
-    ) -> Vec<Sequence<TextGenerator>> {
+    fn choices(&self, origin: &Arc<Origin>, prompts: Vec<Encoded>) -> Vec<Sequence<TextGenerator>> {
         let request = &origin.request;
         let uses_dry = request.sampling.dry_multiplier > Some(0.0);
         let breakers = Arc::new(self.tokenizer.tokens_holding(if uses_dry {

@@ -361,10 +361,13 @@ fn warn_without_template(tokenizer: &Tokenizer, settings: &Settings) {
 
 fn explain(plan: &Plan) -> Result<()> {
     let compute = plan.compute();
+    let threads = match compute.threads {
+        1 => "1 thread".into(),
+        count => format!("{count} threads"),
+    };
     for usage in plan.usage(compute.kv_type, plan.context_tokens)? {
         let gpu = plan.budget.gpu(&usage.name);
-        let about = gpu
-            .map_or_else(|| format!("{} threads", compute.threads), |gpu| gpu.description.clone());
+        let about = gpu.map_or_else(|| threads.clone(), |gpu| gpu.description.clone());
         let weights = ByteSize(usage.weights_bytes);
         match usage.kv_bytes {
             0 if usage.name == HOST => info!("{HOST} ({about}): {weights} of weights"),

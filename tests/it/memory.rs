@@ -7,7 +7,7 @@ on_each_machine!(
     a_reply_that_crosses_growths_matches_one_from_a_fixed_context,
     idle_memory_is_given_back_and_nothing_is_recomputed,
     four_requests_finish_whole_under_a_budget_that_holds_fewer,
-    a_parked_sequence_resumes_without_recomputing,
+    a_preempted_sequence_resumes_without_recomputing,
     replies_that_share_a_prompt_each_get_room_for_a_wide_window,
 );
 
@@ -97,20 +97,23 @@ fn four_requests_finish_whole_under_a_budget_that_holds_fewer(machine: Machine) 
         assert_eq!(server.ledger()["kv_budget_tokens"], 2048);
         let request = |seed| chat(&[&letters(seed, 771), ""], 400);
         let replies = at_once(0..4, |seed| server.post(CHAT, &request(seed)));
-        let parkings = replies.iter().map(|reply| number(&figures(reply)["times_parked"]));
-        assert!(parkings.sum::<u64>() > 0, "{family:?}: nothing was parked");
+        let preemptions = replies.iter().map(|reply| number(&figures(reply)["times_parked"]));
+        assert!(preemptions.sum::<u64>() > 0, "{family:?}: nothing was preempted");
         for (reply, seed) in replies.iter().zip(0..) {
             assert_eq!(
                 [prompt_tokens(reply), number(&reply["usage"]["completion_tokens"])],
                 [800, 400]
             );
-            assert!(number(&figures(reply)["prefill_tokens"]) <= 800, "parking recomputed tokens");
+            assert!(
+                number(&figures(reply)["prefill_tokens"]) <= 800,
+                "preempting recomputed tokens"
+            );
             server.assert_equivalent(reply, &cold(&server, &request(seed)));
         }
     }
 }
 
-fn a_parked_sequence_resumes_without_recomputing(machine: Machine) {
+fn a_preempted_sequence_resumes_without_recomputing(machine: Machine) {
     for (family, cache) in
         [(Family::Plain, "0"), (Family::Plain, "1GB"), (Family::Delta, "0"), (Family::Delta, "1GB")]
     {
@@ -121,10 +124,10 @@ fn a_parked_sequence_resumes_without_recomputing(machine: Machine) {
         let reply = server.post(CHAT, &request);
         // Whichever gave way, the prompt was computed once and nothing after it twice.
         let metrics = server.text("/metrics");
-        let parkings = metrics
+        let preemptions = metrics
             .lines()
             .find_map(|line| line.strip_prefix(r#"longwick_parkings_total{model="tiny"} "#));
-        assert_eq!(parkings, Some("1"), "{family:?}");
+        assert_eq!(preemptions, Some("1"), "{family:?}");
         assert_eq!(server.ledger()["prefilled_tokens"], prompt_tokens(&reply) + 1, "{family:?}");
         server.assert_equivalent(&json!({"choices": [reply["choices"][1]]}), &reply);
     }

@@ -7,7 +7,7 @@ use anyhow::{Context as _, Result};
 use indicatif::ProgressBar;
 use serde::{Deserialize, Serialize};
 
-use super::{Frontiers, Options, Run, Subject, Variant, visit};
+use super::{Frontiers, Options, Run, Sample, Variant};
 use crate::shared::protocol::{Settings, Speculate};
 use crate::shared::{log, report};
 
@@ -56,13 +56,12 @@ fn measure(Order { settings, depth, gen_tokens }: Order) -> Result<()> {
     };
     let run = Run::plan(Variant::default(), settings.with_speculation(Speculate::Off), &options)?;
     send(&Report::Frontiers(run.frontiers.clone()))?;
-    let Subject { mut engine, intake, tokens, .. } = run.load(None, &options)?;
-    engine.rewind(0);
+    let (mut worker, tokens) = run.load(None, gen_tokens)?;
     for &ctx_tokens in &run.frontiers {
         let sample =
-            visit(&mut engine, &intake, &tokens[..ctx_tokens], gen_tokens, &ProgressBar::hidden())?;
+            Sample::take(&mut worker, &tokens[..ctx_tokens], gen_tokens, &ProgressBar::hidden())?;
         let prefill_tps = sample.prefill_rate();
-        let gen_tps = sample.decode_rate(0);
+        let gen_tps = sample.decode_rate();
         send(&Report::Row(Row {
             ctx_tokens,
             prefill_tps,

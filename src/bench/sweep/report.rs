@@ -43,9 +43,9 @@ impl Rates {
         let spread = |figure: fn(&Sample) -> f64| Spread::of(samples.iter().map(figure));
         Self {
             prefill_tps: spread(Sample::prefill_rate),
-            gen_tps: spread(|sample| sample.decode_rate(0)),
-            gen_first_ms: spread(|sample| sample.steps[0].1),
-            gen_steady_tps: spread(|sample| sample.decode_rate(1)),
+            gen_tps: spread(Sample::decode_rate),
+            gen_first_ms: spread(|sample| sample.usage.decode_steps.first_ms),
+            gen_steady_tps: spread(Sample::steady_rate),
         }
     }
 }
@@ -58,7 +58,7 @@ impl Sweep {
         }
         let first = &self.runs[0];
         let mut report = describe_run(model, &first.settings);
-        report["settings"]["gen_tokens"] = json!(first.samples[0][0].decoded(0));
+        report["settings"]["gen_tokens"] = json!(first.samples[0][0].decoded());
         report["settings"]["repeat"] = json!(first.samples[0].len());
         for (varied, _) in first.variant.cells() {
             report["settings"][varied] = Value::Null;
@@ -107,12 +107,12 @@ impl Sweep {
             let rates = Rates::of(samples);
             let mut row = vec![
                 Cell::count(frontier),
-                Cell::count(first.stats.prefill_tokens),
+                Cell::count(first.usage.stats.prefill_tokens),
                 Cell::Decimal(rates.prefill_tps.median),
-                Cell::count(first.decoded(0)),
+                Cell::count(first.decoded()),
                 Cell::Decimal(rates.gen_tps.median),
                 Cell::Decimal(rates.gen_first_ms.median),
-                Cell::count(first.decoded(1)),
+                Cell::count(first.steady_tokens()),
                 Cell::Decimal(rates.gen_steady_tps.median),
                 Cell::Count(first.kv_bytes),
             ];
@@ -177,14 +177,13 @@ impl Run {
         let seconds = |(device, bytes): &(String, u64)| bandwidths.seconds_for(device, *bytes);
         let reading: f64 =
             self.weights_read.iter().chain(&sample.kv_read).map(seconds).sum::<Option<_>>()?;
-        let millis: f64 = sample.steps.iter().map(|step| step.1).sum();
-        Some(reading * 1e3 * sample.steps.len() as f64 / millis)
+        Some(reading * 1e3 * sample.usage.decode_steps.count as f64 / sample.usage.stats.decode_ms)
     }
 }
 
 /// Of the run whose decoding took the median time, so that they add up.
 fn phases(samples: &[Sample]) -> Value {
-    let mut runs: Vec<_> = samples.iter().map(|sample| &sample.stats).collect();
+    let mut runs: Vec<_> = samples.iter().map(|sample| &sample.usage.stats).collect();
     runs.sort_by(|a, b| a.decode_ms.total_cmp(&b.decode_ms));
     let stats = runs[runs.len() / 2];
     json!({

@@ -21,7 +21,7 @@ pub struct Metrics {
     generated_tokens: Counters,
     draft_tokens: Counters,
     lookups: Counters,
-    parkings: Counters,
+    preemptions: Counters,
     phases: Family<Labels, Counter<f64, AtomicU64>>,
     queue: Histograms,
     first_token: Histograms,
@@ -41,7 +41,7 @@ impl Metrics {
         let seconds = || {
             Histograms::new_with_constructor(|| Histogram::new(exponential_buckets(0.002, 2.0, 19)))
         };
-        let [requests, prompt_tokens, generated_tokens, draft_tokens, lookups, parkings] =
+        let [requests, prompt_tokens, generated_tokens, draft_tokens, lookups, preemptions] =
             Default::default();
         let queue = seconds();
         let first_token = seconds();
@@ -52,7 +52,7 @@ impl Metrics {
             generated_tokens,
             draft_tokens,
             lookups,
-            parkings,
+            preemptions,
             phases: Family::default(),
             queue,
             first_token,
@@ -86,7 +86,7 @@ impl Metrics {
                 usage.draft_tokens - usage.draft_tokens_accepted,
             ),
             (&self.lookups, &[("result", found)], 1),
-            (&self.parkings, &[], stats.times_parked),
+            (&self.preemptions, &[], stats.times_preempted),
         ];
         for (counters, more, count) in counts {
             counters.get_or_create(&labels(model, more)).inc_by(count as u64);
@@ -125,7 +125,7 @@ impl Metrics {
             ("generated_tokens", "Tokens generated", &self.generated_tokens),
             ("draft_tokens", "Tokens drafted", &self.draft_tokens),
             ("cache_lookups", "Prompts, by where their prefix was found", &self.lookups),
-            ("parkings", "Times that a sequence made way for others", &self.parkings),
+            ("parkings", "Times that a sequence made way for others", &self.preemptions),
             ("worker_restarts", "Worker processes that died", &restarts),
         ] {
             registry.register(name, help, counters.clone());
@@ -182,7 +182,7 @@ fn register_ledgers(registry: &mut Registry, ledgers: &[(&str, &Ledger)]) {
     total("kv_used_bytes", "KV that sequences fill", |ledger| ledger.kv_used_bytes);
     total("kv_allocated_bytes", "KV that is allocated", |ledger| ledger.kv_allocated_bytes);
     total("kv_budget_bytes", "The most that KV may grow to", |ledger| ledger.kv_budget_bytes);
-    total("host_state_bytes", "Checkpoints and parked sequences in RAM", |ledger| {
+    total("host_state_bytes", "Checkpoints and preempted sequences in RAM", |ledger| {
         ledger.host_state_bytes
     });
 
@@ -192,7 +192,7 @@ fn register_ledgers(registry: &mut Registry, ledgers: &[(&str, &Ledger)]) {
         for (name, state) in [
             ("running", SequenceState::Running),
             ("idle", SequenceState::Idle),
-            ("parked", SequenceState::Parked),
+            ("parked", SequenceState::Preempted),
         ] {
             let count = ledger.sequences.iter().filter(|sequence| sequence.state == state).count();
             sequences.push((labels(model, &[("state", name)]), count as u64));

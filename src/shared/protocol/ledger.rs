@@ -18,7 +18,7 @@ pub struct Ledger {
     pub kv_budget_tokens: usize,
     pub allocated_slots: usize,
     pub is_growing: bool,
-    /// Checkpoints and parked sequences, held in RAM outside the context.
+    /// Checkpoints and preempted sequences, held in RAM outside the context.
     pub host_state_bytes: u64,
     /// KV that waits in RAM to be written to the prompt cache.
     pub write_queue_bytes: u64,
@@ -149,5 +149,6 @@ pub struct Prefill {
 pub enum SequenceState {
     Running,
     Idle,
-    Parked,
+    #[serde(rename = "parked")]
+    Preempted,
 }

@@ -18,7 +18,8 @@ use crate::shared::protocol::Token;
 /// No more is worked out ahead than a draft could take.
 const MAX_EXPECTED_BYTES: usize = 256;
 
-/// A grammar, with the place that a reply has reached in it.
+/// A grammar, with the place that a reply has reached in it. A question leaves that place as it is,
+/// and takes `&mut` only because llguidance builds its lexer on demand.
 #[derive(Clone)]
 pub struct Syntax {
     matcher: Matcher,

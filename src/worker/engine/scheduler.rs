@@ -2,8 +2,8 @@
 //!
 //! ```text
 //! Waiting -> Restoring -> Prefilling -> Decoding
-//!               ^             |            |
-//!               +-- Parked <--+------------+
+//!               ^               |            |
+//!               +-- Preempted <-+------------+
 //! ```
 
 use super::batch::{self, Demand, Limits, Part};
@@ -11,19 +11,19 @@ use super::sequence::{Generator, Sequence};
 use crate::shared::protocol::{Namespace, Prompt};
 use crate::worker::kv::{Mark, Reuse, SlotId, Snapshot};
 
-/// Room to reply in that a newcomer must find, so that it is not parked straight away.
+/// Room to reply in that a newcomer must find, so that it is not preempted straight away.
 const HEADROOM: usize = 256;
 
 enum State {
     /// It has never had a slot.
     Waiting,
     /// It gave up its slot for lack of memory. Without a snapshot, it resumes from the store.
-    Parked(Option<Snapshot>),
+    Preempted(Option<Snapshot>),
     /// The store is looked up, and then read.
     Restoring {
         slot: SlotId,
         is_reading: bool,
-        was_parked: bool,
+        was_preempted: bool,
     },
     Prefilling {
         slot: SlotId,
@@ -74,7 +74,7 @@ pub struct Position(usize);
 impl State {
     fn slot(&self) -> Option<SlotId> {
         match *self {
-            Self::Waiting | Self::Parked(_) => None,
+            Self::Waiting | Self::Preempted(_) => None,
             Self::Restoring { slot, .. }
             | Self::Prefilling { slot, .. }
             | Self::Decoding { slot } => Some(slot),
@@ -111,7 +111,7 @@ impl<G: Generator> Scheduler<G> {
         self.entries.iter_mut().map(|entry| &mut *entry.sequence)
     }
 
-    /// Those that wait for a slot, parked or not.
+    /// Those that wait for a slot, preempted or not.
     pub fn queued(&self) -> impl Iterator<Item = &Sequence<G>> {
         self.entries
             .iter()
@@ -119,9 +119,9 @@ impl<G: Generator> Scheduler<G> {
             .map(|entry| &*entry.sequence)
     }
 
-    pub fn parked(&self) -> impl Iterator<Item = (&Sequence<G>, Option<&Snapshot>)> {
+    pub fn preempted(&self) -> impl Iterator<Item = (&Sequence<G>, Option<&Snapshot>)> {
         self.entries.iter().filter_map(|Entry { state, sequence }| match state {
-            State::Parked(snapshot) => Some((&**sequence, snapshot.as_ref())),
+            State::Preempted(snapshot) => Some((&**sequence, snapshot.as_ref())),
             _ => None,
         })
     }
@@ -156,7 +156,7 @@ impl<G: Generator> Scheduler<G> {
         &mut self.entries[at].sequence
     }
 
-    /// Parked sequences go first, then those of the client that has the fewest running. One whose
+    /// Preempted sequences go first, then those of the client that has the fewest running. One whose
     /// prefix another is just getting lets the others pass.
     pub fn next_in_line(&mut self) -> Option<Position> {
         let running: Vec<_> = self.running().map(|(_, sequence)| sequence.client()).collect();
@@ -188,7 +188,8 @@ impl<G: Generator> Scheduler<G> {
     pub fn candidate(&self, Position(at): Position) -> Candidate<'_, G> {
         let headroom = if self.running().next().is_none() { 0 } else { HEADROOM };
         let Entry { state, sequence } = &self.entries[at];
-        let snapshot = if let State::Parked(snapshot) = state { snapshot.as_ref() } else { None };
+        let snapshot =
+            if let State::Preempted(snapshot) = state { snapshot.as_ref() } else { None };
         let length = sequence.limit.min(sequence.history.len() + headroom);
         Candidate { sequence, snapshot, length }
     }
@@ -201,10 +202,10 @@ impl<G: Generator> Scheduler<G> {
     /// Returns whether it starts for the first time.
     pub fn admit(&mut self, Position(at): Position, slot: SlotId) -> bool {
         let Entry { state, sequence } = self.entries.remove(at);
-        let was_parked = matches!(state, State::Parked(_));
-        let state = State::Restoring { slot, is_reading: false, was_parked };
+        let was_preempted = matches!(state, State::Preempted(_));
+        let state = State::Restoring { slot, is_reading: false, was_preempted };
         self.entries.push(Entry { state, sequence });
-        !was_parked
+        !was_preempted
     }
 
     pub fn note_reading(&mut self, slot: SlotId) {
@@ -216,12 +217,12 @@ impl<G: Generator> Scheduler<G> {
 
     /// Ends its restore. Returns whether it starts for the first time.
     pub fn start(&mut self, slot: SlotId, computed: usize) -> bool {
-        let was_parked = matches!(
+        let was_preempted = matches!(
             self.entries[self.find(slot)].state,
-            State::Restoring { was_parked: true, .. }
+            State::Restoring { was_preempted: true, .. }
         );
         self.advance(slot, computed);
-        !was_parked
+        !was_preempted
     }
 
     /// Its slot now holds this many of its tokens.
@@ -237,17 +238,17 @@ impl<G: Generator> Scheduler<G> {
     }
 
     /// The newest of the client that has the most running.
-    pub fn next_to_park(&self) -> Option<SlotId> {
+    pub fn next_to_preempt(&self) -> Option<SlotId> {
         let share = |client| self.running().filter(|(_, other)| other.client() == client).count();
         self.running().max_by_key(|(_, sequence)| share(sequence.client())).map(|(slot, _)| slot)
     }
 
     /// Puts it at the front of the queue.
-    pub fn park(&mut self, slot: SlotId, snapshot: Option<Snapshot>) {
+    pub fn preempt(&mut self, slot: SlotId, snapshot: Option<Snapshot>) {
         let Entry { state, mut sequence } = self.entries.remove(self.find(slot));
-        let has_started = !matches!(state, State::Restoring { was_parked: false, .. });
-        sequence.usage.stats.times_parked += usize::from(has_started);
-        let state = if has_started { State::Parked(snapshot) } else { State::Waiting };
+        let has_started = !matches!(state, State::Restoring { was_preempted: false, .. });
+        sequence.usage.stats.times_preempted += usize::from(has_started);
+        let state = if has_started { State::Preempted(snapshot) } else { State::Waiting };
         self.entries.insert(0, Entry { state, sequence });
         self.is_full = false;
     }

@@ -130,7 +130,7 @@ impl<C: KvContext> KvManager<C> {
     }
 
     /// Finds a slot that holds as much of `prompt` as any live sequence does, with room for `length`
-    /// tokens, and starts to look for more in the store. A parked sequence brings its `snapshot`.
+    /// tokens, and starts to look for more in the store. A preempted sequence brings its `snapshot`.
     pub fn admit(
         &mut self,
         prompt: &Prompt,
@@ -172,7 +172,7 @@ impl<C: KvContext> KvManager<C> {
         if let Some(Err(error)) =
             snapshot.map(|state| self.slots.restore(slot, &prompt.cells, state))
         {
-            warn!("recomputing a parked sequence, whose state would not load: {error}");
+            warn!("recomputing a preempted sequence, whose state would not load: {error}");
         }
         let live = Reuse { tokens: self.computed(slot), common, known, ..Reuse::default() };
         let Some(disk) = self.disk.as_mut().filter(|_| uses_cache) else {
@@ -352,7 +352,7 @@ impl<C: KvContext> KvManager<C> {
 
     /// Takes a sequence out of the context. Returns its state, unless the store has that or there
     /// is no RAM for it.
-    pub fn park(&mut self, slot: SlotId, stats: &mut Stats) -> Option<Snapshot> {
+    pub fn preempt(&mut self, slot: SlotId, stats: &mut Stats) -> Option<Snapshot> {
         self.end_restore(slot);
         if !self.is_private[slot] {
             self.saver.save_end(&mut self.slots, slot, Urgency::LastChance, stats);
@@ -365,7 +365,7 @@ impl<C: KvContext> KvManager<C> {
         let is_kept = is_needed && fits();
         if is_needed && !is_kept {
             warn!(
-                "{} tokens will be recomputed: there is no RAM to park them in",
+                "{} tokens will be recomputed: there is no RAM to keep them in",
                 self.computed(slot)
             );
         }
@@ -386,15 +386,6 @@ impl<C: KvContext> KvManager<C> {
             }
         }
         self.growth.shrink(&mut self.slots);
-    }
-
-    /// For benchmarks: takes every idle sequence back to `length`, and returns their state's size.
-    pub fn rewind_idle(&mut self, length: usize) -> u64 {
-        let rewound = self.slots.idle().into_iter().map(|slot| {
-            self.slots.rewind(slot, length, length);
-            self.context().state_bytes(slot)
-        });
-        rewound.sum()
     }
 
     /// Leaves the slot with the source's resumable prefix, or else empty.

@@ -23,7 +23,8 @@ pub struct Spellings {
     sorted: Vec<(Token, usize)>,
 }
 
-/// A grammar, with the place that a reply has reached in it.
+/// A grammar, with the place that a reply has reached in it. A question leaves that place as it is,
+/// and takes `&mut` only because the automaton's states are made on demand.
 #[derive(Clone)]
 pub struct Grammar {
     automaton: Automaton,

@@ -156,17 +156,6 @@ impl<C: KvContext, G: Generator> Engine<C, G> {
         self.kv.layout().needs_checkpoints()
     }
 
-    /// Of prompts and replies, since the start.
-    pub fn tokens_done(&self) -> u64 {
-        self.prefilled_tokens + self.generated_tokens
-    }
-
-    /// For benchmarks: takes every idle sequence back to `length`, and returns their state's size.
-    pub fn rewind(&mut self, length: usize) -> u64 {
-        self.speculator.forget_replies();
-        self.kv.rewind_idle(length)
-    }
-
     pub fn ledger(&self) -> Ledger {
         let reading = self.scheduler.running().filter(|(_, sequence)| sequence.reply().is_empty());
         let progress = |(slot, sequence): (_, &Sequence<G>)| {
@@ -194,11 +183,15 @@ impl<C: KvContext, G: Generator> Engine<C, G> {
             ..self.kv.ledger()
         };
         DeviceUsage::add_drafter(&mut ledger.devices, self.speculator.usage());
-        for (sequence, snapshot) in self.scheduler.parked() {
+        for (sequence, snapshot) in self.scheduler.preempted() {
             let tokens = sequence.history.len();
             let kv_bytes = snapshot.map_or(0, |state| state.bytes());
             ledger.host_state_bytes += kv_bytes;
-            ledger.sequences.push(SequenceUsage { state: SequenceState::Parked, tokens, kv_bytes });
+            ledger.sequences.push(SequenceUsage {
+                state: SequenceState::Preempted,
+                tokens,
+                kv_bytes,
+            });
         }
         ledger
     }
@@ -233,7 +226,7 @@ impl<C: KvContext, G: Generator> Engine<C, G> {
         has_grown
     }
 
-    /// Finds a cell for each running sequence's next token. A full budget parks sequences, and
+    /// Finds a cell for each running sequence's next token. A full budget preempts sequences, and
     /// fails only one that does not fit even alone.
     fn make_room(&mut self) -> Result<(), Wait> {
         loop {
@@ -244,21 +237,21 @@ impl<C: KvContext, G: Generator> Engine<C, G> {
                 Err(NoRoom::Wait(wait)) => return Err(wait),
                 Err(NoRoom::Full(reason)) => reason,
             };
-            let Some(slot) = self.scheduler.next_to_park() else { return Ok(()) };
+            let Some(slot) = self.scheduler.next_to_preempt() else { return Ok(()) };
             if self.scheduler.running().count() == 1 {
                 refuse(&self.leave(slot, false), &reason, &mut self.events);
                 continue;
             }
             let sequence = self.scheduler.sequence_mut(slot);
             info!(
-                "request {:016x} is parked at {} tokens: {reason}",
+                "request {:016x} is preempted at {} tokens: {reason}",
                 sequence.origin.id,
                 sequence.history.len()
             );
             queue_deltas(sequence, &mut self.events);
-            let snapshot = self.kv.park(slot, &mut sequence.usage.stats);
+            let snapshot = self.kv.preempt(slot, &mut sequence.usage.stats);
             self.speculator.release(slot, None);
-            self.scheduler.park(slot, snapshot);
+            self.scheduler.preempt(slot, snapshot);
             self.scheduler.mark_full();
             self.published_at = None;
         }

@@ -36,7 +36,7 @@ pub(super) struct Launched {
 }
 
 impl<C: KvContext, G: Generator> Engine<C, G> {
-    /// Both halves, for a measurement or a test. A worker calls them apart, and sends events between.
+    /// Both halves. A worker with a socket calls them apart, and sends events between.
     pub fn step(&mut self) -> Result<Pace> {
         let pace = self.launch()?;
         self.finish().map(|()| pace)
@@ -293,7 +293,7 @@ impl<C: KvContext, G: Generator> Engine<C, G> {
                 fail(origin, Error::new(ErrorKind::Unavailable, message), &mut self.events);
             }
             self.speculator.release(slot, None);
-            self.scheduler.park(slot, None);
+            self.scheduler.preempt(slot, None);
             self.kv.abandon(slot);
         }
         self.published_at = None;

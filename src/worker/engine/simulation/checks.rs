@@ -25,14 +25,14 @@ impl Tally {
         other.counts.iter().for_each(|(what, &count)| self.count(what, count));
     }
 
-    /// A simulation that never parks or restores would pass whatever those do.
+    /// A simulation that never preempts or restores would pass whatever those do.
     pub fn assert_covers_everything(&self) {
         let expected = [
             "replies",
             "reused from memory",
             "reused from disk",
             "corrupt entries",
-            "parkings",
+            "preemptions",
             "accepted drafts",
             "rejected drafts",
             "cancellations",
@@ -55,9 +55,9 @@ pub fn assert_adds_up(ledger: &Ledger, layout: Layout, budget: Shape, unfinished
     let with = |state| ledger.sequences.iter().filter(move |sequence| sequence.state == state);
     let live: Vec<_> = with(SequenceState::Running).chain(with(SequenceState::Idle)).collect();
     assert_eq!(with(SequenceState::Running).count() + ledger.waiting_sequences, unfinished);
-    assert!(with(SequenceState::Parked).count() <= ledger.waiting_sequences);
+    assert!(with(SequenceState::Preempted).count() <= ledger.waiting_sequences);
     assert!(
-        with(SequenceState::Parked).map(|parked| parked.kv_bytes).sum::<u64>()
+        with(SequenceState::Preempted).map(|preempted| preempted.kv_bytes).sum::<u64>()
             <= ledger.host_state_bytes
     );
 

@@ -108,7 +108,7 @@ fn a_read_that_fails_once_is_one_miss() {
 }
 
 #[test]
-fn a_parked_sequence_computes_nothing_twice_with_the_disk_or_without() {
+fn a_preempted_sequence_computes_nothing_twice_with_the_disk_or_without() {
     for (layout, has_disk) in [Layout::Plain, Layout::Windowed(300), Layout::Split]
         .into_iter()
         .flat_map(|layout| [(layout, true), (layout, false)])
@@ -119,25 +119,29 @@ fn a_parked_sequence_computes_nothing_twice_with_the_disk_or_without() {
         (0..2).for_each(|id| world.submit(request(id, "", 5 + id as Token, 100, 700)));
         run_until_idle(&mut world, None);
         let second = &world.finished[&1].stats;
-        assert_eq!((second.times_parked, second.prefill_tokens), (1, 100), "{layout:?}");
+        assert_eq!((second.times_preempted, second.prefill_tokens), (1, 100), "{layout:?}");
     }
 }
 
 #[test]
-fn a_busy_client_neither_blocks_nor_parks_a_quiet_one() {
+fn a_busy_client_neither_blocks_nor_preempts_a_quiet_one() {
     let mut world = World::with(setup(Layout::Plain, 1024, 3));
     (0..3).for_each(|id| world.submit(request(id, "busy", 5 + id as Token, 20, 450)));
     world.submit(request(3, "quiet", 9, 20, 450));
     run_until_idle(&mut world, None);
     let stats = |id| &world.finished[&id].stats;
     assert_eq!(
-        [stats(3).resident_requests_at_admission, stats(3).times_parked, stats(1).times_parked],
+        [
+            stats(3).resident_requests_at_admission,
+            stats(3).times_preempted,
+            stats(1).times_preempted
+        ],
         [2, 0, 1]
     );
 }
 
 #[test]
-fn a_busy_client_is_parked_before_a_quiet_one_that_came_later() {
+fn a_busy_client_is_preempted_before_a_quiet_one_that_came_later() {
     let mut world = World::with(setup(Layout::Plain, 1024, 3));
     (0..2).for_each(|id| world.submit(request(id, "busy", 5 + id as Token, 20, 450)));
     for _ in 0..20 {
@@ -146,7 +150,7 @@ fn a_busy_client_is_parked_before_a_quiet_one_that_came_later() {
     }
     world.submit(request(2, "quiet", 9, 20, 450));
     run_until_idle(&mut world, None);
-    assert_eq!([0, 1, 2].map(|id| world.finished[&id].stats.times_parked), [0, 1, 0]);
+    assert_eq!([0, 1, 2].map(|id| world.finished[&id].stats.times_preempted), [0, 1, 0]);
 }
 
 #[test]

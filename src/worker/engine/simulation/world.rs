@@ -386,7 +386,7 @@ impl World {
             "corrupt entries",
             u64::from(stats.cache_miss_reason == Some(MissReason::Corrupt)),
         );
-        tally.count("parkings", stats.times_parked);
+        tally.count("preemptions", stats.times_preempted);
         tally.count("accepted drafts", usage.draft_tokens_accepted);
         tally.count("rejected drafts", usage.draft_tokens - usage.draft_tokens_accepted);
     }
