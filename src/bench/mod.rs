@@ -127,6 +127,8 @@ pub fn describe_run(model: &str, settings: &Settings) -> Value {
             "ubatch_size": size(compute.ubatch_size, settings.given.ubatch),
             "flash_attn": compute.flash_attention,
             "kv_type": compute.kv_type,
+            "kv_tier": compute.kv_tier,
+            "parallel": settings.parallel,
             "rope_scaling": compute.rope_scaling,
             "speculate": settings.speculation.mode,
             "gpu_layers": settings.gpu_layers,

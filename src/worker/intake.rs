@@ -107,6 +107,9 @@ impl Intake {
         let namespace = request.adapter.map(|adapter| self.namespaces[adapter]);
         let mut sequences = Vec::new();
         for mut encoded in prompts {
+            if request.will_be_extended {
+                encoded.landmarks.history_end = Some(encoded.cells.len());
+            }
             let landmarks = Arc::new(std::mem::take(&mut encoded.landmarks));
             let encoded = Arc::new(encoded);
             for reply in 0..request.replies {

@@ -378,11 +378,13 @@ fn explain(plan: &Plan) -> Result<()> {
             ),
         }
     }
+    let together = match plan.max_shape.sequences {
+        1 => "one at a time".into(),
+        count => format!("{} for all {count} at once", plan.max_shape.cells),
+    };
     info!(
-        "context: {} tokens a request, {} for all {} at once; {} KV takes {} a token, as it is used",
+        "context: {} tokens a request, {together}; {} KV takes {} a token, as it is used",
         plan.context_tokens,
-        plan.max_shape.cells,
-        plan.max_shape.sequences,
         compute.kv_type.name(),
         ByteSize(plan.kv_bytes_per_token()?),
     );

@@ -24,6 +24,29 @@ fn the_csv_has_the_nine_columns_and_prefills_only_what_is_new() {
 }
 
 #[test]
+fn a_frontier_drafts_nothing_from_the_replies_at_earlier_ones() {
+    let home = Home::with(&Tiny::thin());
+    // Speculation lowers it, since a step reads the weights once for all its tokens.
+    let bytes_read_for_a_token = |frontiers: &str| {
+        let flags = "--threads 1 --gen-tokens 24 --speculate lookup --draft-length 3";
+        let report = home.json(&format!("serve tiny.gguf {flags} --bench-ctx {frontiers}"));
+        let last = items(&report["rows"]).last().unwrap();
+        let bandwidth = number(&report["machine"]["bytes_per_second"]["CPU"]) as f64;
+        let figure = |name: &str| last[name].as_f64().unwrap();
+        (figure("bandwidth_share") * bandwidth / figure("gen_tps")) as u64
+    };
+    assert_within(0.001, bytes_read_for_a_token("60:100:1"), bytes_read_for_a_token("100"));
+}
+
+#[test]
+fn frontiers_that_are_one_token_apart_each_prefill_that_token() {
+    for family in Family::MEMORIES {
+        let report = Home::of(family).json(&format!("{SWEEP} 1:300:1"));
+        assert!(items(&report["rows"]).iter().all(|row| row["prefill_tokens"] == 1), "{family:?}");
+    }
+}
+
+#[test]
 fn a_tiny_model_sweeps_to_65536_tokens_on_the_predicted_line() {
     // A saved row also holds its position and its owner.
     const ROW_LABEL: u64 = 12;

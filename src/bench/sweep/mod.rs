@@ -83,7 +83,7 @@ impl Run {
             ctx_size: Some(room),
             // With more slots, each frontier's reply would stay in the context beside the next.
             parallel: settings.parallel.or(Some(1)),
-            // A model's own stop strings or penalties would shorten the replies, or slow them.
+            // A model's own stop strings would cut the replies short.
             defaults: Defaults::default(),
             cache: None,
             logs_requests: false,
@@ -131,7 +131,7 @@ impl Run {
         let (mut worker, tokens) = self.load(own_text, gen_tokens)?;
         let last = self.last_frontier();
         for (&frontier, samples) in self.frontiers.iter().zip(&mut self.samples) {
-            let sample = Sample::take(&mut worker, &tokens[..frontier], gen_tokens, bar)?;
+            let sample = Sample::take(&mut worker, &tokens, frontier, gen_tokens, bar)?;
             let prefill = sample.prefill_rate();
             let decode = sample.decode_rate();
             let place = format!("{frontier} of {last} tokens {}", self.variant);

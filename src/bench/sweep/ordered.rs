@@ -59,14 +59,14 @@ fn measure(Order { settings, depth, gen_tokens }: Order) -> Result<()> {
     let (mut worker, tokens) = run.load(None, gen_tokens)?;
     for &ctx_tokens in &run.frontiers {
         let sample =
-            Sample::take(&mut worker, &tokens[..ctx_tokens], gen_tokens, &ProgressBar::hidden())?;
+            Sample::take(&mut worker, &tokens, ctx_tokens, gen_tokens, &ProgressBar::hidden())?;
         let prefill_tps = sample.prefill_rate();
         let gen_tps = sample.decode_rate();
         send(&Report::Row(Row {
             ctx_tokens,
             prefill_tps,
             gen_tps,
-            kvcache_bytes: sample.kv_bytes,
+            kvcache_bytes: sample.prefill.kv_bytes,
         }))?;
     }
     Ok(())

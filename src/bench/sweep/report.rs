@@ -44,7 +44,7 @@ impl Rates {
         Self {
             prefill_tps: spread(Sample::prefill_rate),
             gen_tps: spread(Sample::decode_rate),
-            gen_first_ms: spread(|sample| sample.usage.decode_steps.first_ms),
+            gen_first_ms: spread(Sample::first_step_ms),
             gen_steady_tps: spread(Sample::steady_rate),
         }
     }
@@ -107,14 +107,14 @@ impl Sweep {
             let rates = Rates::of(samples);
             let mut row = vec![
                 Cell::count(frontier),
-                Cell::count(first.usage.stats.prefill_tokens),
+                Cell::count(first.prefill.prefill_tokens),
                 Cell::Decimal(rates.prefill_tps.median),
                 Cell::count(first.decoded()),
                 Cell::Decimal(rates.gen_tps.median),
                 Cell::Decimal(rates.gen_first_ms.median),
                 Cell::count(first.steady_tokens()),
                 Cell::Decimal(rates.gen_steady_tps.median),
-                Cell::Count(first.kv_bytes),
+                Cell::Count(first.prefill.kv_bytes),
             ];
             row.extend(run.variant.cells().into_iter().map(|(_, cell)| cell));
             if has_experts {
@@ -161,7 +161,7 @@ impl Run {
             ctx_tokens,
             prefill_tps: Rates::of(samples).prefill_tps.median,
             gen_tps: Rates::of(samples).gen_tps.median,
-            kvcache_bytes: samples[0].kv_bytes as f64,
+            kvcache_bytes: samples[0].prefill.kv_bytes as f64,
             ..Row::default()
         };
         let rows = self.frontiers.iter().zip(&self.samples).map(row).collect();
@@ -177,19 +177,19 @@ impl Run {
         let seconds = |(device, bytes): &(String, u64)| bandwidths.seconds_for(device, *bytes);
         let reading: f64 =
             self.weights_read.iter().chain(&sample.kv_read).map(seconds).sum::<Option<_>>()?;
-        Some(reading * 1e3 * sample.usage.decode_steps.count as f64 / sample.usage.stats.decode_ms)
+        Some(reading * 1e3 * sample.decode_steps() as f64 / sample.decode_ms())
     }
 }
 
 /// Of the run whose decoding took the median time, so that they add up.
 fn phases(samples: &[Sample]) -> Value {
-    let mut runs: Vec<_> = samples.iter().map(|sample| &sample.usage.stats).collect();
-    runs.sort_by(|a, b| a.decode_ms.total_cmp(&b.decode_ms));
-    let stats = runs[runs.len() / 2];
+    let mut runs: Vec<_> = samples.iter().collect();
+    runs.sort_by(|a, b| a.decode_ms().total_cmp(&b.decode_ms()));
+    let median = runs[runs.len() / 2];
     json!({
-        "queue_ms": stats.queue_ms,
-        "prefill": stats.prefill_phases,
-        "decode": stats.decode_phases,
+        "queue_ms": median.prefill.queue_ms,
+        "prefill": median.prefill.prefill_phases,
+        "decode": median.decode_phases(),
     })
 }
 

@@ -1,74 +1,91 @@
 //! A visit to one frontier, and what it measures.
 
-use anyhow::Result;
+use anyhow::{Context as _, Result};
 use indicatif::ProgressBar;
 
 use crate::shared::protocol::{
-    DeviceUsage, Event, ExpertCache, PromptInput, Request, Sampling, Token, Usage, per_second,
+    DeviceUsage, Event, ExpertCache, Phases, PromptInput, Request, Sampling, Stats, Token, Usage,
+    per_second,
 };
 use crate::worker::EmbeddedWorker;
 
 pub struct Sample {
-    pub usage: Usage,
-    pub kv_bytes: u64,
-    /// The same, by device.
+    /// Of the request that read the prompt up to the frontier.
+    pub prefill: Stats,
+    /// Of the one that went on from there. Its prefill, of one token, is the first decode step.
+    decode: Usage,
+    /// The KV at the frontier, by device.
     pub kv_read: Vec<(String, u64)>,
     /// Before its decode steps, and after them.
     pub expert_cache: Option<(ExpertCache, ExpertCache)>,
 }
 
 impl Sample {
-    /// Prefills what is new of `prompt`, decodes, and leaves the worker at the end of the prompt.
+    /// Prefills what is new of `text` up to the frontier, and decodes from there.
     pub fn take(
         worker: &mut EmbeddedWorker,
-        prompt: &[Token],
+        text: &[Token],
+        frontier: usize,
         gen_tokens: usize,
         bar: &ProgressBar,
     ) -> Result<Self> {
-        // The prefill gives the first token, so this makes `gen_tokens` decode steps.
-        worker.submit(Request { reports_progress: true, ..greedy(prompt, gen_tokens + 1) })?;
-        let start = bar.position();
-        let mut at_first_token = None;
-        let usage = loop {
-            match worker.next_event()? {
-                Event::Progress { progress, .. } => {
-                    bar.set_position(start + (progress.processed - progress.cache) as u64)
-                }
-                Event::Delta(_) if at_first_token.is_some() => bar.inc(1),
-                Event::Delta(_) => at_first_token = Some(worker.ledger()),
-                Event::Finished { usage, .. } => break *usage,
-                Event::Scored { .. } => {}
-            }
+        let (prompt, rest) = text.split_at(frontier);
+        let reading = Request {
+            will_be_extended: true,
+            reports_progress: true,
+            // A reply that began as the text goes on would do some of the next frontier's prefill.
+            logit_bias: rest.first().map(|&next| (next, f32::NEG_INFINITY)).into_iter().collect(),
+            ..greedy(prompt, 1)
         };
-        let experts_before = at_first_token.and_then(|ledger| ledger.expert_cache);
-        let expert_cache = experts_before.zip(worker.ledger().expert_cache);
-
-        // A reply of one token adds no KV, and takes the place of the longer one.
-        let kv_bytes = finish(worker, greedy(prompt, 1))?.stats.kv_bytes;
-        let kv_read = share_out(kv_bytes, worker.ledger().devices);
-        Ok(Self { usage, kv_bytes, kv_read, expert_cache })
+        let (first_token, prefill) = complete(worker, reading, bar)?;
+        let before = worker.ledger();
+        let (_, decode) =
+            complete(worker, greedy(&[prompt, &[first_token]].concat(), gen_tokens), bar)?;
+        Ok(Self {
+            kv_read: share_out(prefill.stats.kv_bytes, before.devices),
+            expert_cache: before.expert_cache.zip(worker.ledger().expert_cache),
+            prefill: prefill.stats,
+            decode,
+        })
     }
 
     pub fn prefill_rate(&self) -> f64 {
-        per_second(self.usage.stats.prefill_tokens, self.usage.stats.prefill_ms)
+        per_second(self.prefill.prefill_tokens, self.prefill.prefill_ms)
     }
 
     pub fn decoded(&self) -> usize {
-        self.usage.completion_tokens - 1
+        self.decode.completion_tokens
+    }
+
+    pub fn decode_steps(&self) -> usize {
+        self.decoded() - self.decode.draft_tokens_accepted
+    }
+
+    pub fn decode_phases(&self) -> Phases {
+        let mut phases = self.decode.stats.prefill_phases;
+        phases.add(&self.decode.stats.decode_phases);
+        phases
+    }
+
+    pub fn decode_ms(&self) -> f64 {
+        self.first_step_ms() + self.decode.stats.decode_ms
     }
 
     pub fn decode_rate(&self) -> f64 {
-        per_second(self.decoded(), self.usage.stats.decode_ms)
+        per_second(self.decoded(), self.decode_ms())
+    }
+
+    pub fn first_step_ms(&self) -> f64 {
+        self.decode.stats.prefill_ms
     }
 
     /// Those after the first decode step.
     pub fn steady_tokens(&self) -> usize {
-        self.decoded() - self.usage.decode_steps.first_tokens
+        self.decoded() - 1
     }
 
     pub fn steady_rate(&self) -> f64 {
-        let steady_ms = self.usage.stats.decode_ms - self.usage.decode_steps.first_ms;
-        per_second(self.steady_tokens(), steady_ms)
+        per_second(self.steady_tokens(), self.decode.stats.decode_ms)
     }
 
     pub fn expert_hit_share(&self) -> f64 {
@@ -79,7 +96,8 @@ impl Sample {
 
 /// Runs each kind of step once, and leaves nothing for the first frontier to reuse.
 pub fn warm_up(worker: &mut EmbeddedWorker, prompt: &[Token], gen_tokens: usize) -> Result<()> {
-    finish(worker, Request { cache_prompt: false, ..greedy(prompt, gen_tokens + 1) }).map(drop)
+    let request = Request { cache_prompt: false, ..greedy(prompt, gen_tokens + 1) };
+    complete(worker, request, &ProgressBar::hidden()).map(drop)
 }
 
 fn greedy(prompt: &[Token], tokens: usize) -> Request {
@@ -87,15 +105,35 @@ fn greedy(prompt: &[Token], tokens: usize) -> Request {
         max_tokens: Some(tokens),
         sampling: Sampling { temperature: Some(0.0), ..Sampling::default() },
         ignore_eos: true,
+        // A frontier's figures would otherwise depend on the frontiers before it.
+        lends_reply: false,
         ..Request::new([PromptInput::Tokens(prompt.into())])
     }
 }
 
-fn finish(worker: &mut EmbeddedWorker, request: Request) -> Result<Usage> {
+/// Returns the reply's last token, and its usage.
+fn complete(
+    worker: &mut EmbeddedWorker,
+    request: Request,
+    bar: &ProgressBar,
+) -> Result<(Token, Usage)> {
+    let counts_reply = !request.reports_progress;
+    let start = bar.position();
+    let mut last = None;
     worker.submit(request)?;
     loop {
-        if let Event::Finished { usage, .. } = worker.next_event()? {
-            return Ok(*usage);
+        match worker.next_event()? {
+            Event::Progress { progress, .. } => {
+                bar.set_position(start + (progress.processed - progress.cache) as u64)
+            }
+            Event::Delta(delta) => {
+                bar.inc(counts_reply.into());
+                last = Some(delta.token);
+            }
+            Event::Finished { usage, .. } => {
+                return Ok((last.context("the model gave no token")?, *usage));
+            }
+            Event::Scored { .. } => {}
         }
     }
 }

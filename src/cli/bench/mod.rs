@@ -30,7 +30,7 @@ pub enum Command {
     Requests(servers::RequestsArgs),
     /// How well a model predicts a text, with each type of KV
     Perplexity(PerplexityArgs),
-    /// The time for each token and each turn that is spent outside llama.cpp
+    /// The time for each token and each turn in which no device computes
     Overhead(OverheadArgs),
     /// The time for each token of a reply in the grammar and the parser of calls
     Calls(CallsArgs),

@@ -46,7 +46,7 @@ pub struct EngineFlags {
     /// Longest context of one request [default: what the model and the memory allow; see `plan`]
     #[arg(long, short = 'c', alias = "max-model-len", value_name = "TOKENS", value_parser = count(2, MAX_TOKENS))]
     ctx_size: Option<usize>,
-    /// Most requests decoded together [default: 8, where memory allows]
+    /// Most requests decoded together [default: 8 where memory allows, but 1 in a sweep]
     #[arg(long, alias = "max-num-seqs", value_name = "N", value_parser = count(1, MAX_PARALLEL))]
     parallel: Option<usize>,
     /// Precision of the KV cache

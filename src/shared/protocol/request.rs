@@ -38,6 +38,10 @@ pub struct Request {
     pub reports_progress: bool,
     pub constraint: Option<Constraint>,
     pub cache_prompt: bool,
+    /// The next prompt will begin with all of this one, so a checkpoint belongs at its very end.
+    pub will_be_extended: bool,
+    /// Later replies may be drafted from this one.
+    pub lends_reply: bool,
     pub partition: Partition,
     /// Eviction spares its prompt for so long.
     pub retention: Duration,
@@ -67,6 +71,8 @@ impl Request {
             dry_breakers: ["\n", ":", "\"", "*"].map(String::from).into(),
             logprobs: None,
             cache_prompt: true,
+            will_be_extended: false,
+            lends_reply: true,
             partition: Partition::default(),
             retention: Duration::ZERO,
             client: String::new(),

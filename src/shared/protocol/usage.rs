@@ -18,19 +18,9 @@ pub struct Usage {
     pub reasoning_tokens: usize,
     pub draft_tokens: usize,
     pub draft_tokens_accepted: usize,
-    pub decode_steps: DecodeSteps,
     /// `/activity` shows it by this name.
     #[serde(rename = "figures")]
     pub stats: Stats,
-}
-
-/// The steps that gave a reply's tokens, but for its first, which the prefill gives.
-#[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]
-pub struct DecodeSteps {
-    pub count: usize,
-    /// What the first of them gave, and how long it took.
-    pub first_tokens: usize,
-    pub first_ms: f64,
 }
 
 /// Sent to clients as `usage.longwick`, under these names.
@@ -146,16 +136,6 @@ pub enum Culprit {
 }
 
 impl Usage {
-    /// For a decode step whose time is already in `decode_ms`.
-    pub fn count_decode_step(&mut self, tokens: usize) {
-        let steps = &mut self.decode_steps;
-        steps.count += 1;
-        if steps.count == 1 {
-            steps.first_tokens = tokens;
-            steps.first_ms = self.stats.decode_ms;
-        }
-    }
-
     /// What was reused, or why not, in words.
     pub fn describe_reuse(&self) -> String {
         let stats = &self.stats;

@@ -203,7 +203,6 @@ impl<G: Generator> Sequence<G> {
             emit(self.add_scores(tokens));
             logits = &logits[logits.len() - usize::from(computed == self.history.len())..];
         }
-        let is_decoding = self.usage.completion_tokens > 0;
         let mut accepted = 0;
         let mut ending = Ok(None);
         for row in logits {
@@ -212,9 +211,6 @@ impl<G: Generator> Sequence<G> {
                 break;
             }
             accepted += 1;
-        }
-        if is_decoding && !logits.is_empty() {
-            self.usage.count_decode_step(1 + accepted);
         }
         self.usage.draft_tokens += draft.len();
         self.usage.draft_tokens_accepted += accepted;

@@ -351,7 +351,8 @@ impl<C: KvContext, G: Generator> Engine<C, G> {
         let label = &sequence.history.label;
         let is_kept = sequence.uses_cache() && !self.kv.is_removed(label);
         let reply = Reply { partition: label.partition, cells: sequence.reply() };
-        self.speculator.release(slot, (is_finished && is_kept).then_some(reply));
+        let is_lent = is_finished && is_kept && sequence.origin.request.lends_reply;
+        self.speculator.release(slot, is_lent.then_some(reply));
         self.kv.release(slot, &mut sequence.usage.stats);
         if is_kept {
             self.scores.remember(&mut sequence);
