@@ -23,7 +23,8 @@ fn a_short_turn_on_a_window_copies_and_writes_its_new_tokens_once_even_after_a_r
     let home = Machine::OneCard.with(&wide_window());
     let mut turns = vec![letters(0, 3000)];
     for is_restart in [false, true] {
-        let server = home.serve("");
+        // Rejected drafts leave gaps that a copy spans, and timing decides how many there are.
+        let server = home.serve("--speculate off");
         let mut before = take_turn(&server, &mut turns, 70);
         assert_eq!(cached(&before) > 3000, is_restart);
         for _ in 0..15 {

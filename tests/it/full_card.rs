@@ -1,6 +1,7 @@
 //! What CUDA takes beside its buffers, and a card that has no room for it. There the simulated card
 //! aborts its process, as CUDA does.
 
+use std::io::Read;
 use std::thread;
 
 use crate::images;
@@ -220,4 +221,21 @@ fn two_models_do_not_overfill_unified_memory() {
         assert!(home.card(0).get(PeakBytes) <= 16 * MIB, "{flags}");
         server.stop();
     }
+}
+
+#[test]
+fn a_model_knows_at_once_what_another_has_just_taken_of_unified_memory() {
+    let home = Home::new().with_cards(&[16]).set("LONGWICK_SIMULATED_KIND", "unified");
+    for (name, seed) in [("a.gguf", 1), ("b.gguf", 2)] {
+        Tiny { seed, context: 6144, ..Tiny::of(Family::Plain) }.write(&home.path(name));
+    }
+    let server = Server::start(&home, "a.gguf b.gguf --ubatch-size 32");
+    let request = |model| json!({"model": model, "prompt": letters(0, 4500), "max_tokens": 1});
+    // Its first report of progress comes once its KV has grown.
+    let growing = with(request("a"), json!({"stream": true, "return_progress": true}));
+    let mut stream = server.send("/completion", &growing.to_string());
+    stream.body_mut().as_reader().read_exact(&mut [0; 6]).unwrap();
+    drop(stream);
+    server.post(COMPLETIONS, &request("b"));
+    assert_eq!(home.card(0).get(Refusals), 0);
 }

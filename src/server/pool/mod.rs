@@ -58,6 +58,8 @@ impl Pool {
 
     pub async fn lease(self: &Arc<Self>, model: &Arc<Served>) -> Result<Lease, Error> {
         if let Some(lease) = model.lease_if_loaded().await {
+            // Its KV may be about to grow, and another model's may have since the last idle check.
+            self.tell_of_neighbours(model).await;
             return Ok(lease);
         }
         // In a task of its own, so that a client that leaves cannot stop a load half-way.
