@@ -26,6 +26,8 @@ use crate::worker::speculate::{Reply, Speculator};
 
 /// The ledger is published at every change of who runs, and this often in between.
 const LEDGER_INTERVAL: Duration = Duration::from_millis(250);
+/// Both processes hold an event twice while it passes between them, as values and as JSON.
+const SCORES_IN_AN_EVENT: usize = 64;
 
 /// An error ends its whole request.
 pub type Events = Vec<(RequestId, Result<Event, Error>)>;
@@ -312,9 +314,10 @@ impl<C: KvContext, G: Generator> Engine<C, G> {
         let sequence = self.scheduler.queued_mut(position);
         let longer =
             std::cmp::max_by_key(std::mem::take(&mut sequence.found_scores), recent, Vec::len);
-        let known = Vec::from_iter(longer.into_iter().skip(sequence.scores.len()));
-        if !known.is_empty() {
-            self.events.push((sequence.origin.id, Ok(sequence.add_scores(known))));
+        let mut known = longer.into_iter().skip(sequence.scores.len()).peekable();
+        while known.peek().is_some() {
+            let part = known.by_ref().take(SCORES_IN_AN_EVENT).collect();
+            self.events.push((sequence.origin.id, Ok(sequence.add_scores(part))));
         }
     }
 
