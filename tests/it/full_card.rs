@@ -206,12 +206,18 @@ fn attention_that_quantised_kv_sends_to_the_cpu_is_named() {
 }
 
 /// Metal tells each process only of its own buffers.
-#[test]
-fn two_models_do_not_overfill_unified_memory() {
+/// The memory holds the full context of only one of the models.
+fn two_models_on_unified_memory() -> Home {
     let home = Home::new().with_cards(&[16]).set("LONGWICK_SIMULATED_KIND", "unified");
     for (name, seed) in [("a.gguf", 1), ("b.gguf", 2)] {
         Tiny { seed, context: 6144, ..Tiny::of(Family::Plain) }.write(&home.path(name));
     }
+    home
+}
+
+#[test]
+fn two_models_do_not_overfill_unified_memory() {
+    let home = two_models_on_unified_memory();
     for flags in ["", "--ctx-size 6144 --kv-reserve 6144"] {
         let server = Server::start(&home, &format!("a.gguf b.gguf --ubatch-size 32 {flags}"));
         for model in ["a", "b"] {
@@ -225,10 +231,7 @@ fn two_models_do_not_overfill_unified_memory() {
 
 #[test]
 fn a_model_knows_at_once_what_another_has_just_taken_of_unified_memory() {
-    let home = Home::new().with_cards(&[16]).set("LONGWICK_SIMULATED_KIND", "unified");
-    for (name, seed) in [("a.gguf", 1), ("b.gguf", 2)] {
-        Tiny { seed, context: 6144, ..Tiny::of(Family::Plain) }.write(&home.path(name));
-    }
+    let home = two_models_on_unified_memory();
     let server = Server::start(&home, "a.gguf b.gguf --ubatch-size 32");
     let request = |model| json!({"model": model, "prompt": letters(0, 4500), "max_tokens": 1});
     // Its first report of progress comes once its KV has grown.

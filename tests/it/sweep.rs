@@ -4,6 +4,13 @@ use crate::support::*;
 
 const SWEEP: &str = "serve tiny.gguf --threads 1 --gen-tokens 8 --bench-ctx";
 
+/// As a row's `bandwidth_share` counts them. No time is left in it.
+fn bytes_read_for_a_token(report: &Value, row: &Value) -> u64 {
+    let bandwidth = number(&report["machine"]["bytes_per_second"]["CPU"]) as f64;
+    let figure = |name: &str| row[name].as_f64().unwrap();
+    (figure("bandwidth_share") * bandwidth / figure("gen_tps")) as u64
+}
+
 #[test]
 fn the_csv_has_the_nine_columns_and_prefills_only_what_is_new() {
     for family in Family::MEMORIES {
@@ -27,15 +34,12 @@ fn the_csv_has_the_nine_columns_and_prefills_only_what_is_new() {
 fn a_frontier_drafts_nothing_from_the_replies_at_earlier_ones() {
     let home = Home::with(&Tiny::thin());
     // Speculation lowers it, since a step reads the weights once for all its tokens.
-    let bytes_read_for_a_token = |frontiers: &str| {
+    let read_at_the_last = |frontiers: &str| {
         let flags = "--threads 1 --gen-tokens 24 --speculate lookup --draft-length 3";
         let report = home.json(&format!("serve tiny.gguf {flags} --bench-ctx {frontiers}"));
-        let last = items(&report["rows"]).last().unwrap();
-        let bandwidth = number(&report["machine"]["bytes_per_second"]["CPU"]) as f64;
-        let figure = |name: &str| last[name].as_f64().unwrap();
-        (figure("bandwidth_share") * bandwidth / figure("gen_tps")) as u64
+        bytes_read_for_a_token(&report, items(&report["rows"]).last().unwrap())
     };
-    assert_within(0.001, bytes_read_for_a_token("60:100:1"), bytes_read_for_a_token("100"));
+    assert_within(0.001, read_at_the_last("60:100:1"), read_at_the_last("100"));
 }
 
 #[test]
@@ -128,10 +132,9 @@ fn lists_of_settings_give_one_table_and_one_plot() {
 fn the_share_of_bandwidth_counts_the_weights_and_the_kv() {
     let home = Home::with(&Tiny::thin());
     let report = home.json(&format!("{SWEEP} 100,2100"));
-    let bandwidth = number(&report["machine"]["bytes_per_second"]["CPU"]) as f64;
     let [near, far] = [0, 1].map(|at| {
-        let figure = |name: &str| report["rows"][at][name].as_f64().unwrap();
-        (figure("bandwidth_share") * bandwidth / figure("gen_tps") - figure("kvcache_bytes")) as u64
+        let row = &report["rows"][at];
+        bytes_read_for_a_token(&report, row) - number(&row["kvcache_bytes"])
     });
     assert_within(0.001, far, near);
     assert!((10_000..std::fs::metadata(home.path("tiny.gguf")).unwrap().len()).contains(&near));

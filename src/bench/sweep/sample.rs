@@ -8,6 +8,7 @@ use crate::shared::protocol::{
     per_second,
 };
 use crate::worker::EmbeddedWorker;
+use crate::worker::kv::kv_bytes;
 
 pub struct Sample {
     /// Of the request that read the prompt up to the frontier.
@@ -140,8 +141,7 @@ fn complete(
 
 /// In proportion to the KV that each device has.
 fn share_out(bytes: u64, devices: Vec<DeviceUsage>) -> Vec<(String, u64)> {
-    let allocated: u64 = devices.iter().map(|device| device.kv_bytes).sum();
-    let share = bytes as f64 / allocated.max(1) as f64;
+    let share = bytes as f64 / kv_bytes(&devices).max(1) as f64;
     devices
         .into_iter()
         .map(|device| (device.name, (device.kv_bytes as f64 * share) as u64))
